@@ -1,0 +1,176 @@
+"""What training frameworks do with the code that they are given, as data.
+
+Read from the source of lightning 2.6.6, transformers 5.17.0, accelerate 1.16.0, deepspeed 0.20.3, torchmetrics 1.9.0,
+pytorch-ignite 0.5.5, wandb 0.32.0 and mlflow 3.18.2. Fabric, Accelerate and DeepSpeed leave the loop to the user, so
+they appear only among the calls.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Step:
+    """How a framework calls one of the user's functions."""
+
+    grad: bool
+    backpropagates_result: bool
+    """The result, or its "loss" entry if it is a mapping, gets a backward pass."""
+    per_batch: bool = True
+    live_arguments: tuple[int, ...] = ()
+    """Positions, not counting self, of the arguments that always arrive with a graph."""
+
+
+@dataclass(frozen=True)
+class Framework:
+    name: str
+    packages: tuple[str, ...]
+    """Top-level import names."""
+    bases: tuple[str, ...]
+    """The last component of each base class's name."""
+    steps: Mapping[str, Step]
+    is_module: bool = False
+
+
+_TRAINS = Step(grad=True, backpropagates_result=True)
+_BATCH_WITH_GRAD = Step(grad=True, backpropagates_result=False)
+_BATCH_WITHOUT_GRAD = Step(grad=False, backpropagates_result=False)
+_ONCE_WITH_GRAD = Step(grad=True, backpropagates_result=False, per_batch=False)
+_ONCE_WITHOUT_GRAD = Step(grad=False, backpropagates_result=False, per_batch=False)
+
+_LIGHTNING = ("lightning", "pytorch_lightning")
+_EVALUATION_STAGES = ("validation", "test", "predict")
+
+# Modules and callbacks share these. The outputs that on_train_batch_end receives have their "loss" detached and any
+# other entry as training_step returned it, so they are not listed as live.
+_LIGHTNING_HOOKS = {
+    "on_train_batch_start": _BATCH_WITH_GRAD,
+    "on_train_batch_end": _BATCH_WITH_GRAD,
+    "on_after_backward": _BATCH_WITH_GRAD,
+    "on_before_zero_grad": _BATCH_WITH_GRAD,
+    "on_train_start": _ONCE_WITH_GRAD,
+    "on_train_epoch_start": _ONCE_WITH_GRAD,
+    "on_train_epoch_end": _ONCE_WITH_GRAD,
+    "on_train_end": _ONCE_WITH_GRAD,
+    # Runs inside optimizer.step(), where torch's own optimizers turn grad on for the closure.
+    "on_before_optimizer_step": _BATCH_WITH_GRAD,
+    **{f"on_{stage}_batch_{edge}": _BATCH_WITHOUT_GRAD for stage in _EVALUATION_STAGES for edge in ("start", "end")},
+    **{
+        f"on_{stage}_{edge}": _ONCE_WITHOUT_GRAD
+        for stage in _EVALUATION_STAGES
+        for edge in ("start", "epoch_start", "epoch_end", "end")
+    },
+}
+
+FRAMEWORKS: tuple[Framework, ...] = (
+    Framework(
+        name="Lightning",
+        packages=_LIGHTNING,
+        bases=("LightningModule",),
+        steps={
+            **_LIGHTNING_HOOKS,
+            # Under manual optimization the step calls manual_backward itself.
+            "training_step": _TRAINS,
+            "validation_step": _BATCH_WITHOUT_GRAD,
+            "test_step": _BATCH_WITHOUT_GRAD,
+            "predict_step": _BATCH_WITHOUT_GRAD,
+            "on_before_backward": Step(grad=True, backpropagates_result=False, live_arguments=(0,)),
+            "backward": Step(grad=True, backpropagates_result=False, live_arguments=(0,)),
+            "optimizer_step": _BATCH_WITH_GRAD,
+            "optimizer_zero_grad": _BATCH_WITH_GRAD,
+        },
+        is_module=True,
+    ),
+    Framework(
+        name="Lightning callback",
+        packages=_LIGHTNING,
+        bases=("Callback", "BasePredictionWriter", "EarlyStopping", "ModelCheckpoint"),
+        steps={
+            **_LIGHTNING_HOOKS,
+            "on_before_backward": Step(grad=True, backpropagates_result=False, live_arguments=(2,)),
+            "write_on_batch_end": _BATCH_WITHOUT_GRAD,
+            "write_on_epoch_end": _ONCE_WITHOUT_GRAD,
+        },
+    ),
+    Framework(
+        name="Hugging Face Trainer",
+        packages=("transformers",),
+        bases=("Trainer", "Seq2SeqTrainer"),
+        steps={
+            # The stock prediction_step calls it too, under no_grad.
+            "compute_loss": _TRAINS,
+            # Does its own backward pass; the Trainer only adds its result to a total.
+            "training_step": _BATCH_WITH_GRAD,
+            # The stock method holds the no_grad, so an override has to bring its own.
+            "prediction_step": _BATCH_WITH_GRAD,
+        },
+    ),
+    Framework(
+        name="Hugging Face callback",
+        packages=("transformers",),
+        bases=("TrainerCallback",),
+        # Grad is on in all of them, during evaluation too.
+        steps={
+            "on_step_begin": _BATCH_WITH_GRAD,
+            "on_substep_end": _BATCH_WITH_GRAD,
+            "on_pre_optimizer_step": _BATCH_WITH_GRAD,
+            "on_optimizer_step": _BATCH_WITH_GRAD,
+            "on_step_end": _BATCH_WITH_GRAD,
+            "on_prediction_step": _BATCH_WITH_GRAD,
+            "on_train_begin": _ONCE_WITH_GRAD,
+            "on_epoch_begin": _ONCE_WITH_GRAD,
+            "on_epoch_end": _ONCE_WITH_GRAD,
+            "on_evaluate": _ONCE_WITH_GRAD,
+            "on_predict": _ONCE_WITH_GRAD,
+            "on_log": _ONCE_WITH_GRAD,
+            "on_train_end": _ONCE_WITH_GRAD,
+        },
+    ),
+    Framework(
+        name="torchmetrics",
+        packages=("torchmetrics",),
+        bases=("Metric",),
+        # Calling the metric runs update with grad on, but on a scratch state that is then merged with grad off.
+        # Either way a summed state has no graph, while an argument appended as it came keeps the caller's.
+        steps={"update": _BATCH_WITHOUT_GRAD},
+        is_module=True,
+    ),
+    Framework(name="Ignite metric", packages=("ignite",), bases=("Metric",), steps={"update": _BATCH_WITHOUT_GRAD}),
+)
+
+STEP_CALLBACKS: Mapping[str, Step] = {
+    "ignite.engine.Engine": _BATCH_WITH_GRAD,
+    "ignite.engine.engine.Engine": _BATCH_WITH_GRAD,
+    "ignite.engine.DeterministicEngine": _BATCH_WITH_GRAD,
+    "ignite.engine.deterministic.DeterministicEngine": _BATCH_WITH_GRAD,
+}
+"""Callables whose first argument is a function that they run on every batch."""
+
+BACKWARD_METHODS: frozenset[str] = frozenset({"backward", "manual_backward"})
+"""Methods that backpropagate their first argument: of an Accelerator, a Fabric, a DeepSpeed engine, a LightningModule.
+
+A tensor's own `backward`, as in `scaler.scale(loss).backward()`, backpropagates the receiver instead.
+"""
+
+DETACHING_CALLS: frozenset[str] = frozenset(
+    {
+        # LightningModule (unless given enable_graph=True), Fabric, Accelerator, and a wandb run
+        "log",
+        "log_dict",
+        # torch.utils.tensorboard.SummaryWriter
+        "add_scalar",
+        "add_scalars",
+        "add_histogram",
+        "add_image",
+        "add_images",
+        "wandb.log",
+        "mlflow.log_metric",
+        "mlflow.log_metrics",
+    }
+)
+"""Calls that keep no graph of their arguments.
+
+A bare name means a method whose source is not in sight, on something other than a tensor or the torch namespace.
+"""
