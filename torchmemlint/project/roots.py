@@ -24,6 +24,11 @@ def repository_root(folder: str) -> str | None:
     return next((above for above in ancestors(folder) if _has(above, ".git")), None)
 
 
+def is_boundary(folder: str) -> bool:
+    """Whether a search upwards for settings ends here."""
+    return _has(folder, ".git") or os.path.basename(folder) in INSTALL_FOLDERS or os.path.dirname(folder) == folder
+
+
 def marked_root(folder: str) -> str | None:
     """The nearest folder that declares itself a project. An installed package is no part of the project around it."""
     for above in ancestors(folder):

@@ -1,0 +1,1 @@
+"""Choosing fixes and applying them to the bytes of a file."""

@@ -1,0 +1,1 @@
+"""One module a format; `formats.render` picks among them."""
