@@ -11,7 +11,7 @@ from typing import NamedTuple
 from torchmemlint.findings import SEVERITY, Finding
 from torchmemlint.project.document import Document
 from torchmemlint.project.errors import ConfigurationError, UnreadableSource, cause
-from torchmemlint.project.selection import relative_path
+from torchmemlint.project.selection import Selection, relative_path
 from torchmemlint.project.sources import decode_settings, read_bytes
 from torchmemlint.project.writing import write_atomically
 
@@ -50,6 +50,19 @@ class Baseline:
             baseline._entries.setdefault(entry.path, []).append(entry)
         return baseline
 
+    @classmethod
+    def to_update(cls, file: str) -> Baseline:
+        """The entries of files that still exist, so that checking part of a project loses nothing of the rest."""
+        if not os.path.exists(file) or os.path.getsize(file) == 0:
+            return cls(file)
+        try:
+            baseline = cls.read(file)
+        except ConfigurationError as error:
+            raise ConfigurationError(f"{error}; delete the file to write a new baseline in its place") from None
+        exists = (name for name in baseline._entries if os.path.exists(os.path.join(baseline._folder, name)))
+        baseline._entries = {name: baseline._entries[name] for name in exists}
+        return baseline
+
     def new_findings(self, path: str, findings: list[Finding], document: Document) -> list[Finding]:
         """Each entry excuses one finding, unless that has become more severe."""
         unused = list(self._entries.get(self._name(path), ()))
@@ -72,19 +85,14 @@ class Baseline:
             pending = unmatched
         return [finding for finding, _ in pending]
 
-    def record(self, path: str, findings: list[Finding], document: Document | None) -> None:
-        """Replaces what is known of one file."""
-        self._entries[self._name(path)] = [self._entry(finding, document) for finding in findings if document]
+    def record(self, path: str, findings: list[Finding], document: Document, looked_for: Selection) -> None:
+        """Replaces one file's entries for the rules that were looked for."""
+        others = [entry for entry in self._entries.get(self._name(path), ()) if not looked_for.enables(entry.code)]
+        self._entries[self._name(path)] = others + [self._entry(finding, document) for finding in findings]
 
-    def write(self, also_keep: set[str]) -> int:
-        """Leaves out files that no longer exist, other than `also_keep`, and returns the number of entries."""
-        kept = {self._name(path) for path in also_keep}
-        entries = sorted(
-            entry
-            for name, of_file in self._entries.items()
-            for entry in of_file
-            if name in kept or os.path.exists(os.path.join(self._folder, name))
-        )
+    def write(self) -> int:
+        """Returns the number of entries."""
+        entries = sorted(entry for of_file in self._entries.values() for entry in of_file)
         # An entry to a line keeps diffs and merges small.
         lines = ",\n".join("    " + json.dumps(entry._asdict()) for entry in entries)
         findings = f"[\n{lines}\n  ]" if entries else "[]"

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from torchmemlint.findings import Edit, Finding, Fix, FlowStep
 from torchmemlint.options import UnanalysableSource
 from torchmemlint.project.ipython import PythonLine, as_python
-from torchmemlint.project.notebook import Cell, Notebook
+from torchmemlint.project.notebook import Notebook
+from torchmemlint.syntax.module import Module
 
 
 class _Origin(NamedTuple):
@@ -19,13 +20,15 @@ class _Origin(NamedTuple):
     python: PythonLine
 
 
-def cell_program(cell: Cell) -> str:
-    return "".join(line.text + "\n" for line in as_python(cell.lines))
+def validate(text: str) -> None:
+    """Raises UnanalysableSource for a syntax error, or for text beyond the analysis's limits."""
+    Module(Path(), text).check_syntax()
 
 
 class NotebookProgram:
-    def __init__(self, notebook: Notebook, validate: Callable[[str], None]) -> None:
-        """`validate` raises UnanalysableSource for a cell that must be left out; `broken` collects those."""
+    """Cells that do not parse are left out, and listed in `broken`."""
+
+    def __init__(self, notebook: Notebook) -> None:
         self._cells = notebook.cells
         self._origins: list[_Origin] = []
         self.broken: dict[int, UnanalysableSource] = {}
@@ -57,6 +60,10 @@ class NotebookProgram:
             fix=finding.fix and self._fix(finding.fix),
             alternatives=tuple(fix for fix in fixes if fix is not None),
         )
+
+    def locate(self, line: int) -> str:
+        origin = self._origin(line)
+        return f"cell {origin.cell}, line {origin.line}"
 
     def _origin(self, line: int) -> _Origin:
         return self._origins[min(line, len(self._origins)) - 1]

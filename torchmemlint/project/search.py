@@ -28,9 +28,11 @@ def searchable_modules(root: Path) -> Iterator[tuple[str, bytes]]:
     paths = walk(os.fspath(root), (".py",), max_entries=max_entries, max_entries_per_folder=_MAX_ENTRIES_PER_FOLDER)
     total = 0
     for count, path in enumerate(paths):
-        data = read_optional(path, MAX_MODULE_BYTES) or b""
+        data = read_optional(path, MAX_MODULE_BYTES)
+        if data is None:
+            continue
         total += len(data)
-        if count == MAX_MODULES or total > MAX_TOTAL_BYTES:
+        if count >= MAX_MODULES or total > MAX_TOTAL_BYTES:
             return
         yield path, data
 

@@ -42,28 +42,30 @@ class Selection(NamedTuple):
 
 
 class PathPatterns(NamedTuple):
-    """Globs relative to a folder, in which `*` also crosses `/`. One that matches a folder covers all that is in it."""
+    """Globs relative to a folder, in which `*` also crosses `/`. One without a `/` also matches a name at any depth."""
 
     folder: str = ""
     patterns: tuple[str, ...] = ()
 
+    def matches(self, path: str) -> bool:
+        return bool(self.patterns) and self._match(relative_path(path, self.folder))
+
     def covers(self, path: str) -> bool:
-        if not self.patterns:
-            return False
-        names = relative_path(path, self.folder).split("/")
-        leading = ["/".join(names[: count + 1]) for count in range(len(names))]
-        for pattern in self.patterns:
-            pattern = pattern.replace("\\", "/")
-            if os.path.isabs(pattern) and os.path.normpath(pattern).startswith(os.path.join(self.folder, "")):
-                pattern = "./" + relative_path(pattern, self.folder)
-            pattern = pattern.rstrip("/")
-            candidates = leading if "/" in pattern else leading + names
+        """Whether the path or a folder above it matches."""
+        names = relative_path(path, self.folder).split("/") if self.patterns else []
+        return any(self._match("/".join(names[: count + 1])) for count in range(len(names)))
+
+    def _match(self, relative: str) -> bool:
+        for written in self.patterns:
+            # `/name` anchors a pattern as in .gitignore, unless it spells out the folder.
+            if written.startswith(os.path.join(self.folder, "")):
+                written = "./" + relative_path(written, self.folder)
+            pattern = written.replace("\\", "/").rstrip("/")
+            candidates = (relative,) if "/" in pattern else (relative, relative.rpartition("/")[2])
             pattern = pattern.removeprefix("./").removeprefix("/")
-            # Trying the pattern as it is lets a name with brackets be written plainly.
-            if pattern in candidates:
-                return True
             globs = {pattern, pattern.replace("**/", "")}
-            if any(fnmatch(candidate, glob) for glob in globs for candidate in candidates):
+            # Comparing the pattern as it is lets a name with brackets be written plainly.
+            if pattern in candidates or any(fnmatch(candidate, glob) for glob in globs for candidate in candidates):
                 return True
         return False
 

@@ -12,7 +12,7 @@ from torchmemlint.project.roots import INSTALL_FOLDERS
 
 SOURCE_SUFFIXES = (".py", ".pyw", ".ipynb")
 
-_TOOL_FOLDERS = INSTALL_FOLDERS | {
+TOOL_FOLDERS = INSTALL_FOLDERS | {
     *(".bzr", ".git", ".hg", ".jj", ".svn"),
     *(".direnv", ".eggs", ".nox", ".pixi", ".pyenv", ".tox", ".venv", "__pypackages__", "node_modules"),
     *(".cache", ".hypothesis", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".torchmemlint_cache"),
@@ -68,7 +68,7 @@ def walk(
 
 
 def _is_generated(folder: os.DirEntry[str], beside_build_file: bool) -> bool:
-    if folder.name in _TOOL_FOLDERS:
+    if folder.name in TOOL_FOLDERS:
         return True
     suspect = folder.name == "venv" or (beside_build_file and folder.name in _BUILD_FOLDERS)
     return suspect and not os.path.exists(os.path.join(folder.path, "__init__.py"))

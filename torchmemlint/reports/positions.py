@@ -30,7 +30,7 @@ def stored_span(document: Document | None, cell: int | None, span: Span, *, is_e
     """A span in a notebook's cell becomes one in its JSON text, or the file's start if that cell is gone."""
     if cell is None:
         return span
-    notebook = document and document.notebook
+    notebook = document.notebook if document else None
     if notebook is None or cell not in notebook.cells:
         return Span(1, 1, 1, 2)
     start = notebook.cells[cell].offset(span.line, span.column)

@@ -197,25 +197,21 @@ def _artifact(path: str) -> om.ArtifactLocation:
 
 
 def _plain(value: Any) -> Any:
-    """sarif-om has no serialiser. Defaults are left out, other than the level, which GitHub should not have to guess."""
+    """sarif-om has no serialiser. Defaults are left out, but a missing level would mean the rule's own."""
     if isinstance(value, list):
         return [_plain(item) for item in value]
     if not attr.has(type(value)):
         return value
     return {
         key: _plain(item)
-        for name, key, default in _fields(type(value))
+        for name, key, default in _fields(value.__class__)
         if (item := getattr(value, name)) is not None and (item != default or key == "level")
     }
 
 
 @cache
-def _fields(kind: type[attr.AttrsInstance]) -> list[tuple[str, str, object]]:
-    return [
-        (
-            field.name,
-            field.metadata["schema_property_name"],
-            field.default.factory() if isinstance(field.default, attr.Factory) else field.default,  # type: ignore[arg-type]
-        )
-        for field in attr.fields(kind)
-    ]
+def _fields(kind: Any) -> list[tuple[str, str, object]]:
+    def default(value: Any) -> object:
+        return value.factory() if hasattr(value, "factory") else value
+
+    return [(field.name, field.metadata["schema_property_name"], default(field.default)) for field in attr.fields(kind)]

@@ -1,0 +1,40 @@
+"""What passes between the checker, its cache and its workers for each file."""
+
+from __future__ import annotations
+
+from hashlib import blake2b
+from typing import NamedTuple
+
+from torchmemlint.findings import Finding
+from torchmemlint.options import Declarations
+
+
+class Profile(NamedTuple):
+    """All the settings that can change what the analysis finds."""
+
+    torch_version: tuple[int, int] | None = None
+    torch_requirements: tuple[str, ...] = ()
+    """As the project spells them; they count where `torch_version` is None."""
+    declarations: Declarations = Declarations()
+
+
+class Task(NamedTuple):
+    path: str
+    profile: Profile = Profile()
+    data: bytes | None = None
+    """Stands in for the file on disk."""
+
+
+class Outcome(NamedTuple):
+    findings: tuple[Finding, ...] = ()
+    """After suppression comments, before selection and the baseline."""
+    error: str | None = None
+    notices: tuple[str, ...] = ()
+    digest: str | None = None
+    """Of the bytes that were analysed; None where another attempt might end differently, which is never cached."""
+    files: tuple[str, ...] = ()
+    searches: tuple[tuple[str, str], ...] = ()
+
+
+def digest(data: bytes) -> str:
+    return blake2b(data, digest_size=16).hexdigest()
