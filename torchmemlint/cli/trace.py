@@ -1,0 +1,143 @@
+"""`torchmemlint trace`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+import click
+
+from torchmemlint.cli.output import Output, output_options, write_report
+from torchmemlint.cli.streams import CommandError, say
+from torchmemlint.evidence.capture import Capture, CaptureError, complete, names_a_folder, save
+from torchmemlint.evidence.report import build_report, files_shown, sources_for
+from torchmemlint.findings import FileError, Report
+from torchmemlint.launcher.job import Job, run_job
+from torchmemlint.launcher.target import LaunchError, find_target
+from torchmemlint.project.walk import SOURCE_SUFFIXES
+from torchmemlint.tracer.settings import DEFAULT_STEPS, DEFAULT_WARMUP, Settings
+
+_STANDARD_ERROR = 2
+
+
+class _TraceCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Ends the options at `-m`, as Python does, so that everything after the module is the module's."""
+        takes_value = {n for p in self.params if isinstance(p, click.Option) and not p.is_flag for n in p.opts}
+        index = 0
+        while index < len(args) and args[index].startswith("-") and args[index] not in ("-m", "--"):
+            index += 2 if args[index] in takes_value else 1
+        if args[index : index + 1] == ["-m"]:
+            args = [*args[:index], "--", *args[index:]]
+        return super().parse_args(ctx, args)
+
+
+def _steps(context: click.Context, parameter: click.Parameter, value: str) -> int | None:
+    if value == "all":
+        return None
+    if not value.isdecimal() or int(value) < 1:
+        raise click.BadParameter(f"{value!r} is neither a positive number nor 'all'")
+    return int(value)
+
+
+def _destination(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
+    """Checked before the run, which may be long."""
+    if value is None:
+        return None
+    if value.lower().endswith(SOURCE_SUFFIXES):
+        raise click.BadParameter(f"{value} is a source file")
+    if parameter.name == "snapshot" and names_a_folder(value):
+        raise click.BadParameter(f"{value} is a folder; name a file")
+    folder = os.path.abspath(value if names_a_folder(value) else os.path.dirname(value))
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except OSError as error:
+        raise click.BadParameter(f"cannot make {folder}: {error.strerror}") from None
+    if not os.access(folder, os.W_OK):
+        raise click.BadParameter(f"cannot write to {folder}")
+    return value
+
+
+@click.command(cls=_TraceCommand, context_settings={"allow_interspersed_args": False})
+@click.argument("program", nargs=-1, type=click.UNPROCESSED, metavar="(SCRIPT | -m MODULE | COMMAND) [ARGS]...")
+@click.option(
+    "--steps",
+    default=str(DEFAULT_STEPS),
+    metavar="N|all",
+    callback=_steps,
+    show_default=True,
+    help="Steps to measure after the warm-up; 'all' lets the program finish.",
+)
+@click.option(
+    "--warmup",
+    type=click.IntRange(min=0),
+    default=DEFAULT_WARMUP,
+    metavar="N",
+    show_default=True,
+    help="Steps to leave out of the figures.",
+)
+@click.option(
+    "--max-batches", type=click.IntRange(min=1), metavar="N", help="End every DataLoader pass after N batches."
+)
+@click.option(
+    "--timeout",
+    type=click.FloatRange(min=0, min_open=True),
+    metavar="SECONDS",
+    help="End the program after this long, and report what was measured.",
+)
+@click.option(
+    "--python", metavar="PATH", help="Run the program with this Python, which needs torch but not torchmemlint."
+)
+@click.option(
+    "--capture",
+    "capture_name",
+    metavar="FILE",
+    callback=_destination,
+    help="Save the measurements for `torchmemlint report`. A folder gets one file a rank.",
+)
+@click.option(
+    "--snapshot",
+    metavar="FILE",
+    callback=_destination,
+    help="Save the CUDA allocator's raw snapshot for PyTorch's memory viewer.",
+)
+@output_options
+def trace(
+    program: tuple[str, ...],
+    output: Output,
+    timeout: float | None,
+    python: str | None,
+    capture_name: str | None,
+    **settings: Any,
+) -> None:
+    """Run a program for a few steps, and name what holds its memory.
+
+    This RUNS the program, with all that it reads and writes. After enough steps it is killed, without running its
+    `finally` or `atexit` code. Everything after the script, module or command belongs to it.
+    """
+    if not program:
+        raise click.UsageError("name a script, -m MODULE or a command to run")
+    if settings["max_batches"] is not None:
+        say("warning: with --max-batches, epochs end early and the program will reach its own saving code")
+    try:
+        stdout = _STANDARD_ERROR if output.owns_stdout else None
+        job = Job(find_target(program, python), Settings(**settings), timeout, stdout=stdout)
+        if sys.stderr.isatty():
+            say(f"Running {job.target.name} under the tracer; Ctrl-C ends it and reports.")
+        capture = complete(run_job(job))
+    except LaunchError as error:
+        raise CommandError(str(error)) from None
+    report = build_report(capture)
+    if settings["snapshot"] is not None and not capture["run"]["snapshots"]:
+        say("warning: no snapshot was saved, since the program did not use CUDA")
+    if capture_name is not None:
+        _save(capture, capture_name, report)
+    sys.exit(write_report(report, output, sources_for(capture)))
+
+
+def _save(capture: Capture, name: str, report: Report) -> None:
+    try:
+        save(capture, name, files_shown(capture, report))
+    except CaptureError as error:
+        report.errors.append(FileError(name, str(error)))

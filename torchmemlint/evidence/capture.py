@@ -1,0 +1,148 @@
+"""Completing, saving, loading and merging captures. docs/capture.md describes the format."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torchmemlint.catalog import UNUSED_SUPPRESSION
+from torchmemlint.evidence.source import encoded
+from torchmemlint.findings import FileError, Report
+from torchmemlint.project.checker import Checker, static_findings
+from torchmemlint.project.discovery import is_excluded_anywhere
+from torchmemlint.project.errors import cause
+from torchmemlint.project.selection import relative_path
+from torchmemlint.project.serialize import finding_to_data
+from torchmemlint.project.sources import read_module_text
+from torchmemlint.project.writing import write_atomically
+from torchmemlint.tracer.settings import CAPTURE_FORMAT, CAPTURE_VERSION
+
+Capture = dict[str, Any]
+Record = dict[str, Any]
+"""What one process measured."""
+
+
+class CaptureError(Exception):
+    """A capture cannot be read or written. The message names the cause."""
+
+
+def complete(capture: Capture, overlay: Mapping[str, str] | None = None) -> Capture:
+    """Adds the static findings and the text of the user's files that ran, and makes every path relative."""
+    run = {"target": "", "directory": os.getcwd(), "outcome": "finished", **capture.get("run", {})}
+    ran = sorted({path for record in capture["processes"] for path in record["ran"]})
+    files = [path for path in ran if path.endswith(".py") and os.path.isfile(path)]
+    edited = {os.path.realpath(path): text for path, text in (overlay or {}).items()}
+    texts = {path: edited.get(os.path.realpath(path)) for path in files}
+    static = _analysed(texts, run["target"])
+    findings = static.findings
+    mentioned = {step.path for finding in findings for step in finding.flow}
+    texts = {path: texts.get(path) or read_module_text(Path(path)) for path in sorted({*files, *mentioned})}
+    whole = {
+        **capture,
+        "run": run,
+        "static": [finding_to_data(finding) for finding in findings],
+        "static_errors": [{"path": error.path, "message": error.message} for error in static.errors],
+        "sources": {path: text for path, text in texts.items() if text is not None},
+    }
+    relative: Capture = _with_relative_paths(whole, run["directory"], {*ran, *mentioned})
+    return relative
+
+
+def _analysed(files: Mapping[str, str | None], target: str) -> Report:
+    """`files` has the text of those that ran in an edited form."""
+    try:
+        if not any(files.values()):
+            return static_findings(files) if files else Report()
+        checker = Checker()
+        checker.contents.update({path: encoded(text) for path, text in files.items() if text})
+        report = checker.check(path for path in files if not is_excluded_anywhere(path, checker.settings))
+        return replace(report, findings=[found for found in report.findings if found.code != UNUSED_SUPPRESSION])
+    except Exception as error:  # The run may have taken hours, and its measurements stand on their own.
+        return Report(errors=[FileError(target, f"the static analysis failed: {error}")])
+
+
+def _with_relative_paths(value: Any, directory: str, users: set[str]) -> Any:
+    if isinstance(value, dict):
+        return {
+            _with_relative_paths(key, directory, users): _with_relative_paths(item, directory, users)
+            for key, item in value.items()
+        }
+    if isinstance(value, (list, tuple)):
+        return [_with_relative_paths(item, directory, users) for item in value]
+    if not isinstance(value, str) or not os.path.isabs(value) or not (value in users or value.endswith(".py")):
+        return value
+    _, installed, inner = value.replace(os.sep, "/").rpartition("-packages/")
+    return inner if installed and value not in users else relative_path(value, directory)
+
+
+def names_a_folder(name: str) -> bool:
+    return name.endswith(("/", os.sep)) or os.path.isdir(name)
+
+
+def save(capture: Capture, name: str, sources: Iterable[str]) -> None:
+    """Keeps the text of only the files in `sources`. A folder gets one file a rank."""
+    wanted = set(sources)
+    capture = {**capture, "sources": {path: text for path, text in capture["sources"].items() if path in wanted}}
+    files = {Path(name): capture}
+    if names_a_folder(name):
+        ranks = sorted({record["rank"] for record in capture["processes"]})
+        files = {
+            Path(name, f"rank-{rank}.json"): {
+                **capture,
+                "processes": [record for record in capture["processes"] if record["rank"] == rank],
+            }
+            for rank in ranks
+        }
+    for path, content in files.items():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, json.dumps(content, separators=(",", ":")).encode() + b"\n")
+        except OSError as error:
+            raise CaptureError(f"cannot write {path}: {cause(error)}") from None
+
+
+def load(names: Iterable[str]) -> Capture:
+    """Reads files, and the `rank-*.json` in folders, as one capture."""
+    paths: list[Path] = []
+    for name in names:
+        inside = sorted(Path(name).glob("rank-*.json")) if os.path.isdir(name) else [Path(name)]
+        if not inside:
+            raise CaptureError(f"{name} holds no captures (rank-*.json)")
+        paths += inside
+    return _merged([_read(path) for path in dict.fromkeys(paths)])
+
+
+def _read(path: Path) -> Capture:
+    try:
+        capture = json.loads(path.read_bytes())
+    except OSError as error:
+        raise CaptureError(f"cannot read {path}: {cause(error)}") from None
+    except (ValueError, RecursionError) as error:
+        raise CaptureError(f"{path} is not a capture: it is not whole JSON ({error})") from None
+    if not isinstance(capture, dict) or capture.get("format") != CAPTURE_FORMAT:
+        raise CaptureError(f"{path} is not a capture; make one with `torchmemlint trace --capture FILE`")
+    if capture.get("version") != CAPTURE_VERSION:
+        raise CaptureError(
+            f"{path} has capture version {capture.get('version')!r}, and this torchmemlint reads version "
+            f"{CAPTURE_VERSION}; upgrade torchmemlint"
+        )
+    return capture
+
+
+def _merged(captures: list[Capture]) -> Capture:
+    def union(key: str) -> list[Any]:
+        return list({json.dumps(item, sort_keys=True): item for c in captures for item in c[key]}.values())
+
+    captures = [capture if "static" in capture else complete(capture) for capture in captures]
+    failed = [capture for capture in captures if capture["run"].get("exit_code")]
+    return {
+        **(failed or captures)[0],
+        "processes": sorted(union("processes"), key=lambda record: record["rank"]),
+        "static": union("static"),
+        "static_errors": union("static_errors"),
+        "sources": {path: text for capture in captures for path, text in capture["sources"].items()},
+    }

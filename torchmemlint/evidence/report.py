@@ -1,0 +1,137 @@
+"""From a complete capture to a report."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+
+from torchmemlint.evidence.allocator import fragmentation, out_of_memory
+from torchmemlint.evidence.capture import Capture, Record
+from torchmemlint.evidence.overview import overview
+from torchmemlint.evidence.retention import Retention, retentions_of
+from torchmemlint.evidence.source import Source, encoded, named, places
+from torchmemlint.evidence.unexplained import unexplained
+from torchmemlint.evidence.verdicts import Judge
+from torchmemlint.findings import SEVERITY, FileError, Finding, Report
+from torchmemlint.project.checker import Checker
+from torchmemlint.project.serialize import finding_from_data
+
+_VERDICT_ORDER = ("not-run", "not-observed", "confirmed")
+
+
+def build_report(capture: Capture) -> Report:
+    """Paths are absolute where the traced directory exists on this machine, and otherwise relative to it."""
+    source = Source(capture["sources"])
+    static = [finding_from_data(data) for data in capture["static"]]
+    records = capture["processes"]
+    judged: list[list[Finding]] = [[] for _ in static]
+    discovered: dict[object, list[Finding]] = {}
+    growth = [retentions_of(record, source, capture["run"].get("host_available")) for record in records]
+    for record, retentions in zip(records, growth, strict=True):
+        judge = Judge(record, retentions, source, static)
+        for finding, by_rank in zip(static, judged, strict=True):
+            evidence, level = judge.judge(finding)
+            by_rank.append(replace(finding, evidence=evidence, level=level))
+        for found in _discoveries(record, retentions, source):
+            holder = found.evidence and found.code in ("TML901", "TML903") and found.evidence.holder
+            discovered.setdefault((found.code, found.path, found.line, holder), []).append(found)
+    findings = [_located(capture, _across_ranks(by_rank)) for by_rank in judged if by_rank]
+    findings += _admitted(capture, [_located(capture, _across_ranks(by_rank)) for by_rank in discovered.values()])
+    findings.sort(key=lambda finding: (finding.path, finding.line, finding.column, finding.code))
+    shown = max(range(len(records)), key=lambda index: _interest(records[index], growth[index]), default=None)
+    trace = overview(capture, None, []) if shown is None else overview(capture, records[shown], growth[shown])
+    errors = [FileError(_path_here(capture, error["path"]), error["message"]) for error in capture["static_errors"]]
+    errors += [FileError(capture["run"]["target"], message) for message in _failures(capture)]
+    files = {path for record in records for path in record["ran"]}
+    return Report(findings, errors, {"files_checked": len(files) - len(capture["static_errors"])}, trace)
+
+
+def sources_for(capture: Capture) -> dict[str, bytes]:
+    """The text that ran, by the report's paths. It wins over the files on disk, which may have changed since."""
+    return {_path_here(capture, path): encoded(text) for path, text in capture["sources"].items()}
+
+
+def files_shown(capture: Capture, report: Report) -> list[str]:
+    """The capture's names for the files whose text the report needs."""
+    shown = {path for finding in report.findings for path in (finding.path, *(step.path for step in finding.flow))}
+    return [path for path in capture["sources"] if _path_here(capture, path) in shown]
+
+
+def _discoveries(record: Record, retentions: list[Retention], source: Source) -> list[Finding]:
+    failure = out_of_memory(record, retentions, source)
+    fragmented = bool(failure and failure.evidence and failure.evidence.details["cause"] == "fragmentation")
+    found = [unexplained(retention, source) for retention in retentions if not retention.claimed]
+    found += [failure, fragmentation(record, source, fragmented) if fragmented or not failure else None]
+    return [finding for finding in found if finding is not None]
+
+
+def _across_ranks(findings: list[Finding]) -> Finding:
+    def weight(finding: Finding) -> tuple[int, ...]:
+        evidence = finding.evidence
+        if evidence is None:
+            return ()
+        verdict = _VERDICT_ORDER.index(evidence.verdict)
+        return verdict, SEVERITY[finding.level], evidence.bytes_per_step, evidence.bytes_held
+
+    worst = max(findings, key=weight)
+    ranks = tuple(sorted({rank for finding in findings if finding.evidence for rank in finding.evidence.ranks}))
+    return replace(worst, evidence=worst.evidence and replace(worst.evidence, ranks=ranks))
+
+
+def _path_here(capture: Capture, path: str) -> str:
+    directory = capture["run"].get("directory")
+    if directory and os.path.isfile(os.path.join(directory, path)):
+        return os.path.normpath(os.path.join(directory, path))
+    return path
+
+
+def _located(capture: Capture, finding: Finding) -> Finding:
+    flow = tuple(replace(step, path=_path_here(capture, step.path)) for step in finding.flow)
+    evidence, everyone = finding.evidence, {record["rank"] for record in capture["processes"]}
+    if evidence is not None and evidence.ranks and set(evidence.ranks) != everyone:
+        which = ", ".join(map(str, evidence.ranks))
+        evidence = replace(evidence, summary=f"{evidence.summary}; on rank {which} only")
+    return replace(finding, path=_path_here(capture, finding.path), flow=flow, evidence=evidence)
+
+
+def _admitted(capture: Capture, findings: list[Finding]) -> list[Finding]:
+    if not findings:
+        return []
+    checker = Checker()
+    checker.contents.update({os.path.abspath(path): data for path, data in sources_for(capture).items()})
+    return checker.admit(findings)
+
+
+def _interest(record: Record, retentions: list[Retention]) -> tuple[bool, int, int]:
+    growth = sum(retention.bytes + retention.host_bytes for retention in retentions if retention.level)
+    return record["failure"] is not None, growth, len(record["loops"])
+
+
+def _failures(capture: Capture) -> list[str]:
+    run, records = capture["run"], capture["processes"]
+    if run.get("tracer_error"):
+        return [f"the tracer could not start: {run['tracer_error']}"]
+    if not records and run.get("python_without_torch"):
+        python = run["python_without_torch"]
+        return [
+            f"torch is not installed for {python}. Install it with `{python} -m pip install torch`, "
+            "or name the Python that has it with --python"
+        ]
+    messages = []
+    for record in records:
+        error = record["error"]
+        if error is not None:
+            where = f" at {named(places(error['stack'])[0])}" if error["stack"] else ""
+            who = f"rank {record['rank']}" if len(records) > 1 else "the program"
+            messages.append(f"{who} failed{where}: {error['message'].split('. ')[0]}")
+    code = run.get("exit_code")
+    if code and not messages:
+        messages.append(f"the program was killed by signal {-code}" if code < 0 else f"the program exited with {code}")
+    if not messages and not any(any(record["counts"].values()) or record["loops"] for record in records):
+        ended = {"timeout": " before the timeout", "interrupted": " before it was interrupted"}.get(run["outcome"], "")
+        seen = "no model was called, and there was no backward pass or optimizer step"
+        messages.append(
+            f"the program never took a step{ended}, so nothing was measured: "
+            + (seen if records else "no process of it was seen to import torch")
+        )
+    return messages

@@ -1,0 +1,62 @@
+"""TML901 and TML903: growth that no static finding predicted."""
+
+from __future__ import annotations
+
+from torchmemlint.evidence.retention import Retention
+from torchmemlint.evidence.sentences import evidence_of, origin
+from torchmemlint.evidence.source import Source
+from torchmemlint.findings import Finding, FlowStep
+
+
+def _words(retention: Retention) -> tuple[str, str]:
+    """The message and the advice."""
+    holder = f"`{retention.holder}`"
+    if retention.is_garbage:
+        return (
+            f"Tensors in {holder} are part of a reference cycle, so only the cycle collector frees them.",
+            "Break the cycle: use `weakref` for the reference that points back, or clear it when the step ends.",
+        )
+    if retention.rates["hooks"]:
+        return (
+            f"Hooks pile up in {holder}.",
+            "Register the hook once, or call `remove()` on its handle when it has done its work.",
+        )
+    if retention.is_orphan and retention.holder.startswith("<"):
+        return (
+            "Memory made here stays alive, and no Python variable leads to it.",
+            "Look for a graph that refers to itself, or for an extension that keeps its arguments.",
+        )
+    if retention.has_graph:
+        return (
+            f"{holder} keeps the autograd graph of every step.",
+            "Store `value.detach()` or `value.item()`, or compute the value under `torch.no_grad()`.",
+        )
+    if retention.is_view:
+        return (
+            f"{holder} keeps small views, and each pins its whole base tensor.",
+            "Store `view.clone()`, so that the base can be freed.",
+        )
+    if retention.on_host:
+        return f"{holder} grows in host memory on every step.", "Clear it, bound it, or write it to disk as you go."
+    return (
+        f"{holder} keeps more tensors on every step.",
+        "Keep a running result instead, move the tensors to the CPU, or clear or bound the store.",
+    )
+
+
+def unexplained(retention: Retention, source: Source) -> Finding | None:
+    place, level = retention.place, retention.level
+    if place is None or level is None:
+        return None
+    steps = [FlowStep(*made, "the memory is made here") for made in (origin(retention),) if made]
+    for stack in retention.stores:
+        steps += [FlowStep(*caller, "called from here") for caller in stack[1:2] if _is_in_loop(caller, retention)]
+        steps.append(FlowStep(*stack[0], f"stored in `{retention.holder}`"))
+    flow = tuple({(step.path, step.line): step for step in steps}.values())
+    message, advice = _words(retention)
+    code = "TML903" if retention.is_garbage else "TML901"
+    return source.finding(code, level, place, message, advice=advice, flow=flow, evidence=evidence_of(retention))
+
+
+def _is_in_loop(place: tuple[str, int], retention: Retention) -> bool:
+    return place[1] in retention.loop["repeated"].get(place[0], ())

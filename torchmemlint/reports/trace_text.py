@@ -1,0 +1,109 @@
+"""What a traced run measured, for a terminal."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torchmemlint.evidence.allocator import PART_NAMES
+from torchmemlint.evidence.units import size
+from torchmemlint.findings import Report
+from torchmemlint.reports.escaping import printable
+from torchmemlint.reports.wording import Painter, counted, place
+
+_BAR_WIDTH = 32
+_CHART_ROWS = 8
+_LOOPS_SHOWN = 6
+_PHASES = {
+    "forward": " in the forward pass",
+    "backward": " in the backward pass",
+    "optimizer": " in the optimizer's step",
+}
+
+
+def render_trace(report: Report, color: bool) -> str:
+    trace, paint = report.trace, Painter(color)
+    if trace is None:
+        return ""
+    sections = [[paint(f"note: {printable(note)}", "cyan") for note in trace["notes"]]]
+    if trace["loop"] is not None:
+        sections.insert(0, [paint(_heading(trace), bold=True), *_chart(trace, paint), *_other_loops(trace)])
+    is_quiet = not any(f.level != "note" and f.evidence and f.evidence.bytes_per_step for f in report.findings)
+    if is_quiet and trace["peak"] and trace["peak"]["bytes"] and trace["loop"] is not None:
+        sections[1:1] = [_peak(trace, paint), _advice(trace, paint), _cache(trace)]
+    sections.append([f"Allocator snapshot for pytorch.org/memory_viz: {printable(p)}" for p in trace["snapshots"]])
+    if trace["loops"] and not report.errors and not any(map(_is_growth, report.findings)):
+        sections.append([paint(f"No leak in the {counted(trace['steps'], 'step')} that were measured.", "green")])
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def _is_growth(finding: Any) -> bool:
+    evidence = finding.evidence
+    return bool(evidence and (evidence.bytes_per_step or evidence.host_bytes_per_step or finding.code == "TML904"))
+
+
+def _where(loop: dict[str, Any]) -> str:
+    return f"the {loop['kind']} loop" + (f" at {place(loop['path'], None, loop['line'])}" if loop["line"] else "")
+
+
+def _heading(trace: dict[str, Any]) -> str:
+    device = f"{trace['device']} ({trace['allocator']['name']})" if trace["allocator"] else trace["device"]
+    ranks = f", rank {trace['rank']} of {len(trace['ranks'])}" if len(trace["ranks"]) > 1 else ""
+    return printable(f"Traced {counted(trace['steps'], 'step')} of {_where(trace['loop'])} on {device}{ranks}")
+
+
+def _chart(trace: dict[str, Any], paint: Painter) -> list[str]:
+    rows = trace["memory"]
+    if len(rows) > _CHART_ROWS:
+        rows = [rows[round(index * (len(rows) - 1) / (_CHART_ROWS - 1))] for index in range(_CHART_ROWS)]
+    top = max(max(row["peak"], row["allocated"]) for row in rows) or 1
+    with_nodes = rows[-1]["nodes"] > rows[len(rows) // 2]["nodes"]
+    title = f"  {'step':>6}  {'# held after it, - its peak':<{_BAR_WIDTH}} {'held':>10} {'peak':>10}"
+    lines = [title + f" {'graph nodes':>12}" * with_nodes]
+    for row in rows:
+        held = round(row["allocated"] / top * _BAR_WIDTH)
+        above = max(round(row["peak"] / top * _BAR_WIDTH) - held, 0)
+        bar = paint("#" * held, "blue") + "-" * above + " " * (_BAR_WIDTH - held - above)
+        line = f"  {row['step']:>6}  {bar} {size(row['allocated']):>10} {size(row['peak']):>10}"
+        lines.append(line + f" {row['nodes']:>12,}" * with_nodes + "  warm-up" * (row["step"] <= trace["warmup"]))
+    return lines
+
+
+def _other_loops(trace: dict[str, Any]) -> list[str]:
+    others = [loop for loop in trace["loops"] if (loop["path"], loop["line"], loop["kind"]) != _key(trace["loop"])]
+    distinct = {_key(loop): loop for loop in others}
+    return [f"  Also {counted(loop['steps'], 'step')} of {_where(loop)}" for loop in distinct.values()][:_LOOPS_SHOWN]
+
+
+def _key(loop: dict[str, Any]) -> tuple[Any, ...]:
+    return loop["path"], loop["line"], loop["kind"]
+
+
+def _peak(trace: dict[str, Any], paint: Painter) -> list[str]:
+    peak = trace["peak"]
+    lines = [paint(f"The peak was {size(peak['bytes'])}{_PHASES.get(peak['phase'], '')}", bold=True)]
+    parts = {**peak["parts"], "unexplained": peak["unexplained"]}
+    for part, count in sorted(parts.items(), key=lambda item: -item[1]):
+        if count * 200 < peak["bytes"]:
+            continue
+        owners = [line for line in peak["lines"] if line["part"] == part and line["bytes"] * 10 >= count][:2]
+        made = ", ".join(f"{place(line['path'], None, line['line'])} ({size(line['bytes'])})" for line in owners)
+        row = f"  {PART_NAMES.get(part, part):<24} {size(count):>10} {count / peak['bytes']:>4.0%}  {made}"
+        lines.append(row.rstrip())
+    return lines
+
+
+def _advice(trace: dict[str, Any], paint: Painter) -> list[str]:
+    lines = [f"  up to {size(item['bytes']):>9}  {printable(item['text'])}" for item in trace["advice"]]
+    return [paint("To lower it", bold=True), *lines] if lines else []
+
+
+def _cache(trace: dict[str, Any]) -> list[str]:
+    allocator = trace["allocator"]
+    if allocator is None:
+        return []
+    return [
+        f"Tensors use {size(allocator['allocated'])} now (allocated). PyTorch keeps {size(allocator['reserved'])} "
+        "(reserved), to reuse freed blocks;",
+        f"that cache is not a leak. nvidia-smi shows {size(allocator['capacity'] - allocator['driver_free'])}, "
+        "which adds the CUDA context and any other process.",
+    ]

@@ -1,0 +1,112 @@
+"""Follows storages in host memory, where there is no allocator history to ask."""
+
+from __future__ import annotations
+
+import sys
+import time
+import weakref
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+
+from .ledger import Block, Ledger
+from .objects import is_a
+from .places import Stack, user_stack
+from .tensors import storages_of
+
+
+class HostMemory:
+    def __init__(self) -> None:
+        self.ledger = Ledger("cpu")
+        self._references: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+        self._mode: _EveryResult | None = None
+
+    @property
+    def following(self) -> bool:
+        return self._mode is not None
+
+    def follow(self) -> None:
+        """Sees every operation's result from now on. Without this, only walks find host storages."""
+        if self._mode is None and _get_current_dispatch_mode() is None:
+            self._mode = _EveryResult(self)
+            self._mode.__enter__()  # type: ignore[no-untyped-call]
+
+    def unfollow(self) -> None:
+        if self._mode is not None and _get_current_dispatch_mode() is self._mode:
+            self._mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+            self._mode = None
+
+    def block_of(self, storage: torch.UntypedStorage, stack: Stack | None = ()) -> Block:
+        """The storage's block, entered if it is new. A `stack` of None stands for the current one."""
+        key, size = storage._cdata, storage.nbytes()
+        block = self.ledger.live.get(key)
+        if block is None:
+            self._references[key] = weakref.ref(storage, lambda _: self._freed(key))
+            return self.ledger.add(key, size, time.time_ns(), user_stack(sys._getframe()) if stack is None else stack)
+        if block.size + block.slack != size:
+            block.slack = 0
+            self.ledger.resize(block, size, time.time_ns())
+        return block
+
+    def note_result(self, result: torch.Tensor, is_view: bool) -> None:
+        for storage in storages_of(result):
+            if storage.device.type != "cpu":
+                continue
+            is_new = storage._cdata not in self.ledger.live
+            block = self.block_of(storage, None)
+            if is_new and not is_view and result.dim() == 0 and block.size > result.element_size():
+                block.slack = block.size - result.element_size()
+                self.ledger.resize(block, result.element_size(), block.born)
+
+    def refresh(self) -> None:
+        """Notices `resize_` on a storage, which is no operation that a mode sees."""
+        for reference in list(self._references.values()):
+            storage = reference()
+            if storage is not None:
+                self.block_of(storage)
+
+    def _freed(self, key: int, now: Any = time.time_ns) -> None:
+        self._references.pop(key, None)
+        self.ledger.remove(key, now())
+
+
+def _hide_from_compiler(function: Any) -> bool:
+    """Does what torch's own wrapper for modes does, without its import of the whole compiler."""
+    frames: Any = torch._C._dynamo.eval_frame
+    if not hasattr(frames, "set_code_exec_strategy"):
+        return False
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return True
+
+
+def _run_and_record(self: _EveryResult, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    result = func(*args, **(kwargs or {}))
+    with torch._C.DisableTorchFunction():
+        for value in result if type(result) in (tuple, list) else (result,):
+            if is_a(value, torch.Tensor):
+                self.memory.note_result(value, getattr(func, "is_view", True))
+    return result
+
+
+class _EveryResult(TorchDispatchMode):
+    supports_higher_order_operators = True
+    __torch_dispatch__ = _run_and_record
+
+    def __init__(self, memory: HostMemory) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.memory = memory
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return not _hide_from_compiler(_run_and_record)
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+def compiles_under_modes() -> bool:
+    """Older versions of torch run `torch.compile` eagerly while any mode is on."""
+    return hasattr(TorchDispatchMode, "ignore_compile_internals")

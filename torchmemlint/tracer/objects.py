@@ -1,0 +1,216 @@
+"""What a Python object refers to, read without running any of the program's code."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import contextlib
+import gc
+import itertools
+import sys
+import types
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from .frames import variables_of
+from .places import USER, owner_of
+
+Edge = tuple[str, Any, Any]
+"""(kind, key, child). The kind is ATTRIBUTE, ITEM or OTHER, whose key is already text."""
+ATTRIBUTE, ITEM, OTHER = "attribute", "item", "other"
+MISSING = object()
+
+_LEAVES = (
+    *(str, bytes, bytearray, int, float, complex, type(None), range, types.CodeType, types.ModuleType),
+    *(weakref.ReferenceType, weakref.ProxyType, weakref.CallableProxyType, torch.dtype, torch.device),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType, types.WrapperDescriptorType, property),
+)
+LEAF_TYPE_IDS = frozenset(id(kind) for kind in (*_LEAVES, bool, torch.Size))
+_SEQUENCES = (list, tuple, collections.deque)
+_SIZED = (dict, *_SEQUENCES, set, frozenset)
+_MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+_NATIVE = (types.GetSetDescriptorType, types.MemberDescriptorType)
+_TYPE_DICT = type.__dict__["__dict__"]
+_TYPE_MRO = type.__dict__["__mro__"]
+
+_layouts: dict[int, tuple[type, Any, list[tuple[str, Any]]]] = {}
+
+
+def is_a(value: object, kind: type | tuple[type, ...]) -> bool:
+    """`isinstance`, which would read a `__class__` property."""
+    return issubclass(type(value), kind)
+
+
+def type_name(value: object) -> str:
+    return str(type.__dict__["__name__"].__get__(type(value)))
+
+
+def _layout(kind: type) -> tuple[type, Any, list[tuple[str, Any]]]:
+    layout = _layouts.get(id(kind))
+    if layout is None:
+        tables = [_TYPE_DICT.__get__(base) for base in _TYPE_MRO.__get__(kind)]
+        getter = next((table["__dict__"] for table in tables if type(table.get("__dict__")) in _NATIVE), None)
+        slots = [
+            (name, member)
+            for table in tables
+            for name, member in table.items()
+            if type(member) is types.MemberDescriptorType and not name.startswith("__")
+        ]
+        layout = _layouts[id(kind)] = (kind, getter, slots)
+    return layout
+
+
+def forget_layouts() -> None:
+    """Lets go of the classes seen in a walk; one made in a function can hold tensors."""
+    _layouts.clear()
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    _, getter, slots = _layout(type(value))
+    found: dict[str, Any] = {}
+    if getter is not None:
+        table = getter.__get__(value)
+        found.update(dict.items(table) if is_a(table, dict) else table)
+    for name, member in slots:
+        with contextlib.suppress(AttributeError):
+            found[name] = member.__get__(value)
+    if is_a(value, torch.nn.Module):
+        for name in _MODULE_TABLES:
+            if is_a(found.get(name), dict):
+                found.update(dict.items(found.pop(name)))
+    return found
+
+
+def length_of(value: Any) -> int | None:
+    for kind in _SIZED:
+        if is_a(value, kind):
+            return int(kind.__len__(value))
+    return None
+
+
+def items_of(value: Any) -> Iterable[tuple[Any, Any]]:
+    if is_a(value, dict):
+        return dict.items(value)
+    for kind in _SIZED[1:]:
+        if is_a(value, kind):
+            return enumerate(kind.__iter__(value))
+    return ()
+
+
+def edges_of(value: Any, limit: int) -> Iterator[Edge]:
+    """The object's references, with at most `limit` of a container's items."""
+    if is_a(value, _LEAVES):
+        return
+    if is_a(value, _SIZED):
+        for key, child in list(itertools.islice(items_of(value), limit)):
+            yield ITEM, key, child
+            if id(type(key)) not in LEAF_TYPE_IDS:
+                yield OTHER, ".keys()", key
+        if type(value) in _SIZED:
+            return
+    elif is_a(value, type):
+        if _is_users_class(value):
+            yield from ((ATTRIBUTE, name, child) for name, child in list(_TYPE_DICT.__get__(value).items()))
+        return
+    elif type(value) is types.FunctionType:
+        yield from _function_edges(value)
+        return
+    elif type(value) is types.MethodType:
+        yield ATTRIBUTE, "__self__", value.__self__
+        yield ATTRIBUTE, "__func__", value.__func__
+        return
+    elif type(value) is types.FrameType:
+        if value.f_code.co_name != "<module>" and value.f_globals.get("__package__") != __package__:
+            scope = value.f_code.co_name
+            yield from ((OTHER, f" -> {name} in {scope}()", child) for name, child in variables_of(value).items())
+        return
+    elif type(value) is types.TracebackType:
+        while value is not None:
+            yield OTHER, "", value.tb_frame
+            value = value.tb_next
+        return
+    elif is_a(value, BaseException):
+        for name in ("__traceback__", "__context__", "__cause__", "args"):
+            yield ATTRIBUTE, name, BaseException.__dict__[name].__get__(value)
+    elif type(value) is types.GeneratorType:
+        yield OTHER, "", value.gi_frame
+    elif type_name(value) == "ndarray" and type(value).__module__ == "numpy":
+        yield ATTRIBUTE, "base", value.base
+        return
+    attributes = attributes_of(value)
+    yield from ((ATTRIBUTE, name, child) for name, child in attributes.items())
+    if not is_a(value, (torch.Tensor, torch.nn.Module, *_SIZED)):
+        yield from _unnamed_edges(value, limit)
+
+
+def _unnamed_edges(value: object, limit: int) -> Iterator[Edge]:
+    """What only the collector can list: the entries of an `lru_cache`, the source of an iterator."""
+    getter = _layout(type(value))[1]
+    table = None if getter is None else getter.__get__(value)
+    for child in gc.get_referents(value)[:limit]:
+        if child is not table and not is_a(child, type):
+            yield OTHER, "", child
+
+
+def _function_edges(function: types.FunctionType) -> Iterator[Edge]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=False):
+        with contextlib.suppress(ValueError):
+            yield OTHER, f" -> {name} in its closure", cell.cell_contents
+    yield ATTRIBUTE, "__defaults__", function.__defaults__
+    yield ATTRIBUTE, "__kwdefaults__", function.__kwdefaults__
+    yield from ((ATTRIBUTE, name, child) for name, child in list(function.__dict__.items()))
+
+
+def _is_users_class(kind: type) -> bool:
+    name = _TYPE_DICT.__get__(kind).get("__module__")
+    return name == "__main__" or (type(name) is str and is_users_module(sys.modules.get(name)))
+
+
+def is_users_module(module: object) -> bool:
+    if type(module) is not types.ModuleType:
+        return False
+    filename = module.__dict__.get("__file__")
+    return type(filename) is str and filename.endswith(".py") and owner_of(filename) is USER
+
+
+def label_of(kind: str, key: Any) -> str:
+    """An edge as it is written in a holder's path."""
+    if kind is OTHER:
+        return str(key)
+    if kind is ATTRIBUTE and type(key) is str:
+        return f"[{key}]" if key.isdigit() else f".{key}"
+    if type(key) is str:
+        return f"[{key[:60]!r}]"
+    return f"[{key!r}]" if type(key) in (int, float, bool) else f"[<{type_name(key)}>]"
+
+
+def value_of(expression: ast.expr, variables: dict[str, Any]) -> Any:
+    """Evaluates names, attributes and subscripts. Anything that would run code gives MISSING."""
+    if isinstance(expression, ast.Constant):
+        return expression.value
+    if isinstance(expression, ast.Name):
+        return variables.get(expression.id, MISSING)
+    if isinstance(expression, ast.UnaryOp) and isinstance(expression.op, ast.USub):
+        operand = value_of(expression.operand, variables)
+        return -operand if type(operand) is int else MISSING
+    if not isinstance(expression, (ast.Attribute, ast.Subscript)):
+        return MISSING
+    owner = value_of(expression.value, variables)
+    if isinstance(expression, ast.Attribute):
+        if expression.attr == "grad" and is_a(owner, torch.Tensor):
+            return torch.Tensor.grad.__get__(owner)  # type: ignore[attr-defined]
+        for table in (attributes_of(owner), *map(_TYPE_DICT.__get__, _TYPE_MRO.__get__(type(owner)))):
+            if expression.attr in table:
+                return table[expression.attr]
+        return MISSING
+    key = value_of(expression.slice, variables)
+    if type(key) not in (int, str):
+        return MISSING
+    if is_a(owner, torch.nn.Module):
+        return attributes_of(owner).get(str(key), MISSING)
+    if type(key) is int and key < 0 and is_a(owner, _SEQUENCES):
+        key += length_of(owner) or 0
+    return next((child for name, child in items_of(owner) if type(name) is type(key) and name == key), MISSING)

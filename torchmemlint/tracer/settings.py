@@ -1,0 +1,28 @@
+"""What the tracer is asked to do, and the names that it shares with the launcher."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+CAPTURE_FORMAT = "torchmemlint-capture"
+CAPTURE_VERSION = 1
+
+FOLDER_VARIABLE = "TORCHMEMLINT_TRACE_FOLDER"
+"""Names the folder through which the launcher and the traced processes talk."""
+REQUEST_FILE = "request"
+STOP_FILE = "stop"
+
+DEFAULT_STEPS = 5
+DEFAULT_WARMUP = 2
+
+
+@dataclass(frozen=True)
+class Settings:
+    steps: int | None = DEFAULT_STEPS
+    """Steps to measure after the warm-up; None lets the program finish."""
+    warmup: int = DEFAULT_WARMUP
+    max_batches: int | None = None
+    seed: int | None = None
+    """Seeds the random generators, and records a fingerprint of what the program computes."""
+    snapshot: str | None = None
+    """Where to save the CUDA allocator's raw snapshot."""

@@ -1,0 +1,140 @@
+"""Finds the line that stores into a growing holder, by watching the holder while one step runs."""
+
+from __future__ import annotations
+
+import collections
+import gc
+import re
+import sys
+from types import FrameType
+from typing import Any
+
+import torch
+
+from .census import Link, Path
+from .frames import variables_of
+from .objects import ATTRIBUTE, ITEM, attributes_of, is_a, items_of, length_of, value_of
+from .outline import outline_of
+from .places import USER, Place, Stack, owner_of, path_of, user_stack
+from .tensors import native
+
+_MAX_WATCHES = 48
+_MAX_LINES = 4
+_SHORT = 1024
+
+
+class Sighting:
+    """Where a holder was seen to change, and the limit on its length if the code there has one."""
+
+    def __init__(self) -> None:
+        self.stacks: list[Stack] = []
+        self.capacity: int | None = None
+
+
+class _Watch:
+    def __init__(self, link: Link, sighting: Sighting) -> None:
+        self.sighting = sighting
+        self.name = last_name(link.path)
+        # A tensor is replaced rather than filled, so its place in its owner is watched.
+        self.slot = (link.kind, link.key) if is_a(link.value, torch.Tensor) else None
+        self.target = link.parent.value if self.slot and link.parent else link.value
+        self.state = self.read()
+
+    def read(self) -> Any:
+        if self.slot is None:
+            length = length_of(self.target)
+            if length is None:
+                return len(gc.get_referents(self.target)), [id(value) for value in attributes_of(self.target).values()]
+            return length, [id(value) for _, value in items_of(self.target)] if length < _SHORT else None
+        kind, key = self.slot
+        if kind is ATTRIBUTE:
+            value = attributes_of(self.target).get(key)
+        else:
+            value = next((child for name, child in items_of(self.target) if name is key), None)
+        return id(value), native(value, "_version") if is_a(value, torch.Tensor) else None  # type: ignore[arg-type]
+
+
+class StoreWatcher:
+    def __init__(self) -> None:
+        self.watches: list[tuple[object, _Watch]] = []
+
+    def watch(self, owner: object, link: Link, sighting: Sighting) -> None:
+        is_variable = is_a(link.value, torch.Tensor) and (link.parent is None or link.kind not in (ATTRIBUTE, ITEM))
+        if not is_variable and len(self.watches) < _MAX_WATCHES:
+            self.watches.append((owner, _Watch(link, sighting)))
+
+    def release(self, owner: object) -> None:
+        self.watches = [entry for entry in self.watches if entry[0] is not owner]
+
+    def check(self, frame: FrameType | None, line: int | None) -> None:
+        """Blames any change since the last check on `line` of `frame`, or on the user's line that `frame` is under."""
+        for entry in list(self.watches):
+            watch = entry[1]
+            if sys.getrefcount(watch.target) <= 2:  # The program has let go of it, so the tracer must too.
+                self.watches.remove(entry)
+                continue
+            state = watch.read()
+            if state == watch.state:
+                continue
+            emptied = watch.slot is None and state[0] < watch.state[0]
+            watch.state = state
+            stack = user_stack(frame)
+            if stack and line is not None:
+                stack = ((stack[0][0], line), *stack[1:])
+            sighting = watch.sighting
+            if stack and not emptied and stack not in sighting.stacks and len(sighting.stacks) < _MAX_LINES:
+                sighting.stacks.append(stack)
+                sighting.capacity = sighting.capacity or _coded_limit(watch.name, frame)
+
+
+def last_name(path: Path) -> str:
+    """The variable or attribute by which the code is likely to know the holder."""
+    for label in reversed(path[1:]):
+        names = re.findall(r"(?:^|\.|-> )([A-Za-z_]\w*)", label)
+        if names and not label.startswith("["):
+            return str(names[-1])
+    return ""
+
+
+def built_in_limit(container: object) -> int | None:
+    if is_a(container, collections.deque):
+        limit: int | None = collections.deque.maxlen.__get__(container)  # type: ignore[attr-defined]
+        return limit
+    return len(container) if type(container) is list and len(container) > 1 and container[-1] is None else None
+
+
+def feeds_itself(path: Path, place: Place) -> bool:
+    """Whether the statement makes the holder's new value from its old one, as `x = torch.cat([x, new])` does."""
+    name = last_name(path)
+    return any(s.name == name and s.accumulates and s.line <= place[1] <= s.end for s in outline_of(place[0]).stores)
+
+
+def _coded_limit(name: str, frame: FrameType | None) -> int | None:
+    if frame is None or owner_of(frame.f_code.co_filename) is not USER:
+        return None
+    variables = {**frame.f_globals, **variables_of(frame)}
+    for container, expression in outline_of(path_of(frame.f_code.co_filename)).limits:
+        limit = value_of(expression, variables) if container == name else None
+        if type(limit) is int and limit > 1:
+            return limit
+    return None
+
+
+def likely_store(path: Path, ran: dict[str, set[int]], made: set[Place]) -> Place | None:
+    """The statement that best fits the holder's name, for a variable or a holder that could not be watched."""
+    name = last_name(path)
+    file, _, scope = path[0].rpartition(":")
+    is_local = len(path) == 2 and file and scope != "<module>"
+    candidates = [
+        (
+            store.accumulates,
+            source == file and store.scope == scope,
+            (source, store.line) in made,
+            any(source == place[0] and 0 <= store.line - place[1] <= 5 for place in made),
+            (source, store.line),
+        )
+        for source, lines in ran.items()
+        for store in outline_of(source).stores
+        if store.name == name and store.line in lines and (not is_local or (source, store.scope) == (file, scope))
+    ]
+    return max(candidates)[-1] if candidates else None
