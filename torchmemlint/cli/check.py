@@ -86,8 +86,8 @@ def check(paths: tuple[str, ...], **flags: Any) -> None:
         say(f"warning: no Python files or notebooks to check in {', '.join(names)}, or all of them are excluded")
     outcomes = checker.examine(files, run)
     for path, outcome in outcomes.items():
-        for notice in outcome.notices:
-            say(f"warning: {relative_path(path, os.getcwd())}: {notice}")
+        for problem in outcome.skipped_cells:
+            say(f"warning: {relative_path(path, os.getcwd())}: {problem}; the cell was left out")
 
     unsafe = run.unsafe_fixes if flags["unsafe_fixes"] is None else flags["unsafe_fixes"]
     if flags["diff"]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import sys
 from typing import IO, Any, TextIO
@@ -11,6 +12,8 @@ import click
 
 from torchmemlint.project.errors import cause
 from torchmemlint.reports.escaping import printable
+
+_CLOSED_PIPE = (errno.EPIPE, errno.EINVAL) if os.name == "nt" else (errno.EPIPE,)
 
 
 class CommandError(click.ClickException):
@@ -49,5 +52,5 @@ def emit(content: str | bytes, stream: TextIO | None) -> None:
         # The interpreter would flush the same bytes again as it exits, and fail with another exit code.
         with contextlib.suppress(OSError), open(os.devnull, "wb") as sink:
             os.dup2(sink.fileno(), stream.fileno())
-        if not isinstance(error, BrokenPipeError):
+        if error.errno not in _CLOSED_PIPE:
             raise CommandError(f"cannot write the output: {cause(error)}") from None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Callable
 from typing import NamedTuple
 
 from torchmemlint.findings import SEVERITY, Finding
@@ -65,25 +64,22 @@ class Baseline:
 
     def new_findings(self, path: str, findings: list[Finding], document: Document) -> list[Finding]:
         """Each entry excuses one finding, unless that has become more severe."""
-        unused = list(self._entries.get(self._name(path), ()))
-        pending = [(finding, self._entry(finding, document)) for finding in findings]
+        unused: dict[tuple[str, str], list[Entry]] = {}
+        for old in sorted(self._entries.get(self._name(path), ()), key=lambda old: SEVERITY[old.level]):
+            unused.setdefault(_identity(old), []).append(old)
+
+        def excuse(new: Entry, anywhere: bool) -> bool:
+            candidates = unused.get(_identity(new), [])
+            for old in candidates:
+                if SEVERITY[old.level] >= SEVERITY[new.level] and (anywhere or old.scope == new.scope):
+                    candidates.remove(old)
+                    return True
+            return False
+
         # Matching by scope first tells which of two equal lines is the new one; the second pass forgives a rename.
-        keys: tuple[Callable[[Entry], object], ...] = (
-            lambda entry: (entry.code, _shape(entry.source), entry.scope),
-            lambda entry: (entry.code, _shape(entry.source)),
-        )
-        for key in keys:
-            unmatched = []
-            for finding, entry in pending:
-                same = (
-                    old for old in unused if key(old) == key(entry) and SEVERITY[old.level] >= SEVERITY[entry.level]
-                )
-                if (match := next(same, None)) is None:
-                    unmatched.append((finding, entry))
-                else:
-                    unused.remove(match)
-            pending = unmatched
-        return [finding for finding, _ in pending]
+        entries = [(finding, self._entry(finding, document)) for finding in findings]
+        moved = [(finding, entry) for finding, entry in entries if not excuse(entry, anywhere=False)]
+        return [finding for finding, entry in moved if not excuse(entry, anywhere=True)]
 
     def record(self, path: str, findings: list[Finding], document: Document, looked_for: Selection) -> None:
         """Replaces one file's entries for the rules that were looked for."""
@@ -118,9 +114,9 @@ class Baseline:
         return Entry(self._name(finding.path), finding.code, finding.level, _scope(lines[: finding.line]), source)
 
 
-def _shape(source: str) -> str:
-    """What a formatter leaves alone."""
-    return re.sub(r"[\s\\(),]", "", source).replace("'", '"')
+def _identity(entry: Entry) -> tuple[str, str]:
+    """The rule, and as much of the code as a formatter leaves alone."""
+    return entry.code, re.sub(r"[\s\\(),]", "", entry.source).replace("'", '"')
 
 
 def _scope(lines: list[str]) -> str:

@@ -41,7 +41,7 @@ class Cache:
         return Outcome(
             findings=tuple(map(finding_from_data, entry["findings"])),
             error=entry["error"],
-            notices=tuple(entry["notices"]),
+            skipped_cells=tuple(entry["skipped_cells"]),
             digest=entry["digest"],
             files=tuple(entry["files"]),
             searches=tuple((root, word) for root, word, _ in entry["searches"]),
@@ -63,7 +63,7 @@ class Cache:
             "digest": outcome.digest,
             "findings": [finding_to_data(finding) for finding in outcome.findings],
             "error": outcome.error,
-            "notices": outcome.notices,
+            "skipped_cells": outcome.skipped_cells,
             "files": files,
             "searches": searches,
         }

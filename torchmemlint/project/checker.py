@@ -68,6 +68,8 @@ class Checker:
             report.errors += [FileError(path, outcome.error)] if outcome.error else []
         report.errors.sort(key=lambda error: error.path)
         report.summary["files_checked"] = sum(outcome.error is None for outcome in outcomes.values())
+        if skipped := sum(len(outcome.skipped_cells) for outcome in outcomes.values()):
+            report.summary["cells_skipped"] = skipped
         if baselined:
             report.summary["baselined"] = baselined
         return report

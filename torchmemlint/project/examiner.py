@@ -47,9 +47,7 @@ class Examiner:
         findings = result.findings if program is None else [program.in_cells(found) for found in result.findings]
         return Outcome(
             findings=tuple(suppressions.apply(task.path, findings)),
-            notices=()
-            if suppressions.cover_everything
-            else tuple(f"{text}; the cell was left out" for text in problems),
+            skipped_cells=() if suppressions.cover_everything else tuple(problems),
             files=tuple(sorted(map(os.fspath, result.files))),
             searches=tuple(sorted((os.fspath(root), word) for root, word in result.searches)),
         )

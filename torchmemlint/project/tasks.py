@@ -29,7 +29,8 @@ class Outcome(NamedTuple):
     findings: tuple[Finding, ...] = ()
     """After suppression comments, before selection and the baseline."""
     error: str | None = None
-    notices: tuple[str, ...] = ()
+    skipped_cells: tuple[str, ...] = ()
+    """Which cells of a notebook do not parse, and why."""
     digest: str | None = None
     """Of the bytes that were analysed; None where another attempt might end differently, which is never cached."""
     files: tuple[str, ...] = ()
