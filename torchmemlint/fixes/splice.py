@@ -90,6 +90,6 @@ def _replace(content: AnyStr, replacements: list[tuple[int, int, AnyStr]]) -> An
     for start, end, text in sorted(replacements, key=lambda replacement: replacement[:2]):
         if not position <= start <= end:
             raise FixError("the fix's edits overlap")
-        pieces += [content[position:start], text]
+        pieces.append(content[position:start] + text)
         position = end
-    return content[:0].join([*pieces, content[position:]])
+    return content[:0].join(pieces) + content[position:]
