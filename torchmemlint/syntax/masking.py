@@ -56,7 +56,9 @@ def _end_of_formatted(text: str, quote: int) -> int | None:
         character = text[position]
         if depth == 0 and text.startswith(closer, position):
             return position + len(closer)
-        if depth == 0 and (text.startswith("{{", position) or (character == "\\" and text[position + 1 : position + 2] != "{")):
+        if depth == 0 and (
+            text.startswith("{{", position) or (character == "\\" and text[position + 1 : position + 2] != "{")
+        ):
             position += 1
         elif character == "{":
             depth += 1

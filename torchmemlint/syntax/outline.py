@@ -141,7 +141,9 @@ def build_outline(text: str, code: str) -> Outline:
         elif first in "dca" and (match := _DEFINITION.match(line)):
             is_class = match[1] == "class"
             begins = decorated_from if decorators else start
-            definition = Definition(match[2], is_class, begins, start + len(margin), end, end, parent, tuple(decorators))
+            definition = Definition(
+                match[2], is_class, begins, start + len(margin), end, end, parent, tuple(decorators)
+            )
             if is_class:
                 definition.bases = _bases(line)
             if not any(decorator.endswith((".setter", ".deleter", "overload")) for decorator in decorators):

@@ -1,0 +1,31 @@
+"""The rules. Each `tml*.py` here has a `check(run)`, a `check_outline(project)` or both, and is found by its name."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from collections.abc import Iterator
+from functools import cache
+from types import ModuleType
+
+from torchmemlint.checks.candidates import Candidate
+from torchmemlint.flow.project import Project
+from torchmemlint.flow.run import Run
+
+
+@cache
+def _rules() -> list[ModuleType]:
+    names = sorted(found.name for found in pkgutil.iter_modules(__path__) if found.name.startswith("tml"))
+    return [importlib.import_module(f"{__name__}.{name}") for name in names]
+
+
+def check_run(run: Run) -> Iterator[Candidate]:
+    for rule in _rules():
+        if hasattr(rule, "check"):
+            yield from rule.check(run)
+
+
+def check_outline(project: Project) -> Iterator[Candidate]:
+    for rule in _rules():
+        if hasattr(rule, "check_outline"):
+            yield from rule.check_outline(project)

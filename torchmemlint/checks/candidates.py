@@ -1,0 +1,110 @@
+"""What a check yields, and the choice of where in the checked file to point."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from torchmemlint.findings import SEVERITY, Finding, Fix, FlowStep, Level
+from torchmemlint.flow.places import Place
+from torchmemlint.flow.run import Run
+from torchmemlint.syntax import ir
+from torchmemlint.syntax.module import Module
+
+Event = TypeVar("Event")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    site: ir.Node
+    """The code that it is about, which is the same whichever root it was reached from."""
+    finding: Finding | None = None
+    ask_callers: bool = False
+    """It rests on an assumption about the root's callers: that grad is on, or what becomes of the result."""
+    graph_is_needed: bool = False
+    """On this route the site is correct code, and detaching there would change training."""
+
+
+def at_most(level: Level, ceiling: Level) -> Level:
+    return level if SEVERITY[level] <= SEVERITY[ceiling] else ceiling
+
+
+def by_route(run: Run, events: Iterable[Event], place_of: Callable[[Event], Place]) -> list[list[Event]]:
+    """Groups the root's events that are the same code, reached through the same calls, on different passes."""
+    groups: dict[tuple[ir.Node, ...], list[Event]] = {}
+    for event in events:
+        if place_of(event).time < run.finished:
+            groups.setdefault(place_of(event).route, []).append(event)
+    return list(groups.values())
+
+
+def frames_of(place: Place, floor: int = 0) -> list[Place]:
+    """The place and the calls that led to it, innermost first, as far out as the call depth `floor`."""
+    return [place, *(call.caller for call in reversed(place.calls[floor:]))]
+
+
+def in_checked_file(run: Run, place: Place, floor: int = 0) -> Place | None:
+    return next((frame for frame in frames_of(place, floor) if frame.module is run.project.checked), None)
+
+
+def is_here(run: Run, place: Place) -> bool:
+    return place.module is run.project.checked and place.time < run.finished
+
+
+def assumes_grad(run: Run) -> bool:
+    return run.root is not None and run.step is None
+
+
+def step(place: Place, message: str) -> FlowStep:
+    return FlowStep(str(place.module.path), place.module.position(place.node.start)[0], message)
+
+
+def calls_towards(place: Place, floor: int) -> list[FlowStep]:
+    return [
+        step(call.caller, f"`{call.callee.name}` is called here")
+        for call in place.calls[floor:]
+        if call.callee is not None and not (place.hook and call.caller.hook is place.hook and call is _hook_call(place))
+    ]
+
+
+def _hook_call(place: Place) -> object:
+    return next((call for call in place.calls if call.caller.hook is place.hook), None)
+
+
+def quoted(place: Place, node: ir.Node) -> str:
+    return f"`{place.module.source_of(node)}`"
+
+
+def finding(
+    code: str,
+    level: Level,
+    module: Module,
+    node: ir.Node,
+    message: str,
+    cost: str,
+    advice: str,
+    flow: Sequence[FlowStep] = (),
+    fixes: Sequence[Fix | None] = (),
+) -> Finding:
+    offered = [fix for fix in fixes if fix is not None]
+    return Finding(
+        code,
+        level,
+        message[0].upper() + message[1:],
+        str(module.path),
+        *module.position(node.start),
+        *module.position(node.end),
+        cost=cost,
+        advice=advice,
+        flow=tuple(dict.fromkeys(flow)),
+        fix=offered[0] if offered else None,
+        alternatives=tuple(offered[1:]),
+    )
+
+
+def span_of(place: Place) -> ir.Node:
+    """The call, or for an assignment's target the whole assignment."""
+    is_simple = isinstance(place.statement, ir.Assign | ir.AugmentedAssign)
+    is_target = is_simple and not isinstance(place.node, ir.Call | ir.Comprehension)
+    return place.statement if is_target else place.node

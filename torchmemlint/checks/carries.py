@@ -1,0 +1,50 @@
+"""Groups the variables that carry a graph from one iteration to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchmemlint.checks.candidates import by_route
+from torchmemlint.flow.events import Carry
+from torchmemlint.flow.places import LoopKind
+from torchmemlint.flow.run import Run
+from torchmemlint.flow.values import ITEM, Instance
+
+
+def carry_groups(run: Run, through_model: bool) -> Iterator[list[Carry]]:
+    """Of the variables on one cycle, only the first is given."""
+    covered = set()
+    certain = (
+        carry for carry in run.events.carries if not carry.through_unknown and carry.through_model == through_model
+    )
+    for group in by_route(run, certain, lambda carry: carry.place):
+        keys = {(carry.node, carry.loop) for carry in group} | {(carry.place.statement, carry.loop) for carry in group}
+        if through_model:
+            keys |= {(carry.place.function, carry.loop) for carry in group}
+        if not keys & covered:
+            yield group
+        covered |= keys
+
+
+def is_reset(run: Run, carry: Carry) -> bool:
+    """Whether the chain is cut now and then while its loop runs."""
+    key = None if isinstance(carry.key, tuple) and carry.key[0] != ITEM else carry.key
+    resets = [
+        *run.events.resets.get((carry.holder, key), []),
+        *(release for holder in carry.holder.lineage() for release in holder.releases),
+    ]
+    if carry.loop.kind is LoopKind.CALLS:
+        owner, name = (
+            (carry.holder, carry.key)
+            if isinstance(carry.holder, Instance)
+            else (carry.holder.owner, carry.holder.attribute)
+        )
+        writers = (
+            owner.cls.assignments(name, in_setup=False) if isinstance(owner, Instance) and isinstance(name, str) else []
+        )
+        return bool(resets) or any(method is not carry.place.function for _, method, _ in writers)
+    return any(reset.within(carry.loop) for reset in resets)
+
+
+def attribute_of(carry: Carry) -> str | None:
+    return carry.key if isinstance(carry.holder, Instance) and isinstance(carry.key, str) else None

@@ -1,0 +1,106 @@
+"""TML104: evaluation or generation records a graph that nothing backpropagates."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchmemlint.checks import edits
+from torchmemlint.checks.candidates import (
+    Candidate,
+    assumes_grad,
+    by_route,
+    calls_towards,
+    finding,
+    in_checked_file,
+    quoted,
+    step,
+)
+from torchmemlint.findings import Level
+from torchmemlint.flow.events import Forward
+from torchmemlint.flow.graph import Certainty, Node, ancestors
+from torchmemlint.flow.places import Loop, LoopKind
+from torchmemlint.flow.run import Run
+from torchmemlint.flow.values import nodes_in
+
+
+def _is_kept(run: Run, nodes: list[Node]) -> bool:
+    """Then TML101, TML102 or TML103 has the more telling report."""
+    kept = [
+        kept.tap
+        for store in run.events.stores
+        if any(loop.is_long for loop in store.loops)
+        for kept in store.kept
+        if kept.tap
+    ]
+    kept += [carry.node for carry in run.events.carries if not carry.through_unknown]
+    past = ancestors((node for node in kept if node.certainty >= Certainty.LIKELY), since=nodes[0].place.time)
+    return not set(nodes).isdisjoint(past)
+
+
+def _level(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -> Level | None:
+    returned, escapes = any(node.returned for node in nodes), any(node.escapes for node in nodes)
+    is_sure = forward.is_direct and any(node.certainty >= Certainty.LIKELY for node in nodes)
+    if loop is None or loop.trains:
+        return "note" if forward.evaluating and is_sure and not returned and not escapes else None
+    if forward.evaluating:
+        return "warning" if is_sure and not returned else "note"
+    if returned or escapes or not is_sure or (run.events.backwards and not loop.over_data):
+        return None
+    return "warning" if loop.kind is LoopKind.LOADER or (loop.over_data and run.root is None) else "note"
+
+
+def check(run: Run) -> Iterator[Candidate]:
+    reported: set[object] = set()
+    recording = (forward for forward in run.events.forwards if forward.grad and not forward.place.hook)
+    for group in by_route(run, recording, lambda forward: forward.place):
+        forward = group[-1]
+        nodes = nodes_in(other.result for other in group)
+        is_used = any(node.backwards for node in nodes) or any(
+            backward.place.calls[: len(forward.place.calls) + 1][-1:]
+            and backward.place.route[: len(forward.place.route)] == forward.place.route
+            for backward in run.events.backwards
+        )
+        if not nodes or is_used or not all(node.certainty for node in nodes[-1:]):
+            continue
+        loop = next(
+            (loop for loop in reversed(forward.place.loops) if loop.is_long and loop.kind is not LoopKind.CALLS), None
+        )
+        level = _level(run, forward, nodes, loop)
+        if level is None or _is_kept(run, nodes):
+            continue
+        # The place to turn grad off is the function that has the loop, not a method of the model.
+        depth = loop.call_depth if loop is not None and not loop.trains else len(forward.place.calls)
+        place = (
+            forward.place.calls[depth].caller
+            if depth < len(forward.place.calls) and forward.place.module is not run.project.checked
+            else in_checked_file(run, forward.place, depth)
+        )
+        group_key = loop.start.node if loop is not None and loop.start and not loop.trains else forward.place.function
+        if place is None or place.module is not run.project.checked or (group_key, level) in reported:
+            continue
+        reported.add((group_key, level))
+        verb = "records" if forward.is_direct else "may record"
+        evaluations = (
+            [found for found in run.events.evaluations if found.time < forward.place.time][-1:]
+            if forward.evaluating
+            else []
+        )
+        yield Candidate(
+            forward.place.node,
+            finding(
+                "TML104",
+                level,
+                place.module,
+                place.node,
+                f"{quoted(place, place.node)} {verb} an autograd graph that nothing backpropagates.",
+                "Every layer's activations are saved for as long as the result lives, which multiplies the peak.",
+                "Run it under `torch.no_grad()` or `torch.inference_mode()`; `.eval()` does not turn grad off.",
+                [
+                    *(step(found, "the model is put in evaluation mode here") for found in evaluations),
+                    *calls_towards(forward.place, depth),
+                    step(forward.place, "the graph starts here"),
+                ],
+                [edits.under_no_grad(place, loop)],
+            ),
+            ask_callers=assumes_grad(run),
+        )

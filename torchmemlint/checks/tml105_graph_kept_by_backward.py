@@ -1,0 +1,67 @@
+"""TML105: a needless `retain_graph=True`, or `backward(create_graph=True)`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchmemlint.checks import edits
+from torchmemlint.checks.candidates import Candidate, by_route, finding, is_here
+from torchmemlint.findings import Fix
+from torchmemlint.flow.events import Backward
+from torchmemlint.flow.graph import Link, ancestors
+from torchmemlint.flow.run import Run
+from torchmemlint.syntax import ir
+
+
+def check(run: Run) -> Iterator[Candidate]:
+    needed = {backward.place.node for backward in run.events.backwards if backward.graph_reused}
+    for group in by_route(run, run.events.backwards, lambda backward: backward.place):
+        backward, place = group[-1], group[-1].place
+        if not is_here(run, place) or not backward.accumulates or not isinstance(place.node, ir.Call):
+            continue
+        if backward.create_argument is not None:
+            yield Candidate(
+                place.node,
+                finding(
+                    "TML105",
+                    "warning",
+                    place.module,
+                    place.node,
+                    "`backward(create_graph=True)` ties each parameter to a gradient whose graph holds that parameter.",
+                    "The cycle keeps the step's activations until `.grad` is set to None; the garbage collector cannot break it.",
+                    "Take the gradients with `torch.autograd.grad(..., create_graph=True)`.",
+                ),
+            )
+        elif backward.retain_argument is not None and place.node not in needed and backward.roots:
+            yield from _needless_retain(run, backward, place.node, backward.retain_argument)
+
+
+def _needless_retain(run: Run, backward: Backward, call: ir.Call, argument: ir.Argument) -> Iterator[Candidate]:
+    place = backward.place
+    iteration = next((found for found in reversed(place.iterations) if found.loop.is_long), None)
+    if iteration is None:
+        yield Candidate(call, ask_callers=run.root is not None)
+        return
+    past = list(ancestors(backward.roots))
+    graph = [node for node in past if node.link is not Link.SOURCE and node.certainty]
+    if not any(node.place.time > iteration.began and node.link in (Link.FORWARD, Link.UNKNOWN) for node in graph):
+        return
+    # Another backward pass in the step may share a part of the graph in a way that cannot be seen.
+    has_company = any(
+        other.place.node is not call and other.place.within(iteration.loop) and other.place.time > place.time
+        for other in run.events.backwards[-200:]
+    )
+    is_visible = any(node.link is Link.FORWARD for node in graph) and not any(root.returned for root in backward.roots)
+    yield Candidate(
+        call,
+        finding(
+            "TML105",
+            "warning" if is_visible and not has_company else "note",
+            place.module,
+            call,
+            "`retain_graph=True` keeps a graph that no later backward pass is seen to use.",
+            "The step's activations stay while the next step makes its own, which can double the peak.",
+            "Drop `retain_graph=True`. If backward then raises, some state crosses steps and needs `.detach()`.",
+            fixes=[Fix(False, "Remove `retain_graph=True`", (edits.remove_argument(place.module, call, argument),))],
+        ),
+    )

@@ -1,0 +1,87 @@
+"""TML202: a hook is registered again and again, and never removed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchmemlint.checks.candidates import (
+    Candidate,
+    by_route,
+    calls_towards,
+    finding,
+    in_checked_file,
+    is_here,
+    quoted,
+    step,
+)
+from torchmemlint.flow.events import Hook
+from torchmemlint.flow.places import GuardKind, Loop
+from torchmemlint.flow.run import Run
+from torchmemlint.flow.values import Data, Func, Instance, Role
+from torchmemlint.syntax import ir
+
+_ADVICE = "Register it once, or keep the handle and call its `.remove()`."
+
+
+def _repeating_loop(hook: Hook) -> Loop | None:
+    target = hook.target
+    is_lasting = hook.kind != "tensor" or (isinstance(target, Data) and target.role is Role.PARAMETER)
+    born = list(target.lineage())[-1].born if target.is_module or is_lasting else target.born
+    for loop in hook.place.loops_outlived_by(born) if is_lasting else []:
+        varies = any(loop in holder.varies for holder in target.lineage())
+        if (
+            loop.is_long
+            and loop.runs_model
+            and not varies
+            and not hook.place.guards_within(loop) - {GuardKind.PERIODIC}
+        ):
+            return loop
+    return None
+
+
+def check(run: Run) -> Iterator[Candidate]:
+    for group in by_route(run, run.events.hooks, lambda hook: hook.place):
+        hook = group[-1]
+        call = hook.place.node
+        if any(other.removals or other.handle_escapes for other in group) or not isinstance(call, ir.Call):
+            continue
+        is_discarded = isinstance(hook.place.statement, ir.Evaluate) and hook.place.statement.value is call
+        target = quoted(hook.place, call.func.value) if isinstance(call.func, ir.Attribute) else "every module"
+        loop = _repeating_loop(hook) if len(group) > 1 else None
+        place = in_checked_file(run, hook.place, loop.call_depth) if loop else None
+        if loop is not None and place is not None and (is_discarded or not loop.is_unwritten):
+            yield Candidate(
+                call,
+                finding(
+                    "TML202",
+                    "warning" if is_discarded or run.root is None else "note",
+                    place.module,
+                    place.node,
+                    f"Every iteration registers another hook on {target}, and none is removed.",
+                    "Each hook keeps what its function refers to, and all of them run on every pass.",
+                    _ADVICE,
+                    [*calls_towards(hook.place, loop.call_depth), step(hook.place, "the hook is registered here")],
+                ),
+            )
+        elif is_discarded and is_here(run, hook.place) and _pins_its_wrapper(run, hook):
+            yield Candidate(
+                call,
+                finding(
+                    "TML202",
+                    "note",
+                    hook.place.module,
+                    call,
+                    f"Each new object hooks {target} with one of its own methods and discards the handle.",
+                    "The model keeps every such object alive, and the old ones go on recording.",
+                    _ADVICE,
+                ),
+            )
+
+
+def _pins_its_wrapper(run: Run, hook: Hook) -> bool:
+    receiver = hook.callback.receiver if isinstance(hook.callback, Func) else None
+    is_constructor = run.root is not None and run.root.name == "__init__"
+    is_given = any(holder in run.parameters.values() for holder in hook.target.lineage()) or (
+        hook.target.owner is None and hook.place.iterations
+    )
+    return is_constructor and isinstance(receiver, Instance) and not receiver.is_module and bool(is_given)

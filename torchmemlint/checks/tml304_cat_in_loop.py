@@ -1,0 +1,40 @@
+"""TML304: `x = torch.cat([x, new])` over a data set."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchmemlint.checks.candidates import Candidate, by_route, finding, in_checked_file, quoted, span_of
+from torchmemlint.flow.run import Run
+from torchmemlint.flow.values import Size, contents
+
+
+def check(run: Run) -> Iterator[Candidate]:
+    inputs = {data.made.node for forward in run.events.forwards for value in forward.inputs for data in contents(value)}
+    for group in by_route(run, run.events.concatenations, lambda event: event.place):
+        event = group[-1]
+        result = event.result
+        loop = next(
+            (loop for loop in reversed(event.place.loops_outlived_by(event.holder.born)) if loop.over_data), None
+        )
+        place = in_checked_file(run, event.place, loop.call_depth) if loop else None
+        # What is fed back into the model is a context that has to grow; what is backpropagated is needed whole.
+        if (
+            place is None
+            or result.made.node in inputs
+            or any(other.result.node and other.result.node.backwards for other in group)
+        ):
+            continue
+        is_large = any(data.size is Size.BATCH for part in result.joins for data in contents(part))
+        yield Candidate(
+            event.place.node,
+            finding(
+                "TML304",
+                "warning" if is_large else "note",
+                place.module,
+                span_of(place),
+                f"{quoted(event.place, event.target)} is copied whole on every batch to add one more piece.",
+                "Each copy needs the old and the new tensor at once, and its ever larger sizes fragment the allocator's cache.",
+                "Append the pieces to a list and concatenate once after the loop, or fill a preallocated tensor.",
+            ),
+        )

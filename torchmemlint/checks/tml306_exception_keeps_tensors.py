@@ -1,0 +1,99 @@
+"""TML306: a retry inside the out-of-memory handler, or a stored exception."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from torchmemlint.checks.candidates import Candidate, finding, is_here, quoted, span_of, step
+from torchmemlint.flow.events import Attempt
+from torchmemlint.flow.places import Place
+from torchmemlint.flow.run import Run
+from torchmemlint.syntax import ir
+
+_OUT_OF_MEMORY = re.compile(r"OutOfMemory|out of memory|\boom\b|_oom\b|\boom_", re.IGNORECASE)
+
+
+def _calls(run: Run, attempt: Attempt, during: range) -> list[Place]:
+    depth = len(attempt.place.calls)
+    return [call for call in run.events.guarded_calls if call.time in during and len(call.calls) == depth]
+
+
+def _callee(place: Place) -> str:
+    return place.module.code_of(place.node.func) if isinstance(place.node, ir.Call) else ""
+
+
+def check(run: Run) -> Iterator[Candidate]:
+    work = [event.place for event in (*run.events.forwards, *run.events.backwards)]
+    for attempt in {attempt.handler: attempt for attempt in run.events.attempts}.values():
+        module, handler = attempt.place.module, attempt.handler
+        if not is_here(run, attempt.place):
+            continue
+        is_oom = bool(_OUT_OF_MEMORY.search(module.text, handler.start, handler.end))
+        if is_oom:
+            yield from _retries(run, attempt, work)
+        if is_oom or any(place.time in attempt.body for place in work):
+            yield from _stored(run, attempt)
+
+
+def _retries(run: Run, attempt: Attempt, work: list[Place]) -> Iterator[Candidate]:
+    function = attempt.place.function
+    attempted = _calls(run, attempt, attempt.body)
+    depth = len(attempt.place.calls)
+    heavy = {place.route[depth] for place in work if place.time in attempt.body or place.time in attempt.handling}
+    outermost = {
+        _callee(call)
+        for call in attempted
+        if (call.node is getattr(call.statement, "value", None) and not isinstance(call.statement, ir.Evaluate))
+        or len(attempted) == 1
+    }
+    for call in _calls(run, attempt, attempt.handling):
+        name = _callee(call)
+        is_recursive = function is not None and name.rpartition(".")[2] == function.name and name.count(".") <= 1
+        if (
+            is_recursive
+            or call.node in heavy
+            or (name in outermost and not re.match(r"(str|len|print|int|float)$", name))
+        ):
+            yield Candidate(
+                call.node,
+                finding(
+                    "TML306",
+                    "warning",
+                    call.module,
+                    call.node,
+                    f"`{name}` retries the work inside the out-of-memory handler.",
+                    "Until the handler ends, the exception's traceback holds the failed attempt's tensors, so the retry has less room.",
+                    "Set a flag in the handler, and retry after it.",
+                    [
+                        step(attempt.place, "the exception is alive from here"),
+                        step(call, "the work is tried again here"),
+                    ],
+                ),
+            )
+            return
+
+
+def _stored(run: Run, attempt: Attempt) -> Iterator[Candidate]:
+    exception = attempt.exception
+    kept = [
+        (store.place, store.target)
+        for store in run.events.stores
+        if store.loops and any(item.data is exception for item in store.kept)
+    ]
+    kept += [(write.place, write.target) for write in run.events.attribute_writes if write.value is exception]
+    for place, target in kept:
+        if is_here(run, place) and target is not None:
+            yield Candidate(
+                place.node,
+                finding(
+                    "TML306",
+                    "warning",
+                    place.module,
+                    span_of(place),
+                    f"{quoted(place, target)} keeps the exception, and with it every frame that it passed through.",
+                    "The local tensors of the failed call, graphs included, stay for as long as the exception does.",
+                    "Keep `str(error)` or `traceback.format_exc()` instead.",
+                    [step(attempt.place, "the exception is caught here"), step(place, "it is kept here")],
+                ),
+            )

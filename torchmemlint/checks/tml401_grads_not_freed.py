@@ -1,0 +1,66 @@
+"""TML401: gradients are zeroed rather than set to None."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchmemlint.checks import edits
+from torchmemlint.checks.candidates import Candidate, finding, is_here, quoted
+from torchmemlint.findings import Edit, Fix
+from torchmemlint.flow.events import GradientReset
+from torchmemlint.flow.run import Run
+from torchmemlint.syntax import ir
+
+_NONE_BY_DEFAULT = (2, 0)
+_HAS_SET_TO_NONE = (1, 7)
+
+
+def check(run: Run) -> Iterator[Candidate]:
+    version = run.options.torch_version
+    for reset in run.events.gradient_resets:
+        place, call = reset.place, reset.place.node
+        if reset.to_none or not is_here(run, place) or not isinstance(call, ir.Call):
+            continue
+        advice = "Pass `set_to_none=True`."
+        if reset.by_hand:
+            if not place.iterations or _is_the_choice_of_a_caller(reset):
+                continue
+            message, advice = (
+                f"{quoted(place, call)} zeroes a gradient and keeps its memory.",
+                "Set `.grad = None`, or call `zero_grad(set_to_none=True)`.",
+            )
+        elif reset.to_none is False:
+            if not call.arguments or not isinstance(call.arguments[0].value, ir.Literal):
+                continue
+            message = "`set_to_none=False` zeroes the gradients and keeps their memory."
+        elif version is not None and version < _NONE_BY_DEFAULT:
+            message = f"On torch {version[0]}.{version[1]}, which this project admits, a bare `zero_grad()` keeps the gradients' memory."
+            advice = (
+                advice if version >= _HAS_SET_TO_NONE else "Require torch 1.7 or later, and pass `set_to_none=True`."
+            )
+        else:
+            continue
+        edit = _edit(reset, call) if reset.by_hand or version is None or version >= _HAS_SET_TO_NONE else None
+        cost = "A full set of gradients stays through the forward pass, where the activations peak."
+        fixes = [Fix(False, "Set the gradients to None", (edit,)) if edit else None]
+        yield Candidate(call, finding("TML401", "warning", place.module, call, message, cost, advice, fixes=fixes))
+
+
+def _is_the_choice_of_a_caller(reset: GradientReset) -> bool:
+    """An implementation of `zero_grad(set_to_none)` has to have a branch that zeroes."""
+    function = reset.place.function
+    return function is not None and "to_none" in reset.place.module.code[function.header : function.body].lower()
+
+
+def _edit(reset: GradientReset, call: ir.Call) -> Edit | None:
+    module, statement = reset.place.module, reset.place.statement
+    if not reset.by_hand:
+        if not call.arguments:
+            return edits.add_argument(module, call, "set_to_none=True")
+        return edits.replace(module, call.arguments[0].value.start, call.arguments[0].end, "True")
+    gradient = call.func
+    while isinstance(gradient, ir.Attribute) and gradient.name != "grad":
+        gradient = gradient.value
+    if isinstance(gradient, ir.Attribute) and isinstance(statement, ir.Evaluate) and statement.value is call:
+        return edits.replace(module, gradient.end, call.end, " = None")
+    return None

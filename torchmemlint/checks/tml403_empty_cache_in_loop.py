@@ -1,0 +1,74 @@
+"""TML403: `empty_cache()` or `gc.collect()` on every batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchmemlint.checks import edits
+from torchmemlint.checks.candidates import Candidate, calls_towards, finding, in_checked_file, quoted, step
+from torchmemlint.findings import Fix
+from torchmemlint.flow.places import GuardKind, Loop, LoopKind, Place
+from torchmemlint.flow.run import Run
+from torchmemlint.syntax import ir
+
+_TEXTS = {
+    "empty_cache": (
+        "It frees no tensor: it hands cached blocks back to the driver, and the next batch waits to get them again.",
+        "Remove it. If it is holding off a fragmentation failure, set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`.",
+    ),
+    "gc.collect": (
+        "A full collection walks every Python object, and can take longer than the step itself.",
+        "Remove it. If memory then grows, break the reference cycle that holds the tensors; `torchmemlint trace` names it.",
+    ),
+}
+
+
+def _batch_loop(place: Place) -> Loop | None:
+    """The loop whose every batch gets here."""
+    loop = next((loop for loop in reversed(place.loops) if loop.is_long), None)
+    if loop is None or place.guards_within(loop) & set(GuardKind):
+        return None
+    is_batch = loop.kind in (LoopKind.LOADER, LoopKind.STEP, LoopKind.CALLS) or loop.steps_optimizer
+    return loop if is_batch or (loop.runs_model and not loop.has_inner_work and not loop.builds_model) else None
+
+
+def check(run: Run) -> Iterator[Candidate]:
+    reported: set[tuple[ir.Node, object]] = set()
+    for released, name in run.events.cache_releases:
+        loop = _batch_loop(released) if released.time < run.finished else None
+        place = in_checked_file(run, released, loop.call_depth) if loop else None
+        if loop is None or place is None:
+            continue
+        if (
+            place.calls[loop.call_depth :]
+            and place.function is not None
+            and len(run.visited.get(place.function, ())) > 1
+        ):
+            caller = place.calls[-1].caller  # The helper's other callers may be fine.
+            place = caller if caller.module is place.module else place
+        if (place.node, name) in reported:
+            continue
+        reported.add((place.node, name))
+        statement = place.statement
+        is_alone = isinstance(statement, ir.Evaluate) and statement.value is place.node
+        removal = (
+            Fix(False, "Remove the call", (edits.remove_statement(place.module, statement),))
+            if is_alone and place is released
+            else None
+        )
+        through = "" if place is released else f", through {quoted(place, place.node)}"
+        yield Candidate(
+            released.node,
+            finding(
+                "TML403",
+                "warning",
+                place.module,
+                place.node,
+                f"`{name}()` runs on every batch{through}.",
+                *_TEXTS[name],
+                [*calls_towards(released, loop.call_depth), step(released, f"`{name}()` is called here")]
+                if released.calls[loop.call_depth :]
+                else [],
+                [removal],
+            ),
+        )

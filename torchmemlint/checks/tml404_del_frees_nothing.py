@@ -1,0 +1,52 @@
+"""TML404: `del x` while an alias or a container still holds the tensor."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from torchmemlint.checks import edits
+from torchmemlint.checks.candidates import Candidate, finding, is_here, quoted
+from torchmemlint.findings import Fix
+from torchmemlint.flow.events import Deletion
+from torchmemlint.flow.run import Run
+from torchmemlint.flow.values import Data, Size
+
+
+def _is_read_later(deletion: Deletion) -> bool:
+    place = deletion.place
+    module, scope = place.module, place.function
+    loop = next((loop.start for loop in place.loops if loop.start and loop.start.function is scope), None)
+    mention = re.compile(rf"(?<![\w.]){deletion.holder}\b")
+    later = mention.search(module.code, place.statement.end, scope.end if scope else len(module.code))
+    first = mention.search(module.code, loop.statement.start, place.statement.start) if loop else None
+    is_carried = first is not None and not re.match(r"[\w, ]*=(?!=)", module.code[first.end() : first.end() + 80])
+    return later is not None or is_carried
+
+
+def check(run: Run) -> Iterator[Candidate]:
+    for deletion in run.events.deletions:
+        place, value = deletion.place, deletion.value
+        if not is_here(run, place) or (isinstance(value, Data) and not value.is_module and value.size <= Size.SMALL):
+            continue
+        is_wanted = _is_read_later(deletion)
+        hopes_for_memory = any(0 < released.time - place.time < 40 for released, _ in run.events.cache_releases)
+        if is_wanted and not hopes_for_memory:
+            continue
+        end = place.statement.end
+        fix = Fix(
+            False, f"Delete `{deletion.holder}` too", (edits.replace(place.module, end, end, f", {deletion.holder}"),)
+        )
+        yield Candidate(
+            deletion.target,
+            finding(
+                "TML404",
+                "note" if is_wanted else "warning",
+                place.module,
+                place.statement,
+                f"Deleting {quoted(place, deletion.target)} frees nothing, because `{deletion.holder}` still holds its memory.",
+                "`del` removes one name; the memory goes only with the last reference to it.",
+                f"Drop `{deletion.holder}` as well, or let it hold a copy of just the part that is needed.",
+                fixes=[None if is_wanted else fix],
+            ),
+        )

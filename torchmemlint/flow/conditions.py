@@ -1,0 +1,212 @@
+"""Branches: deciding a test where the facts allow, narrowing types, and what kind of guard it is."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+from torchmemlint.flow import expressions, names, tensors
+from torchmemlint.flow.places import Guard, GuardKind
+from torchmemlint.flow.run import Run
+from torchmemlint.flow.values import (
+    PLAIN,
+    Box,
+    ClassRef,
+    Const,
+    Data,
+    External,
+    Func,
+    Holder,
+    Instance,
+    Plain,
+    Role,
+    Value,
+    items_of,
+    options_of,
+    truth,
+    varying,
+)
+from torchmemlint.syntax import ir
+
+_CONTAINER_TYPES = {
+    "list": {"list", "List", "Sequence", "Iterable", "MutableSequence"},
+    "tuple": {"tuple", "Tuple", "Sequence", "Iterable"},
+    "set": {"set", "Iterable"},
+    "dict": {"dict", "Dict", "Mapping", "MutableMapping", "OrderedDict", "Iterable"},
+}
+_CONTAINERS = frozenset().union(*_CONTAINER_TYPES.values())
+_TENSOR_TYPES = frozenset({"Tensor", "Variable", "FloatTensor"})
+_PLAIN_TYPES = frozenset({"int", "float", "str", "bool", "Number", "Real", "ndarray", "bytes"})
+_TENSOR_METHODS = ("item", "detach", "cpu", "grad_fn", "requires_grad")
+_DEVICE_TEST = re.compile(r"is_available\(|\bcuda\b|_cuda\b|\bcuda_|\bgpu\b|_gpu\b|device", re.IGNORECASE)
+
+
+def compare(run: Run, expr: ir.Compare) -> Value:
+    left, right = expressions.evaluate(run, expr.left), expressions.evaluate(run, expr.right)
+    negated = expr.operator in ("IsNot", "NotEqual", "NotIn")
+    outcomes: set[bool | None] = {None}
+    if expr.operator in ("Is", "IsNot", "Equal", "NotEqual"):
+        outcomes = {_same(first, second) for first in options_of(left) for second in options_of(right)}
+    elif expr.operator in ("In", "NotIn") and isinstance(right, Box) and right.kind == "tuple" and not right.is_open:
+        found = {_same(left, item) for item in items_of(right)}
+        outcomes = {True} if True in found else found
+    if len(outcomes) == 1 and None not in outcomes:
+        return Const(outcomes.pop() != negated)
+    if expr.operator in ("Is", "IsNot", "In", "NotIn"):
+        return PLAIN
+    return tensors.compared(run, [left, right], expr)
+
+
+def _same(left: Value, right: Value) -> bool | None:
+    if not isinstance(right, Const) or right.is_setting:
+        return None
+    if isinstance(left, Const):
+        return None if left.is_setting else bool(left.value == right.value)
+    if right.value is not None or (isinstance(left, Holder) and left.is_foreign):
+        return None
+    if isinstance(left, Data):
+        is_known = left.is_tensor or left.is_module or left.role is Role.OPTIMIZER
+        return False if is_known and left.role is not Role.GRADIENT else None
+    return False if isinstance(left, Box | Instance | Func | ClassRef) else None
+
+
+def type_names(types: Value) -> set[str]:
+    options = [
+        item for option in options_of(types) for item in (items_of(option) if isinstance(option, Box) else [option])
+    ]
+    return {option.name.rpartition(".")[2] if isinstance(option, External) else "?" for option in options}
+
+
+def _is_instance(value: Value, types: set[str]) -> bool | None:
+    if isinstance(value, Box):
+        if types & _CONTAINER_TYPES[value.kind]:
+            return True
+        return False if types <= _CONTAINERS | _TENSOR_TYPES | _PLAIN_TYPES else None
+    if isinstance(value, Data) and value.is_tensor:
+        if types & _TENSOR_TYPES:
+            return True
+        return False if types <= _CONTAINERS | _PLAIN_TYPES else None
+    if isinstance(value, Const | Plain | Instance) and types <= _TENSOR_TYPES:
+        return False
+    return None
+
+
+def instance_test(value: Value, types: set[str]) -> Value:
+    outcomes = {_is_instance(option, types) for option in options_of(value)}
+    return Const(outcomes.pop()) if len(outcomes) == 1 and None not in outcomes else PLAIN
+
+
+def _last_value(run: Run, expr: ir.Expr) -> Value:
+    return run.seen.get(expr, [PLAIN])[-1]
+
+
+def _type_test(run: Run, test: ir.Expr) -> tuple[ir.Expr, set[str]] | None:
+    """The subject and the types of a test such as `isinstance(x, Tensor)`."""
+    if isinstance(test, ir.Attribute) and test.name == "requires_grad":
+        return test.value, {"Tensor"}
+    if isinstance(test, ir.Compare) and test.operator in ("Is", "Equal") and isinstance(test.left, ir.Call):
+        if ir.dotted(test.left.func) == "type" and test.left.arguments:
+            return test.left.arguments[0].value, type_names(_last_value(run, test.right))
+    if not isinstance(test, ir.Call) or not test.arguments:
+        return None
+    name = (ir.dotted(test.func) or "").rpartition(".")[2]
+    subject, last = test.arguments[0].value, test.arguments[-1].value
+    if name == "isinstance":
+        return subject, type_names(_last_value(run, last))
+    if name == "is_tensor" or (name == "hasattr" and isinstance(last, ir.Literal) and last.value in _TENSOR_METHODS):
+        return subject, {"Tensor"}
+    return None
+
+
+def _narrow(run: Run, test: ir.Expr, holds: bool) -> None:
+    if isinstance(test, ir.Unary) and test.operator == "Not":
+        _narrow(run, test.value, not holds)
+    elif isinstance(test, ir.Logical):
+        # A failed `is_tensor(x) and x.numel() == 1` is taken to mean no tensor: when unsure, say less.
+        if (test.operator == "And") == holds or not holds:
+            _narrow(run, test.left, holds)
+            _narrow(run, test.right, holds)
+    elif (found := _type_test(run, test)) and isinstance(found[0], ir.Name):
+        name, types = found[0].id, found[1]
+        scope = names.scope_holding(run, name)
+        if scope is None:
+            return
+        no_tensor = types <= _PLAIN_TYPES if holds else bool(types & _TENSOR_TYPES)
+        kept: list[Value] = []
+        for option in options_of(scope.fields[name]):
+            if isinstance(option, Data) and no_tensor and not option.is_module:
+                kept.append(run.data(run.place(test), varies=option.varies))
+            elif _is_instance(option, types) is not (not holds):
+                kept.append(option)
+        if kept:
+            run.write(scope, name, run.join(kept))
+
+
+def _tests_absence(run: Run, test: ir.Expr) -> bool | None:
+    """True if the test holds while something is missing or has yet to begin, False if it fails then."""
+    if isinstance(test, ir.Unary) and test.operator == "Not":
+        inner = _tests_absence(run, test.value)
+        return None if inner is None else not inner
+    if isinstance(test, ir.Compare):
+        if test.operator in ("In", "NotIn"):
+            return None if isinstance(test.right, ir.Display) else test.operator == "NotIn"
+        right = test.right.value if isinstance(test.right, ir.Literal) else ...
+        is_counter = _last_value(run, test.left).varies or isinstance(test.left, ir.Call)
+        if right is None or (right == 0 and is_counter):
+            return {"Is": True, "Equal": True, "IsNot": False, "NotEqual": False, "GreaterThan": False}.get(
+                test.operator
+            )
+    if isinstance(test, ir.Call) and ir.dotted(test.func) == "hasattr":
+        return False
+    return None
+
+
+def _guard_kind(run: Run, test: ir.Expr, holds: bool) -> GuardKind | None:
+    """None for a test that says nothing of how often its branch runs."""
+    code = run.frame.module.code_of(test)
+    if "%" in code:
+        return GuardKind.PERIODIC
+    if isinstance(test, ir.Logical):
+        kinds = {_guard_kind(run, test.left, holds), _guard_kind(run, test.right, holds)}
+        return next((kind for kind in GuardKind if kind in kinds), None)
+    absent = _tests_absence(run, test)
+    if absent is not None:
+        return GuardKind.ABSENT if absent == holds else None
+    if isinstance(test, ir.Name | ir.Attribute | ir.Unary) and _last_value(run, test).varies:
+        return GuardKind.OTHER
+    if isinstance(test, ir.Compare):
+        sides = [_last_value(run, test.left), _last_value(run, test.right)]
+        counts = any(isinstance(option, Plain) and option.varies for side in sides for option in options_of(side))
+        if counts or "len(" in code:
+            return GuardKind.LIMIT
+        if varying(sides):
+            return GuardKind.OTHER
+    return None if _DEVICE_TEST.search(code) or _type_test(run, test) else GuardKind.OTHER
+
+
+def branch(run: Run, test: ir.Expr, if_true: Callable[[], bool], if_false: Callable[[], bool]) -> bool:
+    """Runs the arms that may be taken. Each tells whether it carries on, and so does this."""
+    decided = truth(expressions.evaluate(run, test))
+    outer = run.guards
+    after: dict[bool, tuple[Guard, ...]] = {}
+
+    def arm(holds: bool) -> bool:
+        kind = _guard_kind(run, test, holds)
+        if kind is not None and (decided is None or kind is not GuardKind.OTHER):
+            run.guards = (*outer, Guard(kind, len(run.iterations), len(run.calls)))
+        after[holds] = run.guards
+        if decided is None:
+            _narrow(run, test, holds)
+        carries_on = if_true() if holds else if_false()
+        run.guards = outer
+        return carries_on
+
+    if decided is not None:
+        return arm(decided)
+    true_goes_on, false_goes_on = run.fork([lambda: arm(True), lambda: arm(False)])
+    if true_goes_on != false_goes_on:
+        # After `if step % n: continue`, the rest of the block is as rare as a guarded one.
+        rest = after[true_goes_on]
+        if rest is not outer and rest[-1].kind in (GuardKind.PERIODIC, GuardKind.ABSENT) and run.last_jump != "break":
+            run.guards = rest
+    return true_goes_on or false_goes_on

@@ -1,0 +1,174 @@
+"""Executes statements. Each tells whether control can reach the next one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torchmemlint.flow import assignments, conditions, expressions, functions, loops, names
+from torchmemlint.flow.events import Attempt
+from torchmemlint.flow.places import Guard, GuardKind
+from torchmemlint.flow.run import Run
+from torchmemlint.flow.values import NONE, Func, GradMode, Role, options_of
+from torchmemlint.syntax import ir
+from torchmemlint.syntax.module import Module
+
+
+def execute(run: Run, block: list[ir.Stmt]) -> bool:
+    outer_statement, outer_guards = run.statement, run.guards
+    carries_on = True
+    deletions: list[assignments.Deleted] = []
+    for statement in block:
+        run.statement = statement
+        run.executed[statement] = run.frame.module
+        if isinstance(statement, ir.Delete):
+            deletions += assignments.delete(run, statement)
+            continue
+        if deletions and not _assigns_none(statement):
+            assignments.record_survivors(run, deletions)
+            deletions = []
+        if not _EXECUTORS[type(statement)](run, statement):
+            carries_on = False
+            break
+    if deletions:
+        assignments.record_survivors(run, deletions)
+    run.statement, run.guards = outer_statement, outer_guards
+    return carries_on
+
+
+def _assigns_none(statement: ir.Stmt) -> bool:
+    return isinstance(statement, ir.Assign) and isinstance(statement.value, ir.Literal)
+
+
+def _evaluate(run: Run, statement: ir.Evaluate) -> bool:
+    expressions.evaluate(run, statement.value)
+    return True
+
+
+def _return(run: Run, statement: ir.Return) -> bool:
+    run.frame.results.append(expressions.evaluate(run, statement.value) if statement.value else NONE)
+    junction = run.junctions.get("return")
+    if junction is not None and junction.fork_depth == run.fork_depth and not junction.paths:
+        junction.only_path = True
+    else:
+        run.leave_for("return")
+    run.last_jump = "return"
+    return False
+
+
+def _jump(run: Run, statement: ir.Jump) -> bool:
+    run.leave_for(statement.kind)
+    run.last_jump = statement.kind
+    return False
+
+
+def _declare(run: Run, statement: ir.Declare) -> bool:
+    for name in statement.names:
+        scope = run.globals_of(run.frame.module) if statement.is_global else names.scope_holding(run, name)
+        run.frame.declared[name] = scope or run.globals_of(run.frame.module)
+    return True
+
+
+def _import(run: Run, statement: ir.Import) -> bool:
+    for name in statement.names:
+        found = run.project.imported(run.frame.module, name) if name.alias != "*" else None
+        if isinstance(found, Module):
+            found = names.top_level(run, found, name.member or name.alias, statement)
+        if found is not None:
+            run.write(run.frame, name.alias, found)
+    return True
+
+
+def _define(run: Run, statement: ir.Define) -> bool:
+    defined = run.project.defined(run.frame.module, statement.definition)
+    if isinstance(defined, Func):
+        defined.closure = run.frame
+    run.write(run.frame, statement.definition.name, defined)
+    return True
+
+
+def _if(run: Run, statement: ir.If) -> bool:
+    return conditions.branch(
+        run, statement.test, partial(execute, run, statement.body), partial(execute, run, statement.orelse)
+    )
+
+
+def _match(run: Run, statement: ir.Match) -> bool:
+    expressions.evaluate(run, statement.subject)
+    outer = run.guards
+    run.guards = (*outer, Guard(GuardKind.OTHER, len(run.iterations), len(run.calls)))
+    outcomes = run.fork([partial(execute, run, case) for case in [*statement.cases, []]])
+    run.guards = outer
+    return any(outcomes)
+
+
+def _with(run: Run, statement: ir.With) -> bool:
+    outer_grad, changed = run.grad, False
+    for manager, target in statement.items:
+        value = expressions.evaluate(run, manager)
+        modes = {functions.grad_mode_of(run, option, manager) for option in options_of(value)}
+        if any(mode is not None for mode in modes):
+            enabled = {outer_grad if mode is None else mode.enabled for mode in modes}
+            run.set_grad(enabled.pop() if len(enabled) == 1 else None)
+            changed = True
+        if target is not None:
+            assignments.assign(run, target, value, None)
+    paths = [(junction, len(junction.paths)) for junction in run.junctions.values()]
+    carries_on = execute(run, statement.body)
+    if changed:
+        run.set_grad(outer_grad)
+        for junction, known in paths:
+            for path in junction.paths[known:]:
+                path[run.modes, "grad"] = GradMode(outer_grad)
+    return carries_on
+
+
+def _try(run: Run, statement: ir.Try) -> bool:
+    began = run.tick()
+    ended = began
+
+    def attempt() -> bool:
+        nonlocal ended
+        carries_on = execute(run, statement.body)
+        ended = run.tick()
+        return carries_on and execute(run, statement.orelse)
+
+    def handle(handler: ir.Handler) -> bool:
+        place = run.place(handler)
+        exception = run.data(place, role=Role.EXCEPTION)
+        if handler.name:
+            run.write(run.frame, handler.name, exception)
+        outer = run.guards
+        run.guards = (*outer, Guard(GuardKind.HANDLER, len(run.iterations), len(run.calls)))
+        carries_on = execute(run, handler.body)
+        run.guards = outer
+        if handler.name:
+            run.write(run.frame, handler.name, None)
+        run.events.attempts.append(
+            Attempt(handler, place, exception, range(began, ended), range(place.time, run.tick()))
+        )
+        return carries_on
+
+    run.try_depth += 1
+    outcomes = run.fork([attempt, *(partial(handle, handler) for handler in statement.handlers)])
+    run.try_depth -= 1
+    return execute(run, statement.final) and any(outcomes)
+
+
+_EXECUTORS: dict[type, Callable[[Run, Any], bool]] = {
+    ir.Evaluate: _evaluate,
+    ir.Assign: lambda run, statement: assignments.execute_assign(run, statement),
+    ir.AugmentedAssign: lambda run, statement: assignments.execute_augmented(run, statement),
+    ir.Return: _return,
+    ir.Jump: _jump,
+    ir.Declare: _declare,
+    ir.Import: _import,
+    ir.Define: _define,
+    ir.If: _if,
+    ir.Match: _match,
+    ir.For: lambda run, statement: loops.execute_for(run, statement),
+    ir.While: lambda run, statement: loops.execute_while(run, statement),
+    ir.With: _with,
+    ir.Try: _try,
+}
