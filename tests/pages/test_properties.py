@@ -1,0 +1,88 @@
+"""Static verdicts against what the real torch does, and against rewrites that change nothing."""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+
+from tests.pages import measure
+from tests.pages.checking import check, with_safe_fixes
+from tests.pages.loops import training_loops
+from tests.pages.rewrites import REWRITES, statement_at
+from tests.pages.samples import PAGES, TRUTH, example, fixture
+
+EXAMPLES = int(os.environ.get("GENERATED_LOOPS", "300"))
+SAMPLES = {name: fixture(name) for name in TRUTH}
+SAMPLES |= {f"{code}-{heading}": example(code, heading) for code in PAGES for heading in ("Bad", "Good")}
+
+
+def for_generated_loops(count):
+    seeded = settings(
+        max_examples=count, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    )
+    return lambda test: seeded(given(training_loops())(test))
+
+
+def bytes_per_step(source):
+    return (measure.cpu_peak(source.replace("STEPS = 4", "STEPS = 8")) - measure.cpu_peak(source)) / 4
+
+
+def verdicts(source):
+    loud = [each for each in check(source) if each["level"] != "note"]
+    return sorted((statement_at(source, each["line"]), each["code"], each["level"]) for each in loud)
+
+
+def test_an_error_means_that_memory_grows():
+    confirmed = []
+
+    @for_generated_loops(EXAMPLES)
+    def compare(source):
+        if any(each["level"] == "error" for each in check(source)):
+            # The smallest activation in these loops has 8 kB; a scalar has 4 or 8 bytes.
+            assert bytes_per_step(source) > 1000
+            confirmed.append(source)
+
+    compare()
+    assert len(confirmed) >= 10
+
+
+def test_a_safe_fix_changes_no_loss_and_no_parameter():
+    compared = []
+
+    @for_generated_loops(EXAMPLES)
+    def compare(source):
+        if (fixed := with_safe_fixes(source)) != source:
+            assert measure.outcome(fixed) == measure.outcome(source)
+            assert with_safe_fixes(fixed) == fixed
+            compared.append(source)
+
+    compare()
+    assert len(compared) >= 10
+
+
+@for_generated_loops(EXAMPLES // 5)
+def test_rewriting_a_generated_loop_changes_no_error_or_warning(source):
+    expected = verdicts(source)
+    for rewrite in REWRITES:
+        assert verdicts(rewrite(source)) == expected, rewrite.__name__
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_rewriting_a_sample_changes_no_error_or_warning(name):
+    expected = verdicts(SAMPLES[name])
+    for rewrite in REWRITES:
+        assert verdicts(rewrite(SAMPLES[name])) == expected, rewrite.__name__
+
+
+@pytest.mark.parametrize("name", TRUTH)
+def test_the_rewrites_keep_a_program_s_results(name):
+    source = rewritten = fixture(name).replace("STEPS = 20", "STEPS = 2")
+    for rewrite in REWRITES:
+        before, rewritten = rewritten, rewrite(rewritten)
+        assert rewritten != before
+    assert measure.outcome(rewritten) == measure.outcome(source)
+
+
+@for_generated_loops(EXAMPLES // 3)
+def test_the_generated_loops_run_and_repeat_themselves(source):
+    assert measure.outcome(source) == measure.outcome(source)
