@@ -22,6 +22,8 @@ _RECURSION_LIMIT = 8000
 _MOST_CALLERS = 4
 _MOST_CALLER_FILES = 12
 _DEEPEST_CALLER = 2
+_MOST_CALLER_RUNS = 10
+"""For one root, at all depths together."""
 
 
 def validate(text: str) -> None:
@@ -54,6 +56,7 @@ class Analyzer:
 class _FileCheck:
     def __init__(self, project: Project, options: AnalysisOptions) -> None:
         self.project, self.options, self.module = project, options, project.checked
+        self._caller_runs = 0
 
     def findings(self) -> list[Finding]:
         candidates = list(checks.check_outline(self.project))
@@ -62,6 +65,7 @@ class _FileCheck:
             if root not in visited:
                 run = interpret(self.project, self.options, self.module, root)
                 visited.update(run.visited)
+                self._caller_runs = 0
                 candidates += self._settled(run, list(checks.check_run(run)), depth=0)
         return _merged(candidates)
 
@@ -73,6 +77,9 @@ class _FileCheck:
         answers: list[Candidate] = []
         answered = 0
         for module, caller in self._possible_callers(run.root_module, run.root):
+            self._caller_runs += 1
+            if self._caller_runs > _MOST_CALLER_RUNS:
+                break
             try:
                 outer = interpret(self.project, self.options, module, caller, (run.root_module, run.root))
             except UnanalysableSource:

@@ -7,7 +7,6 @@ import re
 from torchmemlint.checks import edits
 from torchmemlint.findings import Fix
 from torchmemlint.flow.graph import Link, Node, ancestors
-from torchmemlint.flow.loops import WORK_LIMIT
 from torchmemlint.flow.places import Invocation, Place
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import Data, Frame, Holder, nodes_in, options_of
@@ -51,7 +50,7 @@ def detach_fix(
     """`nodes` stand for the stored value on every pass."""
     module = run.project.checked
     unreachable = (
-        run.work < WORK_LIMIT
+        not run.is_exhausted
         and not any(node.backwards or node.escapes or node.returned for node in nodes)
         and _all_uses_are_seen(run, place, holder, target)
     )

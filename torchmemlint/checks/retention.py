@@ -103,7 +103,7 @@ def _weigh(
         if is_evaluation(run, origin):
             return verdict(level if not node.returned else at_most(level, "warning"))
         if node.returned or is_shared:
-            return verdict(None) if ask else None
+            return verdict(None) if ask and loop.over_data else None
         return verdict("note") if loop.over_data else None
     return verdict(at_most(level, "warning") if loop.kind is LoopKind.CALLS and not place.hook else level)
 

@@ -9,6 +9,7 @@ from torchmemlint.flow.events import Carry, Concatenation, Deletion
 from torchmemlint.flow.graph import Link, Node
 from torchmemlint.flow.places import GuardKind, Place
 from torchmemlint.flow.run import Run
+from torchmemlint.flow.summaries import is_of_interest
 from torchmemlint.flow.values import (
     ITEM,
     Box,
@@ -124,6 +125,8 @@ def write_slot(
 ) -> None:
     old = holder.fields.get(key)
     run.write(holder, key, value)
+    if holder is not run.frame and isinstance(value, Holder):
+        run.effects += not isinstance(value, Data) or is_of_interest(value)
     if target is None:
         return
     is_initial = any(guard.kind is GuardKind.ABSENT for guard in run.guards[-1:])
@@ -150,6 +153,7 @@ def _note_replacement(run: Run, holder: Holder, key: Hashable, old: Value, new: 
     for option in olds:
         if isinstance(new, Const) or (isinstance(new, Box | Instance) and new.time > option.time):
             option.releases.append(place)
+            run.effects += isinstance(option, Box) or is_of_interest(option)
     if not any(node.from_call for node in nodes_in([new])):
         run.events.resets.setdefault(
             (holder, key if not isinstance(key, tuple) or key[0] == ITEM else None), []

@@ -33,6 +33,7 @@ from torchmemlint.flow.values import (
 )
 from torchmemlint.syntax import ir
 
+_MOST_KEPT = 64
 ADDING = frozenset({"append", "appendleft", "extend", "extendleft", "insert", "put", "put_nowait"})
 REMOVING = frozenset({"pop", "popleft", "popitem", "clear", "remove", "discard"})
 READING = frozenset({"items", "values", "keys", "get", "setdefault"})
@@ -159,11 +160,12 @@ def _tapped(run: Run, value: Value, place: Place, kept: list[Kept], depth: int =
         return replace(value, node=tap, shares=value.shares or value, fields={})
     if isinstance(value, Either):
         return Either(tuple(_tapped(run, option, place, kept, depth) for option in value.options), varies=value.varies)
-    is_record = isinstance(value, Box) or (isinstance(value, Instance) and not value.is_module and not value.is_foreign)
-    if depth and is_record and isinstance(value, Box | Instance) and contents(value):
-        fields = {key: _tapped(run, item, place, kept, depth - 1) for key, item in value.fields.items()}
-        if any(data.forward or (data.node and data.node.from_call) for data in contents(value)):
-            return replace(value, fields=fields)
+    if depth and isinstance(value, Box | Instance) and len(kept) < _MOST_KEPT and not value.is_module:
+        inside = contents(value)
+        if any(data.forward or data.is_tensor or data.role is Role.EXCEPTION or (data.node and (data.node.proof or (data.node.from_call and data.born))) for data in inside):
+            fields = {key: _tapped(run, item, place, kept, depth - 1) for key, item in value.fields.items()}
+            if any(data.forward or (data.node and data.node.from_call) for data in inside):
+                return replace(value, fields=fields)
     return value
 
 
@@ -240,6 +242,7 @@ def _write_keyed(
 
 def release(run: Run, container: Holder, at: ir.Node, everything: bool = False) -> None:
     container.releases.append(run.place(at))
+    run.effects += 1
     if everything:
         for key in [key for key in container.fields if isinstance(key, tuple)]:
             run.write(container, key, None)

@@ -172,3 +172,8 @@ class Events:
     attempts: list[Attempt] = field(default_factory=list)
     guarded_calls: list[Place] = field(default_factory=list)
     """Every call made inside a `try` statement."""
+
+    def count(self) -> int:
+        """Of those that neither a forward nor a backward pass goes with."""
+        lists = self.gradient_resets, self.optimizer_steps, self.evaluations, self.cache_releases, self.loads
+        return sum(map(len, lists))

@@ -25,7 +25,7 @@ from torchmemlint.syntax import ir
 
 
 def evaluate(run: Run, expr: ir.Expr) -> Value:
-    run.work += 1
+    run.work += len(run.calls) > 1 or len(run.iterations) > 3
     value = _EVALUATORS[type(expr)](run, expr)
     run.seen.setdefault(expr, []).append(value)
     return value

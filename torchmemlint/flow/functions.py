@@ -9,7 +9,10 @@ from torchmemlint.flow import attributes, calls, containers, expressions, hints,
 from torchmemlint.flow.classes import ClassInfo
 from torchmemlint.flow.places import Invocation
 from torchmemlint.flow.run import Junction, Run
+from torchmemlint.flow.summaries import is_of_interest
 from torchmemlint.flow.values import (
+    Plain,
+    varying,
     ITEM,
     LOOSE,
     NONE,
@@ -74,49 +77,55 @@ def _is_generator(module: Module, definition: Definition) -> bool:
     return any(module.definition_at(match.start()) is definition for match in found)
 
 
-def _is_of_interest(value: Value) -> bool:
-    if isinstance(value, Func) or (isinstance(value, Holder) and value.is_module):
-        return True
-    return any(
-        data.is_tensor or data.is_module or data.forward or (data.node and (data.node.from_call or data.node.proof))
-        for data in contents(value)
-    )
+def _is_idle(function: Func, arguments: Arguments) -> bool:
+    closes_over = function.closure is not None and function.closure.function is not None
+    return not closes_over and not any(is_of_interest(value) for value in (function.receiver or NONE, *arguments.values))
 
 
-def can_follow(run: Run, function: Func, arguments: Arguments) -> bool:
-    if len(run.calls) >= _DEEPEST_CALL or run.work > loops.WORK_LIMIT:
+def can_follow(run: Run, function: Func, is_idle: bool = False) -> bool:
+    if len(run.calls) >= _DEEPEST_CALL or run.is_exhausted:
         return False
-    if not isinstance(function.source, Definition):
+    module, source = function.module, function.source
+    if not isinstance(source, Definition):
         return True
-    if function.module is not run.project.checked and "torch" not in function.module.code:
-        given = [*arguments.values, function.receiver or NONE]
-        if not any(_is_of_interest(value) or isinstance(value, Instance) for value in given):
-            return False
+    is_sought = run.sought is not None and run.sought[1] is source
+    if not is_sought and not run.summaries.is_worth_following(module, source, is_idle, module is run.root_module):
+        return False
     try:
-        function.module.function(function.source)
+        module.function(source)
     except UnanalysableSource:
-        if function.module is run.project.checked:
+        if module is run.project.checked:
             raise
         return False
     return True
 
 
 def invoke(run: Run, function: Func, arguments: Arguments) -> Value:
-    source = function.source
-    if not can_follow(run, function, arguments):
-        return calls.call_unknown(run, arguments, function.receiver)
-    if isinstance(source, Definition):
-        depth = sum(call.callee is source for call in run.calls) + (run.root is source and run.entered)
-        # Recursion is followed for as long as it takes a known container apart.
-        if depth > (2 if any(isinstance(value, Box) for value in arguments.positional) else 0):
-            return NOTHING
-        code = function.module.code_of(source)
-        if _is_generator(function.module, source):
-            if not any(decorator.endswith("contextmanager") for decorator in source.decorators):
-                return Generator(lambda: run_body(run, function, arguments))
-            run_body(run, function, arguments)
-            return GradMode(False) if _TURNS_GRAD_OFF.search(code) else run.unknown(arguments.call)
-    return run_body(run, function, arguments)
+    source, summaries = function.source, run.summaries
+    is_idle = _is_idle(function, arguments)
+    if not can_follow(run, function, is_idle):
+        summary = summaries.inert.get(source) if is_idle and isinstance(source, Definition) else None
+        if isinstance(summary, Plain):
+            return Plain(varies=varying(arguments.values))
+        return summary or calls.call_unknown(run, arguments, function.receiver)
+    if not isinstance(source, Definition):
+        return run_body(run, function, arguments)
+    depth = sum(call.callee is source for call in run.calls) + (run.root is source and run.entered)
+    # Recursion is followed for as long as it takes a known container apart.
+    if depth > (2 if any(isinstance(value, Box) for value in arguments.positional) else 0):
+        return NOTHING
+    if _is_generator(function.module, source):
+        if not any(decorator.endswith("contextmanager") for decorator in source.decorators):
+            return Generator(lambda: run_body(run, function, arguments) if can_follow(run, function) else run.unknown(arguments.call))
+        run_body(run, function, arguments)
+        return GradMode(False) if _TURNS_GRAD_OFF.search(function.module.code_of(source)) else run.unknown(arguments.call)
+    before = run.effects, run.activity, run.events.count(), run.grad
+    summaries.idle_depth += is_idle
+    result = run_body(run, function, arguments)
+    summaries.idle_depth -= is_idle
+    if is_idle and before == (run.effects, run.activity, run.events.count(), run.grad) and not any(isinstance(value, Const) for value in arguments.values):
+        summaries.learn(source, result)
+    return result
 
 
 def run_body(run: Run, function: Func, arguments: Arguments, is_root: bool = False) -> Value:
@@ -140,6 +149,7 @@ def run_body(run: Run, function: Func, arguments: Arguments, is_root: bool = Fal
         run.calls = (*run.calls, invocation)
     if definition is not None:
         run.visited.setdefault(definition, set()).add(arguments.call)
+        run.summaries.runs[definition] = run.summaries.runs.get(definition, 0) + 1
     _bind(run, function, body, arguments)
     outer_grad = run.grad
     mode = GradMode(False) if function.without_grad else _decorated_mode(run, function.module, body)
@@ -212,8 +222,8 @@ def construct(run: Run, cls: ClassInfo, arguments: Arguments) -> Value:
     function = attributes.bound(run, initialiser, instance)
     # Layers of layers are many, and their attributes can be looked up when they are needed.
     is_sublayer = cls.is_module and isinstance(run.frame.receiver, Instance) and run.frame.receiver.is_module
-    is_wanted = not is_sublayer or any(_is_of_interest(value) for value in arguments.values)
-    if isinstance(function, Func) and is_wanted and can_follow(run, function, arguments):
+    is_wanted = not is_sublayer or any(is_of_interest(value) for value in arguments.values)
+    if isinstance(function, Func) and is_wanted and can_follow(run, function, not cls.is_module and _is_idle(function, arguments)):
         instance.initialised = True
         invoke(run, function, arguments)
     else:

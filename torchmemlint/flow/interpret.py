@@ -216,7 +216,7 @@ def _run_other_users(run: Run) -> None:
         users = [(module, method) for module, method in users if mention.search(module.code, method.body, method.end)]
         for module, method in users[:6]:
             function = attributes.bound(run, (module, method), instance)
-            if isinstance(function, Func) and functions.can_follow(run, function, Arguments(run.statement)):
+            if isinstance(function, Func) and functions.can_follow(run, function):
                 arguments = Arguments(run.statement, keywords=_parameters(run, function))
                 # Each starts from the state that the root left, whatever the others do to it.
                 run.fork(

@@ -32,8 +32,6 @@ from torchmemlint.syntax import ir
 _MOST_PASSES = 4
 _MOST_UNROLLED = {"dict": 32, "other": 4}
 _SHORT_RANGE = 4
-WORK_LIMIT = 150_000
-"""Expressions evaluated in one run, past which calls are no longer followed and loops no longer repeated."""
 
 
 def exact_elements(run: Run, iterable: Value) -> list[Value] | None:
@@ -66,7 +64,7 @@ def any_element(run: Run, iterable: Value, at: ir.Node, loop: Loop | None = None
 
 def _element(run: Run, iterable: Value, at: ir.Node, loop: Loop | None, varies: frozenset[Loop]) -> Value:
     if isinstance(iterable, Generator):
-        return any_element(run, iterable.produce(), at, loop)
+        return _varied(any_element(run, iterable.produce(), at, loop), varies)
     if isinstance(iterable, Zipped):
         source = iterable.parts[0] if iterable.parts else NOTHING
         if iterable.kind in ("items", "values", "keys"):
@@ -102,6 +100,13 @@ def _element(run: Run, iterable: Value, at: ir.Node, loop: Loop | None, varies: 
         ):
             return tensors.part(run, iterable, (LOOSE, None), at)
     return run.unknown(at, varies=varies | iterable.varies)
+
+
+def _varied(value: Value, varies: frozenset[Loop]) -> Value:
+    """The numbers that a generator yields are new on each of its consumer's iterations."""
+    if isinstance(value, Box) and value.kind == "tuple":
+        value.fields = {key: _varied(item, varies) for key, item in value.fields.items()}
+    return Plain(varies=value.varies | varies) if isinstance(value, Plain) else value
 
 
 def _is_old(iterable: Data, loop: Loop | None) -> bool:
@@ -180,8 +185,10 @@ def repeat(run: Run, loop: Loop, body: Callable[[int], bool], exactly: int | Non
     leaving = Junction(mark, -1)
     run.fork_depth += 1
     goes_on = True
-    for number in range(exactly or _MOST_PASSES):
-        run.iterations = (*outer_iterations, Iteration(loop, run.tick()))
+    # An inner loop has reached its fixed point on the outer one's first pass; doing so again would be exponential.
+    most_passes = 1 if any(iteration.is_repeat for iteration in outer_iterations) else _MOST_PASSES
+    for number in range(exactly or most_passes):
+        run.iterations = (*outer_iterations, Iteration(loop, run.tick(), is_repeat=number > 0 and not exactly))
         pass_mark, _ = run.begin_trail()
         continuing = Junction(pass_mark, -1)
         run.junctions = {**outer_junctions, "break": leaving, "continue": continuing}
@@ -196,7 +203,7 @@ def repeat(run: Run, loop: Loop, body: Callable[[int], bool], exactly: int | Non
             goes_on = True
             break
         if not exactly and (
-            run.work > WORK_LIMIT or not _is_worth_repeating(run, pass_mark, number, run.activity > activity)
+            not _is_worth_repeating(run, pass_mark, number, run.activity > activity)
         ):
             break
     run.fork_depth -= 1
@@ -216,7 +223,7 @@ def _is_worth_repeating(run: Run, mark: int, number: int, was_active: bool) -> b
 
 
 def _iterate(run: Run, iterable: Value, target: ir.Expr, body: Callable[[], bool]) -> bool:
-    elements = exact_elements(run, iterable)
+    elements = None if run.is_exhausted else exact_elements(run, iterable)
     loop = Loop(LoopKind.FIXED if elements else _kind_of(iterable), len(run.calls), bool(run.models), bool(elements))
     loop.start = run.place(target)
 

@@ -78,7 +78,7 @@ def forward(run: Run, model: Holder, arguments: Arguments, is_direct: bool = Tru
     run.models = (*run.models, model)
     if method and isinstance(model, Instance) and len(run.models) <= _DEEPEST_MODEL:
         function = attributes.bound(run, method, model)
-        if isinstance(function, Func) and functions.can_follow(run, function, arguments):
+        if isinstance(function, Func) and functions.can_follow(run, function):
             result = functions.invoke(run, function, arguments)
     run.models = run.models[:-1]
     if is_outermost and is_direct:

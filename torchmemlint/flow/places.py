@@ -69,6 +69,7 @@ class Loop:
 class Iteration:
     loop: Loop
     began: int
+    is_repeat: bool = False
 
 
 class GuardKind(Enum):

@@ -11,6 +11,7 @@ from torchmemlint.flow.frameworks import Step
 from torchmemlint.flow.graph import Certainty, Link, Node
 from torchmemlint.flow.places import Guard, Invocation, Iteration, Place
 from torchmemlint.flow.project import Project
+from torchmemlint.flow.summaries import Summaries
 from torchmemlint.flow.values import (
     NOTHING,
     PLAIN,
@@ -40,6 +41,8 @@ from torchmemlint.syntax.outline import Definition
 Slot = tuple[Holder, Hashable]
 Changes = dict[Slot, Value | None]
 _MOST_OPTIONS = 6
+_WORK_LIMIT = 40_000
+"""Expressions evaluated in nested calls and unrolled loops, past which neither is gone into any more."""
 _NOWHERE = ir.Node(0, 0)
 
 
@@ -80,7 +83,10 @@ class Run:
         """The values that each name, attribute, subscript and call had."""
         self.time = 0
         self.entered = False
+        self.summaries = Summaries()
         self.work = 0
+        self.effects = 0
+        """Counts changes to objects and containers that a summary would lose."""
         self.activity = 0
         """Counts what makes a second pass over a loop worth while: forward and backward passes, stores of tensors."""
 
@@ -105,6 +111,10 @@ class Run:
         self.fork_depth = 0
         self._trail: list[tuple[Holder, Hashable, Value | None]] = []
         self._trailed_before = 0
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self.work > _WORK_LIMIT
 
     def tick(self) -> int:
         self.time += 1

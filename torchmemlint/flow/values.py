@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from torchmemlint.flow.classes import ClassInfo
     from torchmemlint.flow.events import Hook
 
+_MOST_CONTAINERS = 24
 NO_LOOPS: frozenset[Loop] = frozenset()
 ITEM = "[]"
 """`fields[ITEM, key]` is the item at a known key or position."""
@@ -257,20 +258,27 @@ def items_of(holder: Holder) -> list[Value]:
     return [value for key, value in holder.fields.items() if isinstance(key, tuple)]
 
 
-def contents(value: Value, depth: int = 4) -> list[Data]:
+def contents(value: Value) -> list[Data]:
     """The tensors and unknowns in a value, through containers and plain objects but not through models."""
     if isinstance(value, Data):
         return [value]
-    inner: Iterable[Value]
-    if isinstance(value, Either):
-        inner, depth = value.options, depth + 1
-    elif isinstance(value, Box) or (isinstance(value, Instance) and not value.is_module and not value.is_foreign):
-        inner = value.fields.values()
-    elif isinstance(value, Zipped):
-        inner = value.parts
-    else:
+    if isinstance(value, Const | Plain):
         return []
-    return [data for item in inner for data in contents(item, depth - 1)][:64] if depth else []
+    found: list[Data] = []
+    reached, seen = [value], {value}
+    for current in reached:
+        inner: Iterable[Value]
+        if isinstance(current, Box) or (isinstance(current, Instance) and not current.is_module and not current.is_foreign):
+            inner = current.fields.values()
+        else:
+            inner = current.options if isinstance(current, Either) else current.parts if isinstance(current, Zipped) else ()
+        for item in inner:
+            if isinstance(item, Data):
+                found.append(item)
+            elif len(reached) < _MOST_CONTAINERS and isinstance(item, Box | Instance | Either | Zipped) and item not in seen:
+                seen.add(item)
+                reached.append(item)
+    return found
 
 
 def nodes_in(values: Iterable[Value]) -> list[Node]:

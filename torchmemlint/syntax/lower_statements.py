@@ -14,13 +14,14 @@ from torchmemlint.syntax.lower_expressions import ExpressionLowerer
 from torchmemlint.syntax.outline import Outline, parse_import
 
 _CONFIG = cst.PartialParserConfig(encoding="utf-8", default_indent="    ", default_newline="\n")
+_INDENTED = re.compile(r"(?:[ \t]*\f)*[ \t]+[^\s]")
 _TOKEN = re.compile(r"[^\s\\;:,]")
 
 
 def parse(text: str, start: int, end: int) -> Sequence[cst.BaseStatement]:
     """The statements in a range of whole lines, which may be indented."""
     source = text[start:end]
-    indented = source[: len(source) - len(source.lstrip())].rpartition("\f")[2] != ""
+    indented = _INDENTED.match(source) is not None
     try:
         body = cst.parse_module(("if 1:\n" if indented else "") + source + "\n", _CONFIG).body
     except (cst.ParserSyntaxError, cst.CSTLogicError, cst.CSTValidationError, SyntaxError) as error:
