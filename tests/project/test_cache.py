@@ -80,9 +80,10 @@ def test_editing_a_helper_updates_the_finding(workspace):
 
 def test_adding_a_caller_updates_the_finding(workspace):
     workspace.write("evaluate.py", EVALUATE)
-    assert levels(workspace, "evaluate.py") != []
     workspace.write("main.py", VERSIONS["main.py"][1])
-    assert levels(workspace, "evaluate.py") == []
+    assert "error" not in levels(workspace, "evaluate.py")
+    workspace.write("another.py", VERSIONS["main.py"][0])
+    assert "error" in levels(workspace, "evaluate.py")
 
 
 EDITS = st.sampled_from([(name, content) for name, contents in VERSIONS.items() for content in contents])

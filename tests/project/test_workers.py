@@ -1,26 +1,44 @@
 import pytest
-from torchmemlint.analysis import Analyzer
 
 from tests.samples import EMPTIES_CACHE, FIXED, LEAK, notebook
+from torchmemlint.analysis import Analyzer
 from torchmemlint.project import checker, workers
 from torchmemlint.project.tasks import Task
 
 FRAGILE = "tests.project.fragile_examiner:make"
 
 
+def outcomes_of(names, count, **options):
+    tasks = [Task(name, data=bytes(number)) for number, name in enumerate(names)]
+    outcomes = dict(workers.run_in_workers(tasks, count, FRAGILE, **options))
+    return [outcomes[task] for task in tasks]
+
+
 @pytest.mark.parametrize("count", [1, 3])
 def test_a_worker_that_dies_costs_one_file(count):
     names = ["a", "dies", "b", "c", "dies", "dies", "d"]
-    outcomes = workers.run_in_workers([Task(name) for name in names], count, FRAGILE)
+    outcomes = outcomes_of(names, count)
     assert [outcome.files[0] if outcome.files else "dies" for outcome in outcomes] == names
     assert outcomes[1].error == "the worker process that analysed it died (exit code 139)"
     assert outcomes[1].digest is None
 
 
 def test_a_worker_that_hangs_is_stopped():
-    hung, following = workers.run_in_workers([Task("hangs"), Task("a")], 2, FRAGILE, seconds_per_file=3)
-    assert "time limit of 3 seconds" in hung.error
+    hung, following = outcomes_of(["hangs", "a"], 2, seconds_per_file=5)
+    assert "time limit of 5 seconds" in hung.error
     assert following.files[0] == "a"
+
+
+def test_a_caller_that_gives_up_does_not_wait_for_a_busy_worker(monkeypatch):
+    processes = []
+    start = workers.subprocess.Popen
+    monkeypatch.setattr(workers.subprocess, "Popen", lambda *a, **k: processes.append(start(*a, **k)) or processes[-1])
+    outcomes = workers.run_in_workers([Task("hangs"), Task("a")], 2, FRAGILE)
+    next(outcomes)
+    outcomes.close()
+    codes = [process.poll() for process in processes]
+    assert None not in codes
+    assert any(codes)
 
 
 def test_the_output_is_the_same_for_any_number_of_jobs(workspace, monkeypatch):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import click
 import pytest
 
-from torchmemlint.findings import Evidence, FileError, FlowStep, Report
+from torchmemlint.findings import Edit, Evidence, FileError, Fix, FlowStep, Report
 from torchmemlint.project.serialize import finding_from_data, finding_to_data
 from torchmemlint.reports.formats import render
 
@@ -64,6 +64,16 @@ def test_a_very_long_line_is_cut_around_the_finding(workspace, finding):
     source, pointer = render(alone(long), "text").splitlines()[2:4]
     assert len(source) < 200
     assert source.index("HERE") == pointer.index("^^^^")
+
+
+def test_a_fix_that_wraps_a_block_is_previewed_briefly(finding):
+    edits = (Edit(2, 1, 2, 1, "\twith no_grad():\n\t"), *(Edit(line, 1, line, 1, "\t") for line in (3, 4, 5)))
+    assert render(alone(replace(finding, fix=Fix(False, "Wrap it", edits))), "text").splitlines()[-7:-3] == [
+        "    = unsafe fix: Wrap it",
+        "  2 +     with no_grad():",
+        "  3 +         loss = net(x)",
+        "    : and so on, indented up to line 6",
+    ]
 
 
 def test_concise(everything):

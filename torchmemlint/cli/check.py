@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import click
 
 from torchmemlint.cli.output import Output, exit_code, output_flags, resolve_output, say_errors, write_report
+from torchmemlint.cli.progress import StatusLine
 from torchmemlint.cli.streams import CommandError, emit, say
 from torchmemlint.findings import FileError, Report
 from torchmemlint.project.checker import Checker
@@ -84,7 +85,8 @@ def check(paths: tuple[str, ...], **flags: Any) -> None:
     files, errors = (_from_stdin(checker, named[0]), []) if from_stdin else discover(named, checker.settings)
     if not files and not errors:
         say(f"warning: no Python files or notebooks to check in {', '.join(names)}, or all of them are excluded")
-    outcomes = checker.examine(files, run)
+    with StatusLine() as status:
+        outcomes = checker.examine(files, run, lambda done, total: status.show(f"Checked {done:,} of {total:,} files"))
     for path, outcome in outcomes.items():
         for problem in outcome.skipped_cells:
             say(f"warning: {relative_path(path, os.getcwd())}: {problem}; the cell was left out")

@@ -6,12 +6,13 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from torchmemlint.analysis import validate
 from torchmemlint.findings import Edit, Fix
 from torchmemlint.fixes.splice import FixError, splice_module, splice_notebook
 from torchmemlint.options import UnanalysableSource
 from torchmemlint.project.errors import UnreadableSource, cause
 from torchmemlint.project.notebook import Notebook
-from torchmemlint.project.program import NotebookProgram, validate
+from torchmemlint.project.program import NotebookProgram
 from torchmemlint.project.sources import decode_module, is_notebook, read_bytes
 from torchmemlint.project.writing import write_atomically
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -41,21 +42,27 @@ class Checker:
         files, errors = discover(named, self.settings)
         return self.report(self.examine(files, self.settings.for_run(named)), errors)
 
-    def examine(self, files: Sequence[str], run: Configuration) -> dict[str, Outcome]:
+    def examine(
+        self, files: Sequence[str], run: Configuration, on_progress: Callable[[int, int], None] | None = None
+    ) -> dict[str, Outcome]:
+        """Outcomes in the order of the files. Each is cached as it comes, so an interrupted run is not wasted."""
         tasks = [Task(path, self.settings.profile(path), self.contents.get(path)) for path in files]
         cache = self._cache(run)
-        cached = {task.path: cache.get(task) if cache else None for task in tasks}
-        missing = [task for task in tasks if cached[task.path] is None]
+        outcomes = {task.path: found for task in tasks if cache and (found := cache.get(task)) is not None}
+        missing = [task for task in tasks if task.path not in outcomes]
         if cache and missing:
             cache.begin_analysis()
         jobs = run.jobs if self.settings.overrides.jobs is None else self.settings.overrides.jobs
-        for task, outcome in zip(missing, _analyse(missing, jobs or _usable_cores()), strict=True):
-            cached[task.path] = outcome
-            if cache:
-                cache.put(task, outcome)
+        with closing(_analyse(missing, jobs or _usable_cores())) as analysed:
+            for task, outcome in analysed:
+                outcomes[task.path] = outcome
+                if cache:
+                    cache.put(task, outcome)
+                if on_progress:
+                    on_progress(len(outcomes), len(tasks))
         if cache:
             cache.close()
-        return {path: outcome for path, outcome in cached.items() if outcome is not None}
+        return {path: outcomes[path] for path in files}
 
     def report(self, outcomes: Mapping[str, Outcome], other_errors: Sequence[FileError] = ()) -> Report:
         report = Report(errors=list(other_errors))
@@ -137,18 +144,17 @@ def static_findings(paths: Iterable[str | Path]) -> Report:
     return report
 
 
-def _analyse(tasks: Sequence[Task], jobs: int) -> list[Outcome]:
-    if not tasks:
-        return []
+def _analyse(tasks: Sequence[Task], jobs: int) -> Generator[tuple[Task, Outcome], None, None]:
     workers = min(jobs, len(tasks), sum(map(_size, tasks)) // BYTES_PER_WORKER)
     if workers and len(tasks) > 1:
         from torchmemlint.project.workers import run_in_workers
 
-        return run_in_workers(tasks, workers)
-    with collecting_rarely():
-        from torchmemlint.project.examiner import Examiner
+        yield from run_in_workers(tasks, workers)
+    elif tasks:
+        with collecting_rarely():
+            from torchmemlint.project.examiner import Examiner
 
-        return list(map(Examiner(), tasks))
+            yield from zip(tasks, map(Examiner(), tasks), strict=True)
 
 
 def _size(task: Task) -> int:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
+from torchmemlint.analysis import validate
 from torchmemlint.findings import Edit, Finding, Fix, FlowStep
 from torchmemlint.options import UnanalysableSource
 from torchmemlint.project.ipython import PythonLine, as_python
 from torchmemlint.project.notebook import Notebook
-from torchmemlint.syntax.module import Module
 
 
 class _Origin(NamedTuple):
@@ -18,11 +17,6 @@ class _Origin(NamedTuple):
     line: int
     """One past the cell's last line for the blank line that follows each cell."""
     python: PythonLine
-
-
-def validate(text: str) -> None:
-    """Raises UnanalysableSource for a syntax error, or for text beyond the analysis's limits."""
-    Module(Path(), text).check_syntax()
 
 
 class NotebookProgram:

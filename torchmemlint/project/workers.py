@@ -14,9 +14,10 @@ import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import import_module
+from queue import SimpleQueue
 
 from torchmemlint.project.collector import collecting_rarely
 from torchmemlint.project.errors import cause
@@ -31,25 +32,33 @@ _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspat
 
 def run_in_workers(
     tasks: Sequence[Task], count: int, examiner: str = EXAMINER, seconds_per_file: float = SECONDS_PER_FILE
-) -> list[Outcome]:
-    """Outcomes in the order of the tasks. `examiner` names what each worker calls to get its function of a task."""
+) -> Generator[tuple[Task, Outcome], None, None]:
+    """Yields outcomes as they come. `examiner` names what each worker calls to get its function of a task."""
     schedule = _Schedule(len(tasks), count)
-    outcomes: dict[int, Outcome] = {}
+    finished: SimpleQueue[tuple[Task, Outcome] | Future[None]] = SimpleQueue()
     workers = [_Worker(examiner, seconds_per_file) for _ in range(count)]
 
     def feed(lane: int) -> None:
-        while (index := schedule.take(lane)) is not None:
-            outcomes[index] = workers[lane].examine(tasks[index])
-        workers[lane].stop()
+        try:
+            while (index := schedule.take(lane)) is not None:
+                finished.put((tasks[index], workers[lane].examine(tasks[index])))
+        finally:
+            workers[lane].stop()
 
     with ThreadPoolExecutor(count) as threads:
         try:
-            list(threads.map(feed, range(count)))
+            for lane in range(count):
+                threads.submit(feed, lane).add_done_callback(finished.put)
+            for _ in range(len(tasks) + count):
+                message = finished.get()
+                if isinstance(message, Future):
+                    message.result()
+                else:
+                    yield message
         finally:
             schedule.cancel()
             for worker in workers:
                 worker.kill()
-    return [outcomes[index] for index in range(len(tasks))]
 
 
 def serve(examiner: str) -> None:

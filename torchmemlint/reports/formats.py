@@ -18,8 +18,8 @@ def render(report: Report, format: str, color: bool = False, sources: Mapping[st
     report = relative_report(report)
     module = import_module(f"torchmemlint.reports.{format}")
     excerpts = Excerpts(sources)
-    arguments = {"text": (excerpts, color), "concise": (color,), "sarif": (excerpts,), "github": (excerpts,)}
-    text: str = getattr(module, f"render_{format}")(report, *arguments.get(format, ()))
+    arguments = {"text": (excerpts, color), "concise": (color,), "json": ()}
+    text: str = getattr(module, f"render_{format}")(report, *arguments.get(format, (excerpts,)))
     return text
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import unicodedata
+from collections import Counter
 from itertools import groupby
 from typing import NamedTuple
 
@@ -125,15 +126,25 @@ class _Block:
 
     def _preview(self) -> list[str]:
         out = []
-        for change in self._changes:
-            if change.cell != self._finding.cell:
-                out.append(f"{self._gutter('', ':')} {place(self._finding.path, change.cell, change.line)}")
-            for sign, color, lines in (("-", "red", change.removed), ("+", "green", change.added)):
-                for number, line in enumerate(lines[:_MAX_PREVIEW_LINES], change.line):
-                    out.append(self._paint(f"{number:>{self._width + 1}} {sign} {_clipped(line)}".rstrip(), color))
-                if len(lines) > _MAX_PREVIEW_LINES:
-                    out.append(self._gutter("", ":"))
+        gained: Counter[int | None] = Counter()
+        for cell, line, removed, added in self._changes:
+            if cell != self._finding.cell:
+                out.append(f"{self._gutter('', ':')} {place(self._finding.path, cell, line)}")
+            new_line = line + gained[cell]
+            gained[cell] += len(added) - len(removed)
+            if len(removed) > 1 and list(map(str.strip, removed)) == list(map(str.strip, added[1:])):
+                out += self._changed("+", "green", new_line, added[:2])
+                out.append(f"{self._gutter('', ':')} and so on, indented up to line {new_line + len(removed)}")
+            else:
+                out += self._changed("-", "red", line, removed) + self._changed("+", "green", new_line, added)
         return out
+
+    def _changed(self, sign: str, color: str, first: int, lines: list[str]) -> list[str]:
+        shown = [
+            self._paint(f"{number:>{self._width + 1}} {sign} {_clipped(line)}".rstrip(), color)
+            for number, line in enumerate(lines[:_MAX_PREVIEW_LINES], first)
+        ]
+        return [*shown, self._gutter("", ":")] if len(lines) > _MAX_PREVIEW_LINES else shown
 
 
 def _marks(finding: Finding) -> list[_Mark]:
