@@ -14,7 +14,7 @@ def replace(module: Module, start: int, end: int, text: str) -> Edit:
 
 def is_editable(module: Module, node: ir.Node) -> bool:
     """Expressions inside an f-string have no range of their own."""
-    return module.code[node.start : node.start + 1] != '"'
+    return module.masked[node.start : node.start + 1] != '"'
 
 
 def append_call(module: Module, expr: ir.Expr, call: str) -> list[Edit]:
@@ -38,7 +38,7 @@ def indentation(module: Module, statement: ir.Node) -> str | None:
     start, _ = module.logical_line(statement.start)
     _, end = module.logical_line(statement.end - 1)
     margin = module.text[start : statement.start]
-    return margin if not margin.strip() and not module.code[statement.end : end].strip() else None
+    return margin if not margin.strip() and not module.masked[statement.end : end].strip() else None
 
 
 def insert_after(module: Module, statement: ir.Node, line: str) -> Edit | None:
@@ -51,9 +51,9 @@ def remove_statement(module: Module, statement: ir.Node) -> Edit:
     """Leaves `pass` where the block would be empty, or the line is shared or has a comment."""
     margin = indentation(module, statement)
     start, end = module.logical_line(statement.start)
-    opens_block = module.code[:start].rstrip().endswith(":")
-    following = module.logical_line(end + len(module.code[end:]) - len(module.code[end:].lstrip()))[0]
-    has_next = following > start and margin is not None and module.code.startswith(margin, following)
+    opens_block = module.masked[:start].rstrip().endswith(":")
+    following = module.logical_line(end + len(module.masked[end:]) - len(module.masked[end:].lstrip()))[0]
+    has_next = following > start and margin is not None and module.masked.startswith(margin, following)
     if margin is None or (opens_block and not has_next) or module.text[statement.end : end].strip():
         return replace(module, statement.start, statement.end, "pass")
     return replace(module, start - 1, end, "") if start else replace(module, start, end, "")
@@ -81,7 +81,7 @@ def no_grad_name(module: Module) -> str | None:
 
 
 def indent_unit(module: Module) -> str:
-    return "\t" if "\n\t" in module.code else "    "
+    return "\t" if "\n\t" in module.masked else "    "
 
 
 def under_no_grad(place: Place, loop: Loop | None) -> Fix | None:
@@ -94,10 +94,10 @@ def under_no_grad(place: Place, loop: Loop | None) -> Fix | None:
     unit = indent_unit(module)
     edits = [replace(module, statement.start, statement.start, f"with {name}():\n{margin}{unit}")]
     # Line breaks inside strings are masked, so strings keep their content.
-    offset = module.code.find("\n", statement.start, statement.end)
+    offset = module.masked.find("\n", statement.start, statement.end)
     while offset >= 0:
         if module.text[offset + 1 : offset + 2] != "\n":
             at = offset + 1 + (len(margin) if module.text.startswith(margin, offset + 1) else 0)
             edits.append(replace(module, at, at, unit))
-        offset = module.code.find("\n", offset + 1, statement.end)
+        offset = module.masked.find("\n", offset + 1, statement.end)
     return Fix(False, f"Run it under `{name}()`", tuple(edits))

@@ -11,14 +11,15 @@ from torchmemlint.checks.candidates import (
     by_route,
     calls_towards,
     finding,
-    in_checked_file,
+    frames_of,
     quoted,
     step,
 )
 from torchmemlint.findings import Level
 from torchmemlint.flow.events import Forward
 from torchmemlint.flow.graph import Certainty, Node, ancestors
-from torchmemlint.flow.places import Loop, LoopKind
+from torchmemlint.flow.places import Loop, LoopKind, Place
+from torchmemlint.flow.reach import class_of
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import nodes_in
 
@@ -49,34 +50,39 @@ def _level(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -> 
     return "warning" if loop.kind is LoopKind.LOADER or (loop.over_data and run.root is None) else "note"
 
 
+def _is_method_of_model(run: Run, place: Place) -> bool:
+    cls = class_of(run.project, place.module, place.function)
+    return cls is not None and cls.is_module
+
+
+def _is_backpropagated(run: Run, forward: Forward, nodes: list[Node]) -> bool:
+    """By a later backward pass, or by one inside the call itself."""
+    route = forward.place.route
+    return any(node.backwards for node in nodes) or any(
+        backward.place.route[: len(route)] == route for backward in run.events.backwards
+    )
+
+
 def check(run: Run) -> Iterator[Candidate]:
     reported: set[object] = set()
     recording = (forward for forward in run.events.forwards if forward.grad and not forward.place.hook)
     for group in by_route(run, recording, lambda forward: forward.place):
         forward = group[-1]
         nodes = nodes_in(other.result for other in group)
-        is_used = any(node.backwards for node in nodes) or any(
-            backward.place.calls[: len(forward.place.calls) + 1][-1:]
-            and backward.place.route[: len(forward.place.route)] == forward.place.route
-            for backward in run.events.backwards
-        )
-        if not nodes or is_used or not all(node.certainty for node in nodes[-1:]):
+        if not nodes or not nodes[-1].certainty or _is_backpropagated(run, forward, nodes):
             continue
-        loop = next(
-            (loop for loop in reversed(forward.place.loops) if loop.is_long and loop.kind is not LoopKind.CALLS), None
-        )
+        repeating = (loop for loop in reversed(forward.place.loops) if loop.is_long and not loop.builds_model)
+        loop = next((loop for loop in repeating if loop.kind is not LoopKind.CALLS), None)
         level = _level(run, forward, nodes, loop)
         if level is None or _is_kept(run, nodes):
             continue
-        # The place to turn grad off is the function that has the loop, not a method of the model.
+        # The place to turn grad off is the function that has the loop, so that has to be in this file.
         depth = loop.call_depth if loop is not None and not loop.trains else len(forward.place.calls)
-        place = (
-            forward.place.calls[depth].caller
-            if depth < len(forward.place.calls) and forward.place.module is not run.project.checked
-            else in_checked_file(run, forward.place, depth)
-        )
+        frames = frames_of(forward.place, depth)
+        outside_model = (frame for frame in frames if not _is_method_of_model(run, frame))
+        place = next((frame for frame in outside_model if frame.module is run.project.checked), frames[-1])
         group_key = loop.start.node if loop is not None and loop.start and not loop.trains else forward.place.function
-        if place is None or place.module is not run.project.checked or (group_key, level) in reported:
+        if frames[-1].module is not run.project.checked or (group_key, level) in reported:
             continue
         reported.add((group_key, level))
         verb = "records" if forward.is_direct else "may record"

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from torchmemlint.checks import edits
 from torchmemlint.checks.candidates import Candidate, finding, quoted
 from torchmemlint.findings import Fix, Level
-from torchmemlint.flow.entries import class_of
 from torchmemlint.flow.events import AttributeWrite
+from torchmemlint.flow.reach import class_of
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import Data, Holder, Instance, Size, Value, contents, options_of
 from torchmemlint.syntax.outline import Definition
@@ -93,7 +93,7 @@ def _save_for_backward(write: AttributeWrite, forward: Definition) -> Fix | None
     ):
         return None
     backward, statement = cls.members["backward"], write.place.statement
-    uses = list(re.compile(rf"\.{write.target.name}\b").finditer(module.code, backward.body, backward.end))
+    uses = list(re.compile(rf"\.{write.target.name}\b").finditer(module.masked, backward.body, backward.end))
     context, value = module.code_of(write.target.value), module.text[write.source.start : write.source.end]
     changes = [edits.replace(module, statement.start, statement.end, f"{context}.save_for_backward({value})")]
     changes += [edits.replace(module, use.start(), use.end(), ".saved_tensors[0]") for use in uses]

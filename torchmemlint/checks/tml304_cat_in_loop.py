@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchmemlint.checks.candidates import Candidate, by_route, finding, in_checked_file, quoted, span_of
+from torchmemlint.flow.places import LoopKind
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import Size, contents
 
@@ -15,7 +16,12 @@ def check(run: Run) -> Iterator[Candidate]:
         event = group[-1]
         result = event.result
         loop = next(
-            (loop for loop in reversed(event.place.loops_outlived_by(event.holder.born)) if loop.over_data), None
+            (
+                loop
+                for loop in reversed(event.place.loops_outlived_by(event.holder.born))
+                if loop.is_long and loop.runs_model
+            ),
+            None,
         )
         place = in_checked_file(run, event.place, loop.call_depth) if loop else None
         # What is fed back into the model is a context that has to grow; what is backpropagated is needed whole.
@@ -25,12 +31,17 @@ def check(run: Run) -> Iterator[Candidate]:
             or any(other.result.node and other.result.node.backwards for other in group)
         ):
             continue
+        # A loop inside the batch loop is over the few items of one batch.
+        around = event.place.loops[: event.place.loops.index(loop)] if loop else []
+        is_whole_pass = (loop is not None and loop.kind is LoopKind.LOADER) or not any(
+            outer.feeds_model and not outer.trains for outer in around
+        )
         is_large = any(data.size is Size.BATCH for part in result.joins for data in contents(part))
         yield Candidate(
             event.place.node,
             finding(
                 "TML304",
-                "warning" if is_large else "note",
+                "warning" if is_large and is_whole_pass else "note",
                 place.module,
                 span_of(place),
                 f"{quoted(event.place, event.target)} is copied whole on every batch to add one more piece.",

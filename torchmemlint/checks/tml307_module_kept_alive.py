@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from torchmemlint.checks.candidates import Candidate, finding, in_checked_file, quoted, span_of
 from torchmemlint.flow import hints
-from torchmemlint.flow.entries import class_of
 from torchmemlint.flow.project import Project
+from torchmemlint.flow.reach import class_of
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import External, Func, Instance, Partial, Value
 from torchmemlint.syntax import ir
@@ -29,7 +29,7 @@ def check_outline(project: Project) -> Iterator[Candidate]:
                 and resolved.name in _CACHES
                 and (kept := _cached_model(project, function))
             ):
-                start = module.code.index(decorator, function.start) - 1
+                start = module.code.rindex("@", 0, module.code.index(decorator, function.start))
                 line = ir.Node(
                     start, module.logical_line(start)[0] + len(module.code[slice(*module.logical_line(start))].rstrip())
                 )

@@ -14,16 +14,22 @@ from torchmemlint.syntax import ir
 
 
 def _held_through(run: Run, reset: GradientReset, stepped: Place) -> tuple[Place, str] | None:
-    """The work that runs between the optimizer's step and the next freeing of the gradients."""
+    """The work that runs between the optimizer's step and the next freeing of the gradients.
+
+    Evaluation after the loop is left out: with no graph, it peaks well below the training that came before it.
+    """
     iteration = reset.place.iterations[-1]
     frees = [other.place.time for other in run.events.gradient_resets if other.place.time > stepped.time]
     until = min(frees, default=run.finished)
+
+    def is_between(place: Place) -> bool:
+        return iteration.began < place.time < reset.place.time or stepped.time < place.time < until
+
     for forward in run.events.forwards:
-        time = forward.place.time
-        if iteration.began < time < reset.place.time or stepped.time < time < until:
-            is_training = forward.grad and forward.place.within(iteration.loop) and not forward.evaluating
-            return forward.place, "the forward pass" if is_training else "evaluation"
-    return next(((place, "evaluation") for place in run.events.evaluations if stepped.time < place.time < until), None)
+        if is_between(forward.place) and iteration in forward.place.iterations:
+            return forward.place, "the forward pass" if forward.grad and not forward.evaluating else "evaluation"
+    later = (load.place for load in run.events.loads if is_between(load.place))
+    return next(((place, "the loading of another model") for place in later), None)
 
 
 def check(run: Run) -> Iterator[Candidate]:

@@ -19,6 +19,7 @@ from torchmemlint.flow import (
 from torchmemlint.flow.events import GradientReset
 from torchmemlint.flow.frameworks import BACKWARD_METHODS, DETACHING_CALLS
 from torchmemlint.flow.graph import Certainty, Link
+from torchmemlint.flow.places import LoopKind
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import (
     NONE,
@@ -131,6 +132,9 @@ def call(run: Run, callee: Value, arguments: Arguments) -> Value:
         name = ir.dotted(arguments.call.func)
         if name:
             hints.learn_from_use(callee, name, run.frame.module, run.frame.function, freezing=False)
+    for iteration in run.iterations:
+        if iteration.element is not None and _is_among(callee, iteration.element):
+            iteration.loop.kind = LoopKind.FIXED  # What it yields is called, so these are layers.
     if isinstance(callee, Holder) and callee.is_module:
         return models.forward(run, callee, arguments)
     if (
@@ -142,6 +146,11 @@ def call(run: Run, callee: Value, arguments: Arguments) -> Value:
     ):
         return models.forward(run, callee, arguments)
     return call_unknown(run, arguments, callee)
+
+
+def _is_among(callee: Value, element: Value) -> bool:
+    parts = [*options_of(element), *(items_of(element) if isinstance(element, Holder) else ())]
+    return callee in parts or any(callee in options_of(part) for part in parts)
 
 
 def call_unknown(run: Run, arguments: Arguments, receiver: Value | None = None) -> Data:

@@ -162,7 +162,13 @@ def _tapped(run: Run, value: Value, place: Place, kept: list[Kept], depth: int =
         return Either(tuple(_tapped(run, option, place, kept, depth) for option in value.options), varies=value.varies)
     if depth and isinstance(value, Box | Instance) and len(kept) < _MOST_KEPT and not value.is_module:
         inside = contents(value)
-        if any(data.forward or data.is_tensor or data.role is Role.EXCEPTION or (data.node and (data.node.proof or (data.node.from_call and data.born))) for data in inside):
+        if any(
+            data.forward
+            or data.is_tensor
+            or data.role is Role.EXCEPTION
+            or (data.node and (data.node.proof or (data.node.from_call and data.born)))
+            for data in inside
+        ):
             fields = {key: _tapped(run, item, place, kept, depth - 1) for key, item in value.fields.items()}
             if any(data.forward or (data.node and data.node.from_call) for data in inside):
                 return replace(value, fields=fields)

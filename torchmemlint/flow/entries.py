@@ -3,29 +3,39 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect_right
+from collections.abc import Iterator
 
-from torchmemlint.flow.classes import ClassInfo, receiver_name
+from torchmemlint.flow import operations
+from torchmemlint.flow.classes import receiver_name
 from torchmemlint.flow.frameworks import FRAMEWORKS, Step
 from torchmemlint.flow.project import Project
+from torchmemlint.flow.reach import Reach, class_of
 from torchmemlint.options import Declarations
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition
 
-_MEMORY_WORDS = (
-    r"backward\(|zero_grad|\.zero_\(|grad(?:\.data)?\.fill_\(|empty_cache|\bcollect\(|register_\w*hook\(|\.data\s*=(?!=)"
-    r"|\.eval\(\s*\)|load_state_dict|\bEngine\(|OutOfMemory|\bdel\s+\w+\s*[,\n]"
+_ALWAYS = (
+    *(
+        "backward(",
+        "zero_grad",
+        "grad.zero_(",
+        "grad.data.zero_(",
+        "grad.fill_(",
+        "grad.data.fill_(",
+        "grad.detach().zero_(",
+    ),
+    *("empty_cache", "gc.collect(", "OutOfMemory", "Engine(", *operations.HOOK_KINDS),
 )
-_LOOP = re.compile(r"\b(?:for|while)\b")
-_RUNS_MODELS = re.compile(r"\.(?:forward|parameters|train|cuda|to)\(|no_grad|inference_mode")
+"""A function with one of these in it is always looked at."""
+_DATA_ASSIGNMENT = re.compile(r"\.data\s*=(?!=)")
+_DELETION = re.compile(r"del\s+\w+\s*(?:[,;\n]|$)")
+_LOOP = re.compile(r"for\s([^:\n]*?)\bin\b([^:\n]*)|while\b")
+_SHORT_ITERABLE = re.compile(r"\.(?:items|keys|values|(?:named_)?(?:parameters|modules|children|buffers))\(")
 _WORD = re.compile(r"[^\W\d]\w*")
-_ALIASED = frozenset({"empty_cache", "collect", "backward", "Engine"})
+_ALIASED = frozenset({"empty_cache", "collect", "backward", "Engine", "gc"})
 _STEP_NAMES = frozenset(name for framework in FRAMEWORKS for name in framework.steps)
 FORWARD_METHODS = ("forward", "__call__")
-
-
-def class_of(project: Project, module: Module, function: Definition) -> ClassInfo | None:
-    parent = function.parent
-    return project.class_info(module, parent) if parent is not None and parent.is_class else None
 
 
 def step_of(project: Project, module: Module, function: Definition, declared: Declarations) -> Step | None:
@@ -40,41 +50,115 @@ def step_of(project: Project, module: Module, function: Definition, declared: De
     return cls.framework.steps.get(function.name) if cls and cls.framework else None
 
 
+def _occurrences(text: str, word: str) -> Iterator[int]:
+    offset = text.find(word)
+    while offset >= 0:
+        yield offset
+        offset = text.find(word, offset + 1)
+
+
 class _Gate:
     def __init__(self, project: Project, module: Module, declared: Declarations) -> None:
         self.project, self.module, self.declared = project, module, declared
+        self.reach = Reach(project)
         imports = module.outline.imports.values()
-        words = [name.alias for name in imports if name.member in _ALIASED]
+        words = [name.alias for name in imports if (name.member or name.module) in _ALIASED and name.alias != "gc"]
         words += [call.rpartition(".")[2] for call in declared.backward_calls]
-        self.memory_words = re.compile("|".join([_MEMORY_WORDS, *(rf"\b{re.escape(word)}\(" for word in words)]))
-        self.uses_torch = "torch" in module.code
+        offsets = [offset for word in (*_ALWAYS, *words) for offset in _occurrences(module.code, word)]
+        offsets += _occurrences(module.text, "out of memory")
+        self._marks = sorted([*offsets, *(match.start() for match in _DATA_ASSIGNMENT.finditer(module.code))])
+        self._in_forward: dict[Definition, list[Definition]] = {}
 
-    def admits_code(self, start: int, end: int) -> bool:
-        code, text = self.module.code, self.module.text
-        if self.memory_words.search(code, start, end) or text.find("out of memory", start, end) >= 0:
+    def _is_marked(self, start: int, end: int) -> bool:
+        index = bisect_right(self._marks, start - 1)
+        return index < len(self._marks) and self._marks[index] < end
+
+    def admits_code(self, function: Definition | None, start: int, end: int) -> bool:
+        if self._is_marked(start, end):
             return True
-        return bool(_LOOP.search(code, start, end)) and (self.uses_torch or bool(_RUNS_MODELS.search(code, start, end)))
+        code = self.module.code[start:end]
+        if "load(" in code and ("load_state_dict" in code or ("torch" in code and "for " in code)):
+            return True
+        is_deleting = "del " in code and _DELETION.search(code) is not None
+        if is_deleting and "torch." in code:
+            return True
+        if (is_deleting or ".eval(" in code) and self.reach.of_code(self.module, function, start, end):
+            return True
+        if (
+            "self." in code
+            and "for " in code
+            and re.search(r"self\.\w+\[[^\n=]*\]\s*=(?!=)", code)
+            and re.search(r"\.(?:to|cuda)\(", code)
+        ):
+            return True
+        return any(self.reach.of_code(self.module, function, *body) for body in self._long_loops(start, end))
+
+    def _long_loops(self, start: int, end: int) -> Iterator[tuple[int, int]]:
+        """The range of each loop that is not plainly over layers, parameters or the entries of a dict."""
+        code, outline = self.module.code, self.module.outline
+        for match in _LOOP.finditer(code, start, end):
+            if code[match.start() - 1 : match.start()].isidentifier() or _SHORT_ITERABLE.search(match[2] or ""):
+                continue
+            first = last = bisect_right(outline.line_starts, match.start()) - 1
+            line_start = outline.line_starts[first]
+            is_statement = code[line_start : match.start()].strip() in ("", "async")
+            inside = code[line_start : match.start()].removesuffix("async ")
+            while is_statement and last + 1 < len(outline.line_starts):
+                following = outline.line_starts[last + 1]
+                if not code[following : following + len(inside) + 1].isspace():
+                    break
+                last += 1
+            body = code[line_start : outline.line_ends[last]]
+            targets = _WORD.findall(match[1] or "")
+            if not any(f"{target}(" in body and re.search(rf"(?<![\w.]){target}\(", body) for target in targets):
+                yield line_start, outline.line_ends[last]
+
+    def _run_by_forward(self, cls: Definition) -> list[Definition]:
+        """A class's `forward` and the methods of its own that it calls."""
+        if cls not in self._in_forward:
+            reached = self._in_forward[cls] = [cls.members[name] for name in FORWARD_METHODS if name in cls.members]
+            for method in reached:
+                code = self.module.code[method.body : method.end]
+                reached += [
+                    other for name, other in cls.members.items() if f".{name}(" in code and other not in reached
+                ]
+        return self._in_forward[cls]
+
+    def _changes_its_object(self, method: Definition) -> bool:
+        receiver = receiver_name(self.module, method)
+        keeps = rf"{receiver}\.[\w.]+\s*(?:\[[^\n=]*\]\s*)*(?:[-+*/]?=(?!=)|\.(?:append|extend|\w+_)\()"
+        return re.compile(keeps).search(self.module.code, method.body, method.end) is not None
+
+    def _refers_to_itself(self, constructor: Definition, cls: Definition) -> bool:
+        receiver, code = receiver_name(self.module, constructor), self.module.code[constructor.body : constructor.end]
+        for name, member in cls.members.items():
+            if (
+                f"{receiver}.{name}" in code
+                and not member.decorators
+                and re.search(rf"\b{receiver}\.{name}\b(?!\s*[(.=])", code)
+            ):
+                return True
+        return "lambda" in code and re.search(rf"\blambda\b[^\n]*\b{receiver}\b", code) is not None
 
     def admits(self, function: Definition) -> bool:
         if step_of(self.project, self.module, function, self.declared):
             return True
-        code = self.module.code
-        if function.parent and function.parent.is_class:
-            receiver = receiver_name(self.module, function)
-            if function.name in (*FORWARD_METHODS, "setup_context"):
-                keeps = rf"\b{receiver}\.[\w.]+(?:\[[^\n=]*\])*\s*(?:[-+*/]?=(?!=)|\.(?:append|extend|\w+_)\()"
-                return bool(
-                    re.compile(keeps).search(code, function.body, function.end)
-                    or self.memory_words.search(code, function.body, function.end)
-                )
+        start = function.body if function.body < function.end else function.header
+        parent = function.parent
+        if parent is not None and parent.is_class and parent.bases:
+            is_marked = self._is_marked(start, function.end)
+            if function.name == "setup_context":
+                return True
             if function.name == "__init__":
-                methods = "|".join(name for name, member in function.parent.members.items() if not member.decorators)
-                refers_to_itself = rf"\b{receiver}\.(?:{methods})\b(?!\s*[(.=])|\blambda\b[^\n]*\b{receiver}\b"
-                return bool(
-                    re.compile(refers_to_itself).search(code, function.body, function.end)
-                    or self.memory_words.search(code, function.body, function.end)
-                )
-        return self.admits_code(function.header, function.end)
+                return is_marked or self._refers_to_itself(function, parent)
+            in_forward = self._run_by_forward(parent)
+            if function in in_forward:
+                cls = self.project.class_info(self.module, parent)
+                if cls.is_module or cls.is_autograd_function:
+                    return is_marked or (
+                        function.name in FORWARD_METHODS and any(map(self._changes_its_object, in_forward))
+                    )
+        return self.admits_code(function, start, function.end)
 
 
 def choose_roots(project: Project, module: Module, declared: Declarations) -> list[Definition | None]:
@@ -108,10 +192,12 @@ def choose_roots(project: Project, module: Module, declared: Declarations) -> li
 
 
 def _runs_something(gate: _Gate, module: Module, chosen: set[str]) -> bool:
+    own = {name for name, member in module.outline.members.items() if not member.is_class}
     for start, end in module.outline.statements:
-        if gate.admits_code(start, end):
+        if gate.admits_code(None, start, end):
             return True
-        called = set(re.findall(r"(\w+)\(", module.code[start:end]))
-        if called & chosen or ("__main__" in module.text[start : start + 40] and chosen):
+        called = set(re.findall(r"(\w+)\(", module.code[start:end])) if chosen else set()
+        is_assignment = re.match(r"\w+\s*[:=]", module.code[start : start + 80]) is not None
+        if called & chosen or (called & own and not is_assignment):
             return True
     return False

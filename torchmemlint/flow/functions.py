@@ -5,14 +5,12 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
-from torchmemlint.flow import attributes, calls, containers, expressions, hints, loops, statements
+from torchmemlint.flow import attributes, calls, containers, expressions, hints, statements
 from torchmemlint.flow.classes import ClassInfo
 from torchmemlint.flow.places import Invocation
 from torchmemlint.flow.run import Junction, Run
 from torchmemlint.flow.summaries import is_of_interest
 from torchmemlint.flow.values import (
-    Plain,
-    varying,
     ITEM,
     LOOSE,
     NONE,
@@ -28,9 +26,10 @@ from torchmemlint.flow.values import (
     GradMode,
     Holder,
     Instance,
+    Plain,
     Value,
-    contents,
     options_of,
+    varying,
 )
 from torchmemlint.options import UnanalysableSource
 from torchmemlint.syntax import ir
@@ -79,7 +78,9 @@ def _is_generator(module: Module, definition: Definition) -> bool:
 
 def _is_idle(function: Func, arguments: Arguments) -> bool:
     closes_over = function.closure is not None and function.closure.function is not None
-    return not closes_over and not any(is_of_interest(value) for value in (function.receiver or NONE, *arguments.values))
+    return not closes_over and not any(
+        is_of_interest(value) for value in (function.receiver or NONE, *arguments.values)
+    )
 
 
 def can_follow(run: Run, function: Func, is_idle: bool = False) -> bool:
@@ -116,14 +117,22 @@ def invoke(run: Run, function: Func, arguments: Arguments) -> Value:
         return NOTHING
     if _is_generator(function.module, source):
         if not any(decorator.endswith("contextmanager") for decorator in source.decorators):
-            return Generator(lambda: run_body(run, function, arguments) if can_follow(run, function) else run.unknown(arguments.call))
+            return Generator(
+                lambda: run_body(run, function, arguments) if can_follow(run, function) else run.unknown(arguments.call)
+            )
         run_body(run, function, arguments)
-        return GradMode(False) if _TURNS_GRAD_OFF.search(function.module.code_of(source)) else run.unknown(arguments.call)
+        return (
+            GradMode(False) if _TURNS_GRAD_OFF.search(function.module.code_of(source)) else run.unknown(arguments.call)
+        )
     before = run.effects, run.activity, run.events.count(), run.grad
     summaries.idle_depth += is_idle
     result = run_body(run, function, arguments)
     summaries.idle_depth -= is_idle
-    if is_idle and before == (run.effects, run.activity, run.events.count(), run.grad) and not any(isinstance(value, Const) for value in arguments.values):
+    if (
+        is_idle
+        and before == (run.effects, run.activity, run.events.count(), run.grad)
+        and not any(isinstance(value, Const) for value in arguments.values)
+    ):
         summaries.learn(source, result)
     return result
 
@@ -223,7 +232,11 @@ def construct(run: Run, cls: ClassInfo, arguments: Arguments) -> Value:
     # Layers of layers are many, and their attributes can be looked up when they are needed.
     is_sublayer = cls.is_module and isinstance(run.frame.receiver, Instance) and run.frame.receiver.is_module
     is_wanted = not is_sublayer or any(is_of_interest(value) for value in arguments.values)
-    if isinstance(function, Func) and is_wanted and can_follow(run, function, not cls.is_module and _is_idle(function, arguments)):
+    if (
+        isinstance(function, Func)
+        and is_wanted
+        and can_follow(run, function, not cls.is_module and _is_idle(function, arguments))
+    ):
         instance.initialised = True
         invoke(run, function, arguments)
     else:

@@ -18,8 +18,8 @@ _USED_AS_MODEL = re.compile(
     rf"(?<![\w.])([\w.]+)\.(?:(?:eval|train)\(\s*\)|(?:{'|'.join(sorted(operations.MODULE_EVIDENCE - {'eval', 'train'}))})\()"
 )
 _FROZEN = re.compile(
-    r"(?<![\w.])([\w.]+)\.(?:eval\(\)\.)?(?:requires_grad_\((?:requires_grad=)?False\)|freeze\(\)"
-    r"|(?:named_)?parameters\(\)\s*:\s*(?:[^\n]*\n\s*){0,2}?\w+\.(?:requires_grad(?:\s*=\s*|_\()False|detach_\())"
+    r"(?<![\w.])([\w.]+)\.(?:eval\(\)\.)?(?:requires_grad_\(\s*(?:requires_grad\s*=\s*)?False|freeze\(\)"
+    r"|(?:named_)?parameters\(\s*\)\s*:\s*(?:[^\n]*\n\s*){0,2}?\w+\.(?:requires_grad(?:\s*=\s*|_\(\s*)False|detach_\())"
     r"|freeze\w*\(\s*([\w.]+)"
 )
 
@@ -44,8 +44,8 @@ def learn_from_use(holder: Holder, name: str, module: Module, scope: Definition 
     holder.frozen |= freezing and name in frozen
 
 
-def is_used_as_model(name: str, module: Module, scope: Definition) -> bool:
-    return name in _usage(module, scope.start, scope.end)[0]
+def is_used_as_model(name: str, module: Module, scope: Definition | None) -> bool:
+    return name in (_usage(module, scope.start, scope.end) if scope else _usage(module, 0, len(module.code)))[0]
 
 
 def learn_from_class(holder: Holder, instance: Instance, attribute: str) -> None:

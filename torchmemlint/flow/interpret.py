@@ -54,6 +54,10 @@ def interpret(
     run.finished = run.tick()
     _run_other_users(run)
     graph.settle(run.nodes)
+    for carry in run.events.carries:
+        # The last pass has no next one, through which its state would reach the outputs.
+        carry.node.escapes |= carry.earlier.escapes
+        carry.node.returned |= carry.earlier.returned
     return run
 
 

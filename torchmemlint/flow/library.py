@@ -103,6 +103,9 @@ def _call_torch(run: Run, dotted: str, name: str, arguments: Arguments) -> Value
         return models.register_hook(run, run.modes, operations.HOOK_KINDS[name], arguments)
     if dotted in ("torch.autograd.backward", "torch.autograd.grad"):
         return _differentiate(run, name, arguments)
+    if name == "backward":
+        models.backward(run, arguments.positional[-1:], arguments)
+        return NONE
     if name == "checkpoint" and first is not None:
         return calls.call(run, first, Arguments(at, arguments.positional[1:], {}, arguments.spread))
     if name == "DataLoader":

@@ -202,9 +202,7 @@ def repeat(run: Run, loop: Loop, body: Callable[[int], bool], exactly: int | Non
             run.rewind(mark)
             goes_on = True
             break
-        if not exactly and (
-            not _is_worth_repeating(run, pass_mark, number, run.activity > activity)
-        ):
+        if not exactly and (not _is_worth_repeating(run, pass_mark, number, run.activity > activity)):
             break
     run.fork_depth -= 1
     run.iterations, run.junctions = outer_iterations, outer_junctions
@@ -230,6 +228,7 @@ def _iterate(run: Run, iterable: Value, target: ir.Expr, body: Callable[[], bool
     def one_pass(number: int) -> bool:
         element = elements[number] if elements else any_element(run, iterable, target, loop)
         loop.over_parameters = any(data.role is Role.PARAMETER for data in contents(element))
+        run.iterations[-1].element = element
         assignments.assign(run, target, element, None)
         return body()
 

@@ -70,6 +70,7 @@ class Iteration:
     loop: Loop
     began: int
     is_repeat: bool = False
+    element: Value | None = None
 
 
 class GuardKind(Enum):

@@ -132,6 +132,7 @@ def _call_on(run: Run, dotted: str, name: str, first: Value, arguments: Argument
     if name == "getattr":
         if isinstance(second, Const) and isinstance(second.value, str):
             return run.join([attributes.read(run, first, second.value, at), *arguments.positional[2:]])
+        run.escape([first])
         return (
             containers.read_item(run, first, Plain(), at)
             if isinstance(first, Data) and first.is_module

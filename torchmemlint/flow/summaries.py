@@ -18,7 +18,9 @@ MOST_RUNS = 48
 """Of one function in one run."""
 _MOST_IDLE_RUNS = 8
 _DEEPEST_IDLE_CALL = 2
-_MAY_MATTER = re.compile(r"backward|zero_grad|_hook|empty_cache|collect\(|_grad|\.eval\(|\bnn\.|DataLoader|state_dict|\.clear\(")
+_MAY_MATTER = re.compile(
+    r"backward|zero_grad|_hook|empty_cache|collect\(|_grad|\.eval\(|\bnn\.|DataLoader|state_dict|\.clear\("
+)
 
 
 def is_of_interest(value: Value) -> bool:
@@ -26,7 +28,9 @@ def is_of_interest(value: Value) -> bool:
     for option in options_of(value):
         if isinstance(option, Func) or (isinstance(option, Holder) and option.is_module):
             return True
-        if isinstance(option, Instance) and any(isinstance(item, Holder) and item.is_module for item in option.fields.values()):
+        if isinstance(option, Instance) and any(
+            isinstance(item, Holder) and item.is_module for item in option.fields.values()
+        ):
             return True
     return any(_is_notable(data) for data in contents_of(value))
 
@@ -54,12 +58,18 @@ class Summaries:
         if _MAY_MATTER.search(module.code, function.header, function.end):
             return runs < MOST_RUNS
         is_near = self.idle_depth < _DEEPEST_IDLE_CALL + is_checked
-        return runs < _MOST_IDLE_RUNS and is_near and (is_checked or "torch" in module.code or function.name in ("__init__", "reset"))
+        return (
+            runs < _MOST_IDLE_RUNS
+            and is_near
+            and (is_checked or "torch" in module.code or function.name in ("__init__", "reset"))
+        )
 
     def learn(self, function: Definition, result: Value) -> None:
         """From an idle call that had no effect."""
         options = options_of(result)
         if all(isinstance(option, Const | Plain) for option in options):
             self.inert[function] = NONE if options == (NONE,) else Plain()
-        elif not is_of_interest(result) and not any(isinstance(option, Box | Instance) or not isinstance(option, Holder | Const | Plain) for option in options):
+        elif not is_of_interest(result) and not any(
+            isinstance(option, Box | Instance) or not isinstance(option, Holder | Const | Plain) for option in options
+        ):
             self.inert[function] = None

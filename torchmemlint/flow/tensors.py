@@ -291,7 +291,9 @@ def _apply_in_place(run: Run, name: str, data: Data, arguments: Arguments) -> Va
     if name == "requires_grad":
         set_requires_grad(run, data, truth(arguments.get(0, "requires_grad") or Const(True)), arguments.call)
     elif name == "detach":
-        data.node = None
+        for whole in data.lineage():
+            if isinstance(whole, Data) and (whole is data or not whole.is_module):
+                whole.node = None
         run.events.resets.setdefault((data, STORAGE), []).append(run.place(arguments.call))
     elif data.role is Role.GRADIENT and (
         name == "zero" or (name == "fill" and truth(arguments.get(0) or Plain()) is False)

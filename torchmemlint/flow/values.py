@@ -268,14 +268,22 @@ def contents(value: Value) -> list[Data]:
     reached, seen = [value], {value}
     for current in reached:
         inner: Iterable[Value]
-        if isinstance(current, Box) or (isinstance(current, Instance) and not current.is_module and not current.is_foreign):
+        if isinstance(current, Box) or (
+            isinstance(current, Instance) and not current.is_module and not current.is_foreign
+        ):
             inner = current.fields.values()
         else:
-            inner = current.options if isinstance(current, Either) else current.parts if isinstance(current, Zipped) else ()
+            inner = (
+                current.options if isinstance(current, Either) else current.parts if isinstance(current, Zipped) else ()
+            )
         for item in inner:
             if isinstance(item, Data):
                 found.append(item)
-            elif len(reached) < _MOST_CONTAINERS and isinstance(item, Box | Instance | Either | Zipped) and item not in seen:
+            elif (
+                len(reached) < _MOST_CONTAINERS
+                and isinstance(item, Box | Instance | Either | Zipped)
+                and item not in seen
+            ):
                 seen.add(item)
                 reached.append(item)
     return found

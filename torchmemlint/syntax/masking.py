@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import keyword
 import re
 
 _OPENER = re.compile(r"""[#'"]""")
@@ -70,3 +71,32 @@ def _end_of_formatted(text: str, quote: int) -> int | None:
             return None
         position += 1
     return None
+
+
+_LOOSE = re.compile(r" [.(]|\. ")
+_KEYWORD_BEFORE = re.compile(rf"(?:[^\w)\]]|\b(?:{'|'.join(keyword.kwlist)}|match|case)) *\Z")
+_CHAIN = re.compile(r"(?<=[\w)\]])(?: *\. *[^\W\d]\w*)+(?: *\()?|(?<=\w) +\(")
+
+
+def tighten(masked: str) -> str:
+    """Respells `a . b (` as `a.b(`, moving the spaces behind it, so that searches need know one spelling only."""
+    pieces: list[str] = []
+    position = 0
+    while loose := _LOOSE.search(masked, position):
+        start = masked.rfind("\n", 0, loose.start()) + 1
+        before = masked[max(start, loose.start() - 12) : loose.start()]
+        if not before or (loose.group() != ". " and _KEYWORD_BEFORE.search(before)):
+            pieces.append(masked[position : loose.end()])
+            position = loose.end()
+            continue
+        end = masked.find("\n", loose.start())
+        end = len(masked) if end < 0 else end
+        rest = masked[position:end]
+        if not masked[start:end].lstrip().startswith(("from ", "import ")):
+            head = max(0, start - position)
+            rest = rest[:head] + _CHAIN.sub(
+                lambda chain: chain.group().replace(" ", "").ljust(len(chain.group())), rest[head:]
+            )
+        pieces.append(rest)
+        position = end
+    return "".join(pieces) + masked[position:]

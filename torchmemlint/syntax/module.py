@@ -11,7 +11,7 @@ from pathlib import Path
 
 from torchmemlint.options import UnanalysableSource
 from torchmemlint.syntax import ir, limits
-from torchmemlint.syntax.masking import mask
+from torchmemlint.syntax.masking import mask, tighten
 from torchmemlint.syntax.outline import Definition, build_outline
 
 
@@ -20,8 +20,10 @@ class Module:
         limits.check_size(text)
         self.path = path
         self.text = text
-        self.code = mask(text)
+        self.masked = mask(text)
         """The text with comments and strings blanked."""
+        self.code = tighten(self.masked)
+        """The same, for searching: an offset into it is on the right line, but may be a few columns out."""
         self.outline = build_outline(text, self.code)
         self._functions: dict[Definition, ir.Function] = {}
         self._statements: dict[tuple[int, int], list[ir.Stmt]] = {}
@@ -51,14 +53,14 @@ class Module:
             from torchmemlint.syntax.lower_statements import StatementLowerer, parse
 
             node = ensure_type(parse(self.text, definition.start, definition.end)[0], FunctionDef)
-            self._functions[definition] = StatementLowerer(self.code, self.outline, definition.start).function(node)
+            self._functions[definition] = StatementLowerer(self.masked, self.outline, definition.start).function(node)
         return self._functions[definition]
 
     def statements(self, start: int, end: int) -> list[ir.Stmt]:
         if (start, end) not in self._statements:
             from torchmemlint.syntax.lower_statements import StatementLowerer, parse
 
-            lowerer = StatementLowerer(self.code, self.outline, start)
+            lowerer = StatementLowerer(self.masked, self.outline, start)
             self._statements[start, end] = lowerer.statements(parse(self.text, start, end))
         return self._statements[start, end]
 
@@ -75,7 +77,7 @@ class Module:
         return definition
 
     def code_of(self, part: Definition | ir.Node) -> str:
-        return self.code[part.start : part.end]
+        return (self.code if isinstance(part, Definition) else self.masked)[part.start : part.end]
 
     def source_of(self, node: ir.Node) -> str:
         """The node as written, on one line and short enough for a message."""
