@@ -132,9 +132,7 @@ def test_a_program_with_no_step_is_never_called_clean(write):
 
 
 def test_a_clean_run_says_what_it_measured(write):
-    write(
-        "for step in range(50):\n    print('from the program')\n    model.zero_grad()\n    model(batch()).sum().backward()"
-    )
+    write("for step in range(50):\n    print('from the program')\n    descend(model(batch()).sum())")
     result = command("trace", "--max-batches", "3", "train.py")
     assert result.returncode == 0
     for text in ("from the program", "Traced 7 steps of the training loop at train.py:9 on cpu", "The peak", "No leak"):

@@ -11,10 +11,11 @@ from torchmemlint.evidence.overview import overview
 from torchmemlint.evidence.retention import Retention, retentions_of
 from torchmemlint.evidence.source import Source, encoded, named, places
 from torchmemlint.evidence.unexplained import unexplained
-from torchmemlint.evidence.verdicts import Judge
+from torchmemlint.evidence.verdicts import ABOUT_GROWTH, Judge
 from torchmemlint.findings import SEVERITY, FileError, Finding, Report
 from torchmemlint.project.checker import Checker
 from torchmemlint.project.serialize import finding_from_data
+from torchmemlint.project.suppression import Suppressions
 
 _VERDICT_ORDER = ("not-run", "not-observed", "confirmed")
 
@@ -99,7 +100,17 @@ def _admitted(capture: Capture, findings: list[Finding]) -> list[Finding]:
         return []
     checker = Checker()
     checker.contents.update({os.path.abspath(path): data for path, data in sources_for(capture).items()})
-    return checker.admit(findings)
+    return [_note_if_excused(finding, checker) for finding in checker.admit(findings)]
+
+
+def _note_if_excused(finding: Finding, checker: Checker) -> Finding:
+    """A comment that silences a rule about growth on this line says that the growth is meant."""
+    document = checker.document(os.path.abspath(finding.path)) if finding.code in ("TML901", "TML903") else None
+    if document is None:
+        return finding
+    suppressions = Suppressions(document)
+    excused = any(suppressions.covers(replace(finding, code=code)) for code in ABOUT_GROWTH)
+    return replace(finding, level="note") if excused else finding
 
 
 def _interest(record: Record, retentions: list[Retention]) -> tuple[bool, int, int]:

@@ -37,6 +37,8 @@ class Retention:
     rates: dict[str, float]
     """Per iteration, for each series of the capture."""
     held: int
+    stride: float = 1
+    """Iterations for each step; with gradient accumulation a store may be filled in only one of them."""
     final_size: int | None = None
     """For a bounded buffer, the bytes that it will hold when it is full."""
     capacity: int | None = None
@@ -73,10 +75,14 @@ class Retention:
                 return stack[0]
         return None
 
+    def repeats(self, place: Place) -> bool:
+        """Whether the line runs within the loop's steps."""
+        return place[1] in self.loop["repeated"].get(place[0], ())
+
     @property
     def level(self) -> Level | None:
         """None for growth too small to mention, such as a list of detached losses."""
-        tensors = self.bytes + self.rates["host_bytes"]
+        tensors = (self.bytes + self.rates["host_bytes"]) * self.stride
         if not self.has_graph and not self.rates["hooks"] and tensors < WORTH_A_NOTE:
             return None
         if self.final_size is not None:
@@ -89,7 +95,7 @@ class Retention:
             return "warning" if tensors >= _ACTIVATIONS else "note"
         if self.on_host and not self.has_graph:
             return "warning" if tensors >= WHOLE_TENSORS and self.loop["kind"] != "forward" else "note"
-        if self.bytes >= (_ACTIVATIONS if self.has_graph or self.is_view else WHOLE_TENSORS):
+        if tensors >= (_ACTIVATIONS if self.has_graph or self.is_view else WHOLE_TENSORS):
             return "error"
         return "warning" if self.has_graph or self.rates["hooks"] else "note"
 
@@ -180,6 +186,7 @@ def _retention(record: Record, loop: dict[str, Any], window: Window, points: lis
         sites=[places(site["stack"]) for site in sites],
         rates={name: max(sum(rate(p["series"][name]) for p in points), 0) for name in first["series"]},
         held=sum(point["series"]["bytes"][-1] + point["series"]["host_bytes"][-1] for point in points),
+        stride=window.stride,
         is_orphan=first["orphan"],
         is_garbage=is_garbage,
     )

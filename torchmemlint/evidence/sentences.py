@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torchmemlint.evidence.retention import WORTH_A_NOTE, Retention
-from torchmemlint.evidence.source import Place, named, places
+from torchmemlint.evidence.source import Place, named
 from torchmemlint.evidence.units import roughly, size
 from torchmemlint.findings import Evidence
 
@@ -19,9 +19,10 @@ def origin(retention: Retention) -> Place | None:
     if not retention.has_graph:
         return retention.sites[0][0]
     stack = max(retention.sites[:3], key=len)
-    around = [place for store in retention.stores for place in store] or list(places(retention.loop["stack"]))
-    # The two stacks share their outer calls; the first place where they part is in a function that both ran.
-    return next((place for place in reversed(stack) if place not in around), stack[0])
+    # The stacks share their outer calls; the first place where they part is in a function that both ran.
+    shared = {place for store in retention.stores for place in store}
+    inside = (place for place in reversed(stack) if retention.repeats(place) and place not in shared)
+    return next(inside, stack[0])
 
 
 def steps_left(retention: Retention) -> int | None:

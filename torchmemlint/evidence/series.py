@@ -28,6 +28,10 @@ class Window:
     def iterations(self) -> int:
         return int(self._iterations[-1] - self._iterations[self.first])
 
+    @property
+    def stride(self) -> float:
+        return self.iterations / int(self._steps[-1] - self._steps[self.first])
+
     def rate(self, values: list[Any]) -> float:
         """The rise per iteration."""
         return float(values[-1] - values[self.first]) / max(self.iterations, 1)

@@ -11,6 +11,16 @@ from torchmemlint.findings import Finding, FlowStep
 def _words(retention: Retention) -> tuple[str, str]:
     """The message and the advice."""
     holder = f"`{retention.holder}`"
+    if retention.is_orphan and retention.holder.startswith("ctx."):
+        return (
+            f"{holder} ties a tensor to its own graph node, so neither is freed when the step ends.",
+            "Keep it with `ctx.save_for_backward()`.",
+        )
+    if retention.is_orphan and retention.holder.endswith(".grad"):
+        return (
+            f"{holder} has a graph that leads back to its own tensor, so neither is ever freed.",
+            "Use `torch.autograd.grad()` rather than `backward(create_graph=True)`, or set `.grad` to `None`.",
+        )
     if retention.is_garbage:
         return (
             f"Tensors in {holder} are part of a reference cycle, so only the cycle collector frees them.",
@@ -50,13 +60,9 @@ def unexplained(retention: Retention, source: Source) -> Finding | None:
         return None
     steps = [FlowStep(*made, "the memory is made here") for made in (origin(retention),) if made]
     for stack in retention.stores:
-        steps += [FlowStep(*caller, "called from here") for caller in stack[1:2] if _is_in_loop(caller, retention)]
+        steps += [FlowStep(*caller, "called from here") for caller in stack[1:2] if retention.repeats(caller)]
         steps.append(FlowStep(*stack[0], f"stored in `{retention.holder}`"))
     flow = tuple({(step.path, step.line): step for step in steps}.values())
     message, advice = _words(retention)
     code = "TML903" if retention.is_garbage else "TML901"
     return source.finding(code, level, place, message, advice=advice, flow=flow, evidence=evidence_of(retention))
-
-
-def _is_in_loop(place: tuple[str, int], retention: Retention) -> bool:
-    return place[1] in retention.loop["repeated"].get(place[0], ())

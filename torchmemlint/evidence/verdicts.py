@@ -17,7 +17,7 @@ from torchmemlint.findings import SEVERITY, Evidence, Finding, Level
 Judgement = tuple[Evidence, Level]
 
 _ABOUT_GRAPHS = {"TML101", "TML102", "TML103", "TML104", "TML105"}
-_ABOUT_GROWTH = _ABOUT_GRAPHS | {"TML106", "TML201", "TML202", "TML302", "TML303", "TML304", "TML306", "TML307"}
+ABOUT_GROWTH = _ABOUT_GRAPHS | {"TML106", "TML201", "TML202", "TML302", "TML303", "TML304", "TML306", "TML307"}
 _AT_THE_MAKING_LINE = {"TML103", "TML104", "TML105", "TML106", "TML304", "TML307"}
 _NEED_REPEATING = {"TML101", "TML102", "TML103", "TML202", "TML302", "TML303", "TML304"}
 _NOTICEABLE_SHARE = 0.01
@@ -75,7 +75,7 @@ class Judge:
 
     def _explains(self, finding: Finding, retention: Retention) -> bool:
         code, lines = finding.code, self._lines(finding)
-        if code not in _ABOUT_GROWTH or (code in _ABOUT_GRAPHS and not retention.has_graph):
+        if code not in ABOUT_GROWTH or (code in _ABOUT_GRAPHS and not retention.has_graph):
             return False
         if (code == "TML302" and not retention.is_view) or (code == "TML202" and not retention.rates["hooks"]):
             return False
@@ -104,12 +104,16 @@ class Judge:
 
     def _constant(self, finding: Finding) -> Judgement | None:
         """Memory that stays from step to step without growing."""
-        code, names, lines = finding.code, self._names(finding), self._lines(finding)
+        code, lines = finding.code, self._lines(finding)
+        # Only what the statement stores into counts, not what it reads.
+        targets = set(re.findall(r"\w+", re.split(r"[(=]", self._source.text(min(lines)))[0])) - {"self"}
         for entry in self._held():
-            is_named = _last_name(entry["holder"]) in names
+            is_named = not targets.isdisjoint(re.findall(r"[A-Za-z_]\w*", entry["holder"]))
             if code == "TML305":
                 made = any(place in lines for site in entry["sites"] for place in places(site["stack"]))
                 kept = entry["bytes"] - entry["model_bytes"] if made else 0
+            elif code in ("TML202", "TML303", "TML304"):
+                kept = 0
             elif code == "TML302":
                 kept = entry["bytes"] - entry["visible_bytes"] if is_named else 0
             elif code == "TML306":

@@ -23,6 +23,10 @@ class Target:
     """The folder of the chosen Python, whose launchers and `python` come first on the path."""
 
 
+def _script_among(words: Sequence[str]) -> str:
+    return next((word for word in words if word.endswith(".py")), words[0])
+
+
 def find_target(words: Sequence[str], python: str | None = None) -> Target:
     """`words` is SCRIPT ARGS..., -m MODULE ARGS... or COMMAND ARGS..."""
     interpreter = sys.executable if python is None else shutil.which(python)
@@ -35,7 +39,7 @@ def find_target(words: Sequence[str], python: str | None = None) -> Target:
     if first == "-m":
         if len(words) < 2:
             raise LaunchError("-m needs the name of a module")
-        return Target(words[1], (interpreter, *words), chosen)
+        return Target(_script_among(words[1:]), (interpreter, *words), chosen)
     if path.suffix == ".ipynb":
         raise LaunchError(f"{first} is a notebook; trace it from inside, with torchmemlint's Python API")
     if path.suffix == ".py" or (path / "__main__.py").is_file():
@@ -45,8 +49,7 @@ def find_target(words: Sequence[str], python: str | None = None) -> Target:
     beside, on_path = shutil.which(first, path=folder), shutil.which(first)
     program = (beside or on_path) if python else (on_path or beside)
     if program is not None:
-        script = next((word for word in words[1:] if word.endswith(".py")), first)
-        return Target(script, (program, *words[1:]), chosen)
+        return Target(_script_among(words), (program, *words[1:]), chosen)
     if path.is_file():
         return Target(first, ("sh" if path.suffix == ".sh" else interpreter, *words), chosen)
     raise LaunchError(f"{first}: no such script or command")

@@ -18,6 +18,7 @@ from .tensors import native
 
 COUNTED = ("tensors", "nodes", "hooks")
 MEASURES = ("bytes", "host_bytes", "slack_bytes", "saved_bytes", "visible_bytes", *COUNTED)
+_CHAIN_LINKS = 8
 _SITES_KEPT = 8
 _HELD_KEPT = 32
 
@@ -131,13 +132,19 @@ def growth_points(trees: list[Tree], needed: int) -> dict[Path, Series]:
     points: dict[Path, Series] = {}
     empty = Tally()
 
+    def is_chain(link: Path) -> bool:
+        """A linked list, such as `node.previous.previous`, that has got longer."""
+        depths = [sum((*link, *link[-1:] * more) in tree for more in range(_CHAIN_LINKS)) for tree in trees]
+        return bool(link[-1]) and depths[-1] > 1 and _rises(depths) >= needed
+
     def descend(path: Path) -> list[Series]:
         tallies = [tree.get(path, empty) for tree in trees]
         series = {name: [getattr(tally, name) for tally in tallies] for name in MEASURES}
         if all(_rises(series[name]) < needed for name in (*COUNTED, "bytes", "host_bytes")):
             return []
         lengths = [tally.length for tally in tallies if tally.length is not None]
-        is_the_store = _rises(lengths) >= needed or (*path, ANY_ITEM) in children[path] or path[-2] == path[-1] != ""
+        is_the_store = _rises(lengths) >= needed or (*path, ANY_ITEM) in children[path] or path[0] == ORPHAN_SCOPE
+        is_the_store = is_the_store or any(is_chain(child) for child in children[path])
         below = [] if is_the_store else [found for child in sorted(children[path]) for found in descend(child)]
         for found in below:
             for name in MEASURES:

@@ -8,12 +8,15 @@ import weakref
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode
 
 from .ledger import Block, Ledger
 from .objects import is_a
 from .places import Stack, user_stack
-from .tensors import storages_of
+from .tensors import graph_nodes, storages_of
+
+_FORMULAS_THAT_NOTICE = ("Prod", "Cumprod", "Logcumsumexp", "Linalg", "CtcLoss")
+_MAX_NODES = 100_000
 
 
 class HostMemory:
@@ -36,6 +39,12 @@ class HostMemory:
         if self._mode is not None and _get_current_dispatch_mode() is self._mode:
             self._mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
             self._mode = None
+
+    def spare(self, roots: list[Any]) -> None:
+        """A few backward formulas round differently while any dispatch mode is on, so they run without this one."""
+        for node in graph_nodes(roots, set(), _MAX_NODES) if self.following else ():
+            if type(node).__name__.startswith(_FORMULAS_THAT_NOTICE):
+                node.register_prehook(_leave_mode)
 
     def block_of(self, storage: torch.UntypedStorage, stack: Stack | None = ()) -> Block:
         """The storage's block, entered if it is new. A `stack` of None stands for the current one."""
@@ -69,6 +78,11 @@ class HostMemory:
     def _freed(self, key: int, now: Any = time.time_ns) -> None:
         self._references.pop(key, None)
         self.ledger.remove(key, now())
+
+
+def _leave_mode(_: object) -> None:
+    if type(_get_current_dispatch_mode()) is _EveryResult:
+        _pop_mode()  # Autograd restores the thread's modes after each node.
 
 
 def _hide_from_compiler(function: Any) -> bool:

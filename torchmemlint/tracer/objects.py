@@ -31,6 +31,7 @@ _LEAVES = (
 LEAF_TYPE_IDS = frozenset(id(kind) for kind in (*_LEAVES, bool, torch.Size))
 _SEQUENCES = (list, tuple, collections.deque)
 _SIZED = (dict, *_SEQUENCES, set, frozenset)
+_TOOLING = ("_pytest.", "pluggy.", "execnet.", "torch.fx.", "torch._inductor.", "sympy.", f"{__package__}.")
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _NATIVE = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _TYPE_DICT = type.__dict__["__dict__"]
@@ -102,7 +103,7 @@ def items_of(value: Any) -> Iterable[tuple[Any, Any]]:
 
 def edges_of(value: Any, limit: int) -> Iterator[Edge]:
     """The object's references, with at most `limit` of a container's items."""
-    if is_a(value, _LEAVES):
+    if is_a(value, _LEAVES) or _is_tooling(type(value)):
         return
     if is_a(value, _SIZED):
         for key, child in list(itertools.islice(items_of(value), limit)):
@@ -135,6 +136,9 @@ def edges_of(value: Any, limit: int) -> Iterator[Edge]:
     elif is_a(value, BaseException):
         for name in ("__traceback__", "__context__", "__cause__", "args"):
             yield ATTRIBUTE, name, BaseException.__dict__[name].__get__(value)
+    elif type(value) is torch._C._autograd.SavedTensor:
+        yield OTHER, "", getattr(value, "data", None)
+        return
     elif type(value) is types.GeneratorType:
         yield OTHER, "", value.gi_frame
     elif type_name(value) == "ndarray" and type(value).__module__ == "numpy":
@@ -144,6 +148,12 @@ def edges_of(value: Any, limit: int) -> Iterator[Edge]:
     yield from ((ATTRIBUTE, name, child) for name, child in attributes.items())
     if not is_a(value, (torch.Tensor, torch.nn.Module, *_SIZED)):
         yield from _unnamed_edges(value, limit)
+
+
+def _is_tooling(kind: type) -> bool:
+    """A test runner's objects, the compiler's and the tracer's own lead to much that is not the program's."""
+    module = _TYPE_DICT.__get__(kind).get("__module__")
+    return type(module) is str and module.startswith(_TOOLING)
 
 
 def _unnamed_edges(value: object, limit: int) -> Iterator[Edge]:

@@ -18,6 +18,7 @@ _COMPREHENSIONS = {
     ast.GeneratorExp: "<genexpr>",
 }
 _STORING_METHODS = {"append", "appendleft", "add", "extend", "insert", "setdefault", "update", "put", "push"}
+_JOINING_CALLS = {"cat", "concat", "concatenate", "stack", "vstack", "hstack", "dstack", "append", "nested_concat"}
 _PROBED_CALLS = {"empty_cache": "flush", "collect": "flush", "zero_grad": "zero", "zero_": "zero"}
 
 
@@ -49,6 +50,8 @@ class Store:
     end: int
     scope: str
     accumulates: bool
+    joins: bool = False
+    """Its value is a concatenation."""
 
 
 @dataclass(frozen=True)
@@ -131,13 +134,17 @@ def _note_stores(outline: Outline, node: ast.AST, scope: str) -> None:
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
         if node.func.attr in _STORING_METHODS or node.func.attr.endswith("_"):
             outline.stores.append(Store(_last_name(node), node.lineno, _last_line(node), scope, True))
+    elif isinstance(node, ast.For):
+        names = (part.id for part in ast.walk(node.target) if isinstance(part, ast.Name))
+        outline.stores += [Store(name, node.lineno, node.lineno, scope, False) for name in names]
     elif isinstance(node, (ast.Assign, ast.AnnAssign, ast.AugAssign)) and node.value is not None:
         read = {_last_name(part) for part in ast.walk(node.value)}
+        joins = bool(read & _JOINING_CALLS)
         for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
             for part in target.elts if isinstance(target, (ast.Tuple, ast.List)) else [target]:
                 name = _last_name(part)
                 accumulates = name in read or isinstance(node, ast.AugAssign) or isinstance(part, ast.Subscript)
-                outline.stores.append(Store(name, node.lineno, _last_line(node), scope, accumulates))
+                outline.stores.append(Store(name, node.lineno, _last_line(node), scope, accumulates, joins))
 
 
 def _note_probed(outline: Outline, node: ast.AST) -> None:

@@ -147,7 +147,7 @@ class Run:
             if path in holdings.links and not self._sightings[path].stacks and self.steps <= _DENSE_STEPS:
                 watcher.watch(self, holdings.links[path], self._sightings[path])
         points = sorted(growth_points(self._trees, 2).items(), key=lambda point: -point[1]["bytes"][-1])
-        self._points = [self._describe(path, series, holdings, ran) for path, series in points[:_MAX_POINTS]]
+        self._points = [self._describe(path, series, holdings) for path, series in points[:_MAX_POINTS]]
         self._held = largest_holders(census)
 
     def _count_busy_lines(self, ran: Coverage) -> None:
@@ -156,15 +156,16 @@ class Run:
             self._busy[path].update(line for line, count in list(hits.items()) if count != before.get(line))
             self._hits[path] = dict(hits)
 
-    def _describe(self, path: Path, series: dict[str, Any], holdings: Holdings, ran: Coverage) -> dict[str, Any]:
+    def _repeated_lines(self) -> dict[str, set[int]]:
+        return {path: {line for line, n in lines.items() if n > 1 and line > 0} for path, lines in self._busy.items()}
+
+    def _describe(self, path: Path, series: dict[str, Any], holdings: Holdings) -> dict[str, Any]:
         origins = holdings.origins(path)
         sighting = self._sightings[path]
         stores = list(sighting.stacks)
+        busy = self._repeated_lines()
         if not stores:
             made = {place for site in origins["sites"] for place in site["stack"]}
-            busy = {
-                source: {line for line, count in lines.items() if count > 1} for source, lines in self._busy.items()
-            }
             place = likely_store(path, busy, made)
             stores = [(place,)] if place else []
         tallies = [tree.get(path) or Tally() for tree in self._trees]
@@ -178,7 +179,7 @@ class Run:
             "lengths": [tally.length for tally in tallies],
             "shapes": [tally.shape for tally in tallies],
             "keeps_oldest": _keeps_oldest(*tallies[-2:]),
-            "feeds_itself": any(feeds_itself(path, stack[0]) for stack in stores),
+            "feeds_itself": any(feeds_itself(path, stack[0], busy) for stack in stores),
             "capacity": built_in_limit(link and link.value) or sighting.capacity,
             **origins,
         }
@@ -205,7 +206,5 @@ class Run:
             "samples": self.samples,
             "growth": self._points,
             "held": self._held,
-            "repeated": {
-                path: sorted(line for line, count in lines.items() if count > 1) for path, lines in self._busy.items()
-            },
+            "repeated": {path: sorted(lines) for path, lines in self._repeated_lines().items()},
         }

@@ -262,8 +262,7 @@ class Session:
             problem = "the program holds more objects or graph nodes than one walk visits, so growth may be missed"
             self._problems += [problem] if problem not in self._problems else []
         del census
-        if self.work.fingerprint is not None:
-            self.work.fingerprint.add("parameters", self.work.parameters())
+        self.work.fingerprint_parameters()
         if self._on_sample is not None:
             self._on_sample()
 

@@ -21,6 +21,7 @@ from .tensors import native
 _MAX_WATCHES = 48
 _MAX_LINES = 4
 _SHORT = 1024
+_REPLACED = (torch.Tensor, tuple)
 
 
 class Sighting:
@@ -35,8 +36,8 @@ class _Watch:
     def __init__(self, link: Link, sighting: Sighting) -> None:
         self.sighting = sighting
         self.name = last_name(link.path)
-        # A tensor is replaced rather than filled, so its place in its owner is watched.
-        self.slot = (link.kind, link.key) if is_a(link.value, torch.Tensor) else None
+        # A tensor or tuple is replaced rather than filled, so its place in its owner is watched.
+        self.slot = (link.kind, link.key) if is_a(link.value, _REPLACED) else None
         self.target = link.parent.value if self.slot and link.parent else link.value
         self.state = self.read()
 
@@ -59,7 +60,7 @@ class StoreWatcher:
         self.watches: list[tuple[object, _Watch]] = []
 
     def watch(self, owner: object, link: Link, sighting: Sighting) -> None:
-        is_variable = is_a(link.value, torch.Tensor) and (link.parent is None or link.kind not in (ATTRIBUTE, ITEM))
+        is_variable = is_a(link.value, _REPLACED) and (link.parent is None or link.kind not in (ATTRIBUTE, ITEM))
         if not is_variable and len(self.watches) < _MAX_WATCHES:
             self.watches.append((owner, _Watch(link, sighting)))
 
@@ -103,10 +104,13 @@ def built_in_limit(container: object) -> int | None:
     return len(container) if type(container) is list and len(container) > 1 and container[-1] is None else None
 
 
-def feeds_itself(path: Path, place: Place) -> bool:
-    """Whether the statement makes the holder's new value from its old one, as `x = torch.cat([x, new])` does."""
-    name = last_name(path)
-    return any(s.name == name and s.accumulates and s.line <= place[1] <= s.end for s in outline_of(place[0]).stores)
+def feeds_itself(path: Path, place: Place, busy: dict[str, set[int]]) -> bool:
+    """Whether the holder is only ever extended, as by `x = torch.cat([x, new])`, and not made anew in each step."""
+    stores = [store for store in outline_of(place[0]).stores if store.name == last_name(path)]
+    here = next((store for store in stores if store.line <= place[1] <= store.end), None)
+    if here is None or not here.joins:
+        return False
+    return all(s.accumulates for s in stores if s.scope == here.scope and s.line in busy.get(place[0], ()))
 
 
 def _coded_limit(name: str, frame: FrameType | None) -> int | None:

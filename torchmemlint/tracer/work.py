@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +31,7 @@ class Work:
         self.fingerprint = None if session.settings.seed is None else Fingerprint()
         self.unstepped: set[int] = set()
         self._session = session
+        self._used: dict[int, None] = {}
         self._running = session.phases.running
         self._optimizers: weakref.WeakValueDictionary[int, torch.optim.Optimizer] = weakref.WeakValueDictionary()
         self._models: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
@@ -53,14 +54,28 @@ class Work:
     def has_idle_optimizer(self) -> bool:
         return any(key in self._optimizers for key in self.unstepped)
 
-    def parameters(self) -> list[torch.Tensor]:
-        found = [parameter for model in list(self._models.values()) for parameter in parameters_of(model)]
-        for optimizer in self.optimizers:
-            found += [p for group in attributes_of(optimizer).get("param_groups", ()) for p in group["params"]]
+    def gradient_bytes(self) -> int:
+        return gradient_bytes(self._parameters({*self._models, *self._optimizers})) if self.counts[BACKWARD] else 0
+
+    def fingerprint_parameters(self) -> None:
+        """Only those used since the last time, because which models are still alive may be just what a fix changes."""
+        if self.fingerprint is not None:
+            self.fingerprint.add("parameters", self._parameters(self._used))
+        self._used = {}
+
+    def _parameters(self, owners: Iterable[int]) -> list[torch.Tensor]:
+        found = []
+        for key in owners:
+            model, optimizer = self._models.get(key), self._optimizers.get(key)
+            if model is not None:
+                found += parameters_of(model)
+            elif optimizer is not None:
+                found += [p for group in attributes_of(optimizer).get("param_groups", ()) for p in group["params"]]
         return list({id(parameter): parameter for parameter in found}.values())
 
-    def gradient_bytes(self) -> int:
-        return gradient_bytes(self.parameters()) if self.counts[BACKWARD] else 0
+    def _note_use(self, owner: object) -> None:
+        if self.fingerprint is not None:
+            self._used[id(owner)] = None
 
     def _enter(self, phase: str, frame: FrameType, begin: Callable[[FrameType], bool], end: Callable[..., None]) -> Any:
         session = self._session
@@ -94,6 +109,7 @@ class Work:
             if not is_model(module):
                 return False
             self._models[id(module)] = module
+            self._note_use(module)
             training = bool(module.__dict__.get("training"))
         for run in self._session.enter_loops(frame):
             run.note_forward(id(module), training)
@@ -121,10 +137,10 @@ class Work:
         roots = tensors_in(variables.get("tensors", variables.get("outputs")))
         if self.fingerprint is not None:
             self.fingerprint.add("losses", roots)
-        if self.counts[BACKWARD] < 2:
-            for node in (native(root, "grad_fn") for root in roots):
-                if node is not None:
-                    node.register_prehook(self._session.lines.follow_this_thread)
+        nodes = [node for node in (native(root, "grad_fn") for root in roots) if node is not None]
+        self._session.memory.host.spare(nodes)
+        for node in nodes if self.counts[BACKWARD] < 2 else ():
+            node.register_prehook(self._session.lines.follow_this_thread)
         return True
 
     def _on_new_module(self, frame: FrameType) -> None:
@@ -155,6 +171,7 @@ class Work:
         if not isinstance(optimizer, torch.optim.Optimizer):
             return False
         self._optimizers[id(optimizer)] = optimizer
+        self._note_use(optimizer)
         self.unstepped.discard(id(optimizer))
         self._session.note_training()
         for run in self._session.runs:
