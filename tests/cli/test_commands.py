@@ -20,6 +20,8 @@ COMMAND = [sys.executable, "-m", "torchmemlint"]
         (["leak.py", "--exit-zero"], 0),
         (["missing.py", "--exit-zero"], 2),
         (["--select", "TML7"], 2),
+        (["--select", ""], 2),
+        ([""], 2),
         (["--torch-version", "new"], 2),
         (["--config", "missing.toml"], 2),
         (["--format", "xml"], 2),

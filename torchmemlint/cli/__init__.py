@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from importlib import import_module
 from typing import Any
@@ -40,6 +41,10 @@ class _LazyGroup(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         from torchmemlint.cli.streams import CommandError
 
+        try:
+            os.getcwd()
+        except OSError:
+            raise CommandError("the working directory no longer exists") from None
         try:
             return super().invoke(ctx)
         except ConfigurationError as error:

@@ -70,8 +70,9 @@ def check(paths: tuple[str, ...], **flags: Any) -> None:
     from_stdin = "-" in paths or flags["stdin_filename"] is not None
     if from_stdin and set(paths) - {"-", flags["stdin_filename"]}:
         raise CommandError("standard input cannot be checked together with other paths")
-    if "" in paths:
-        raise CommandError("a path is empty")
+    # Either is most likely an unset shell variable, and would pass without checking what was meant.
+    if "" in paths or flags["select"] == ():
+        raise CommandError("a path is empty" if "" in paths else "--select names no rule")
     if flags["write_baseline"] and (flags["diff"] or flags["fix"]):
         raise CommandError("--write-baseline cannot go with --fix or --diff; fix first, then write the baseline")
     checker = Checker(_overrides(flags))
@@ -157,8 +158,7 @@ def _diff(
         emit("\n".join(map(printable, lines)), stream)
     else:
         emit(patch, stream)
-    left = f"; {counted(len(report.findings), 'finding')} in all" if report.findings else ""
-    say(f"Would fix {counted(fixing.count, 'finding')} in {counted(len(fixing.originals), 'file')}{left}.")
+    say(f"Would fix {counted(fixing.count, 'finding')} in {counted(len(fixing.originals), 'file')}.")
     return _finish_quietly(report, output, sources)
 
 

@@ -81,8 +81,11 @@ class Cache:
 
     def _state(self, path: str) -> str:
         if path not in self._states:
-            data = read_optional(path)
-            self._states[path] = digest(data) if data is not None else "folder" if os.path.isdir(path) else "absent"
+            if not os.path.exists(path):
+                self._states[path] = "absent"
+            else:
+                data = read_optional(path)
+                self._states[path] = "a folder, or unreadable" if data is None else digest(data)
         return self._states[path]
 
     def _searches_of(self, root: str) -> _Searches:
