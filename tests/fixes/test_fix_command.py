@@ -95,6 +95,13 @@ def test_standard_input_comes_back_on_standard_output(workspace, source, fixed, 
     assert (result.code, result.out, on_disk.read_text()) == (code, fixed, LEAK)
 
 
+def test_the_fix_key_applies_to_files_unless_turned_off(workspace):
+    workspace.configure("fix = true")
+    path = workspace.write("a.py", LEAK)
+    assert len(workspace.found("-", stdin=LEAK.encode())) == len(workspace.found("--no-fix")) == 1
+    assert (workspace.found(), path.read_text()) == ([], FIXED)
+
+
 @posix_only
 def test_keeps_the_mode_and_writes_through_a_link(workspace):
     target = workspace.write("real/a.py", LEAK)

@@ -97,7 +97,8 @@ def check(paths: tuple[str, ...], **flags: Any) -> None:
         sys.exit(_diff(checker, run, outcomes, errors, unsafe, output))
     if flags["write_baseline"]:
         sys.exit(_write_baseline(checker, outcomes, errors, flags["write_baseline"], output))
-    if run.fix if flags["fix"] is None else flags["fix"]:
+    # Fixing standard input changes what standard output carries, so only the command line can ask for that.
+    if flags["fix"] or (flags["fix"] is None and run.fix and not from_stdin):
         sys.exit(_fix(checker, run, outcomes, errors, unsafe, output))
     sys.exit(write_report(checker.report(outcomes, errors), output, checker.contents))
 
