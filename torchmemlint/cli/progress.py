@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import sys
 import time
 
@@ -42,6 +41,8 @@ class StatusLine:
             self._draw(text)
 
     def _draw(self, text: str) -> None:
+        import shutil  # Too slow to import for a run that is over at once.
+
         self._shown = text
         # A line that wraps cannot be erased.
         width = shutil.get_terminal_size().columns - 1
@@ -59,4 +60,4 @@ class Reminder:
     def __call__(self, seconds: int) -> None:
         if seconds >= self._due and on_terminal():
             self._due *= 2
-            say(f"Still tracing {self._name} after {seconds} s; Ctrl-C ends it and reports.")
+            say(f"Still tracing {self._name} after {seconds} s.")

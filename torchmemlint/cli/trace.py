@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from typing import Any
 
 import click
 
 from torchmemlint.cli.output import Output, output_options, write_report
+from torchmemlint.cli.progress import Reminder, on_terminal
 from torchmemlint.cli.streams import CommandError, say
 from torchmemlint.evidence.capture import Capture, CaptureError, complete, names_a_folder, save
 from torchmemlint.evidence.report import build_report, files_shown, sources_for
@@ -102,6 +104,13 @@ def _destination(context: click.Context, parameter: click.Parameter, value: str 
     callback=_destination,
     help="Save the CUDA allocator's raw snapshot for PyTorch's memory viewer.",
 )
+@click.option(
+    "--fix",
+    is_flag=True,
+    help="Try edits for the confirmed findings, running the program again for each, and write those that cure the "
+    "leak and leave the losses and parameters as they were.",
+)
+@click.option("--diff", is_flag=True, help="As --fix, but print the proved edits as a patch and write nothing.")
 @output_options
 def trace(
     program: tuple[str, ...],
@@ -109,6 +118,8 @@ def trace(
     timeout: float | None,
     python: str | None,
     capture_name: str | None,
+    fix: bool,
+    diff: bool,
     **settings: Any,
 ) -> None:
     """Run a program for a few steps, and name what holds its memory.
@@ -120,24 +131,32 @@ def trace(
         raise click.UsageError("name a script, -m MODULE or a command to run")
     if settings["max_batches"] is not None:
         say("warning: with --max-batches, epochs end early and the program will reach its own saving code")
+    started = time.monotonic()
     try:
-        stdout = _STANDARD_ERROR if output.owns_stdout else None
+        stdout = _STANDARD_ERROR if output.owns_stdout or diff else None
         job = Job(find_target(program, python), Settings(**settings), timeout, stdout=stdout)
-        if sys.stderr.isatty():
+        if fix or diff:
+            from torchmemlint.cli import trace_fix  # It loads the parser, which a plain trace may not need.
+
+            job = trace_fix.announced(job, diff)
+        elif on_terminal():
             say(f"Running {job.target.name} under the tracer; Ctrl-C ends it and reports.")
-        capture = complete(run_job(job))
+        capture = complete(run_job(job, Reminder(job.target.name)))
     except LaunchError as error:
         raise CommandError(str(error)) from None
     report = build_report(capture)
     if settings["snapshot"] is not None and not capture["run"]["snapshots"]:
         say("warning: no snapshot was saved, since the program did not use CUDA")
-    if capture_name is not None:
-        _save(capture, capture_name, report)
+    unsaved = [] if capture_name is None else _save(capture, capture_name, report)
+    if fix or diff:
+        sys.exit(trace_fix.prove(job, capture, started, unsaved, output, diff))
+    report.errors += unsaved
     sys.exit(write_report(report, output, sources_for(capture)))
 
 
-def _save(capture: Capture, name: str, report: Report) -> None:
+def _save(capture: Capture, name: str, report: Report) -> list[FileError]:
     try:
         save(capture, name, files_shown(capture, report))
     except CaptureError as error:
-        report.errors.append(FileError(name, str(error)))
+        return [FileError(name, str(error))]
+    return []

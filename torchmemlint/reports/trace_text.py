@@ -8,6 +8,7 @@ from torchmemlint.evidence.allocator import PART_NAMES
 from torchmemlint.evidence.units import size
 from torchmemlint.findings import Report
 from torchmemlint.reports.escaping import printable
+from torchmemlint.reports.proof_text import render_proof
 from torchmemlint.reports.wording import Painter, counted, place
 
 _BAR_WIDTH = 32
@@ -25,6 +26,8 @@ def render_trace(report: Report, color: bool) -> str:
     if trace is None:
         return ""
     sections = [[paint(f"note: {printable(note)}", "cyan") for note in trace["notes"]]]
+    if "fix" in trace and trace["fix"]["after"] is not None:  # The proof has the chart, before and after.
+        return "\n\n".join(filter(None, ["\n".join(sections[0]), render_proof(trace, color)]))
     if trace["loop"] is not None:
         sections.insert(0, [paint(_heading(trace), bold=True), *_chart(trace, paint), *_other_loops(trace)])
     is_quiet = not any(f.level != "note" and f.evidence and f.evidence.bytes_per_step for f in report.findings)
@@ -33,6 +36,7 @@ def render_trace(report: Report, color: bool) -> str:
     sections.append([f"Allocator snapshot for pytorch.org/memory_viz: {printable(p)}" for p in trace["snapshots"]])
     if trace["loops"] and not report.errors and not any(map(_is_growth, report.findings)):
         sections.append([paint(f"No leak in the {counted(trace['steps'], 'step')} that were measured.", "green")])
+    sections.append([render_proof(trace, color)] if "fix" in trace else [])
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
