@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import re
 import sys
 from dataclasses import replace
@@ -13,6 +14,7 @@ from torchmemlint.findings import SEVERITY, Finding
 from torchmemlint.flow.entries import choose_roots
 from torchmemlint.flow.interpret import interpret
 from torchmemlint.flow.project import ModuleStore, Project
+from torchmemlint.flow.reach import Reach
 from torchmemlint.flow.run import Run
 from torchmemlint.options import AnalysisOptions, FileResult, UnanalysableSource
 from torchmemlint.syntax.module import Module
@@ -43,6 +45,9 @@ class Analyzer:
         result = FileResult()
         limit = sys.getrecursionlimit()
         sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
+        # A run makes many small objects that all live until it ends, so collecting on the way only costs time.
+        was_collecting = gc.isenabled()
+        gc.disable()
         try:
             module.check_syntax()
             result.findings = _FileCheck(Project(self._store, module, result), self._options).findings()
@@ -50,21 +55,24 @@ class Analyzer:
             raise UnanalysableSource(f"the code nests deeper than the limit of {_RECURSION_LIMIT} steps") from None
         finally:
             sys.setrecursionlimit(limit)
+            if was_collecting:
+                gc.enable()
         return result
 
 
 class _FileCheck:
     def __init__(self, project: Project, options: AnalysisOptions) -> None:
         self.project, self.options, self.module = project, options, project.checked
+        self._reach = Reach(project)
         self._caller_runs = 0
 
     def findings(self) -> list[Finding]:
         candidates = list(checks.check_outline(self.project))
         visited: set[Definition] = set()
-        for root in choose_roots(self.project, self.module, self.options.declarations):
+        for root, is_driver in choose_roots(self.project, self.module, self.options, self._reach):
             if root not in visited:
-                run = interpret(self.project, self.options, self.module, root)
-                visited.update(run.visited)
+                run = interpret(self._reach, self.options, self.module, root, is_driver=is_driver)
+                visited |= run.completed
                 self._caller_runs = 0
                 candidates += self._settled(run, list(checks.check_run(run)), depth=0)
         return _merged(candidates)
@@ -81,7 +89,7 @@ class _FileCheck:
             if self._caller_runs > _MOST_CALLER_RUNS:
                 break
             try:
-                outer = interpret(self.project, self.options, module, caller, (run.root_module, run.root))
+                outer = interpret(self._reach, self.options, module, caller, (run.root_module, run.root))
             except UnanalysableSource:
                 continue
             if run.root in outer.visited:

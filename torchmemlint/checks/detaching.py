@@ -51,7 +51,7 @@ def detach_fix(
     module = run.project.checked
     unreachable = (
         not run.is_exhausted
-        and not any(node.backwards or node.escapes or node.returned for node in nodes)
+        and not any(node.backwards or node.exposed or node.returned for node in nodes)
         and _all_uses_are_seen(run, place, holder, target)
     )
     frame = place
@@ -79,7 +79,7 @@ def _only_keeps(run: Run, call: Invocation, module: Module) -> bool:
         return False
     during = range(call.caller.time, call.ended)
     made = [node for node in run.nodes if node.place.time in during]
-    return not any(node.backwards or node.escapes or node.returned for node in made) and not any(
+    return not any(node.backwards or node.exposed or node.returned for node in made) and not any(
         backward.place.time in during for backward in run.events.backwards
     )
 

@@ -12,6 +12,7 @@ from torchmemlint.checks.retention import COSTS, blame, flow_of, judge
 from torchmemlint.findings import SEVERITY
 from torchmemlint.flow.events import Carry
 from torchmemlint.flow.graph import Cost
+from torchmemlint.flow.places import LoopKind
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.tensors import STORAGE
 from torchmemlint.flow.values import Data
@@ -19,7 +20,7 @@ from torchmemlint.syntax import ir
 
 
 def _is_used_by_backward(carry: Carry) -> bool:
-    """A statistic that feeds each step's own loss is backpropagated, but still chains every step to the last."""
+    """One that feeds each step's own loss through a retained graph still chains every step to the last."""
     return any(not (backward.retains and backward.place.within(carry.loop)) for backward in carry.node.backwards)
 
 
@@ -32,7 +33,9 @@ def check(run: Run) -> Iterator[Candidate]:
                 continue
         judged = []
         for carry in group:
-            retention = judge(run, carry.place, carry.node, [carry.loop], carry.holder, attribute_of(carry))
+            # State that nothing ever resets cannot be meant for a backward pass, whoever reads it.
+            is_endless = carry.loop.kind is LoopKind.CALLS and not is_reset(run, carry)
+            retention = judge(run, carry.place, carry.node, [carry.loop], carry.holder, attribute_of(carry), is_endless)
             if retention is not None and not (
                 is_reset(run, carry) and carry.loop.is_unwritten and not carry.loop.trains
             ):

@@ -10,6 +10,7 @@ from torchmemlint.checks.candidates import Candidate, finding, quoted
 from torchmemlint.findings import Fix, Level
 from torchmemlint.flow.events import AttributeWrite
 from torchmemlint.flow.reach import class_of
+from torchmemlint.flow.graph import Link
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import Data, Holder, Instance, Size, Value, contents, options_of
 from torchmemlint.syntax.outline import Definition
@@ -59,7 +60,7 @@ def check(run: Run) -> Iterator[Candidate]:
                 if is_input
                 else "tensor"
             )
-            is_tensor = value.is_tensor or (is_input and value is given[0] and not _is_plain(write.holder, value))
+            is_tensor = value.is_tensor or (is_input and value is given[0] and _is_computed_with(run, value))
             if kind == "output" or (is_tensor and value.size > Size.SMALL):
                 level, cost = _TEXTS[kind]
                 name = quoted(write.place, write.target)
@@ -78,9 +79,9 @@ def check(run: Run) -> Iterator[Candidate]:
                 )
 
 
-def _is_plain(context: Holder, value: Data) -> bool:
-    """A first argument is the tensor to differentiate, unless it is used as something else."""
-    return value.is_module or bool(value.fields) or not (value.node and value.node.last_use)
+def _is_computed_with(run: Run, value: Data) -> bool:
+    """A first argument is the tensor to differentiate if the function computes with it."""
+    return any(value.node in node.parents for node in run.nodes if node.link in (Link.SAVING, Link.SUM, Link.LIGHT))
 
 
 def _save_for_backward(write: AttributeWrite, forward: Definition) -> Fix | None:

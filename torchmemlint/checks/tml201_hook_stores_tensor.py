@@ -76,9 +76,13 @@ def _level(store: Store, data: Data, loops: list[Loop], has_graph: bool) -> Leve
     is_seen = any(not loop.is_unwritten for loop in loops)
     if is_bounded(store) or (not is_seen and (releases_of(store.container) or store.container.escaped)):
         return "note"
+    hook = store.place.hook
+    if not is_seen and hook is not None:
+        is_lasting = hook.kind != "tensor" or (isinstance(hook.target, Data) and hook.target.role is Role.PARAMETER)
+        is_direct = sum(call.caller.hook is hook for call in store.place.calls) <= 2
+        return "warning" if is_lasting and is_direct and (has_graph or data.device is not Device.HOST) else "note"
     if has_graph:
-        level: Level = "error" if data.size is Size.BATCH or not trains else "warning"
-        return level if is_seen else at_most(level, "warning")
+        return "error" if data.size is Size.BATCH or not trains else "warning"
     if data.device is Device.HOST:
         return "warning" if trains else "note"
     return "error" if trains else "warning"

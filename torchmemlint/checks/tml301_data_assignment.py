@@ -10,9 +10,10 @@ from torchmemlint.checks.candidates import Candidate, finding, is_here, quoted
 from torchmemlint.findings import Fix
 from torchmemlint.flow.events import AttributeWrite
 from torchmemlint.flow.run import Run
-from torchmemlint.flow.values import Data, Role, options_of
+from torchmemlint.flow.values import Data, Instance, Role, options_of
 from torchmemlint.syntax import ir
 
+_NO_VALUES = re.compile(r"empty|\(\s*(?:0|\[\s*\])?\s*[,)]")
 _CONVERTS = re.compile(
     r"\.(?:to|cpu|cuda|half|float|double|bfloat16|type|type_as|contiguous|pin_memory|view|reshape|t|transpose|narrow)\(|\bcat\(|\["
 )
@@ -35,6 +36,14 @@ def _is_tensor(write: AttributeWrite) -> bool:
     )
 
 
+def _is_one_off_surgery(write: AttributeWrite) -> bool:
+    """Outside every loop, on something that only its attribute's name shows to be a tensor: too little to go on."""
+    holder, place = write.holder, write.place
+    is_certain = (isinstance(holder, Data) and holder.is_tensor) or any(owner.is_module for owner in holder.lineage())
+    is_fresh = isinstance(write.value, Data) and write.value.is_tensor and write.value.made.statement is place.statement
+    return not (is_certain or is_fresh or any(loop.is_long for loop in place.loops))
+
+
 def check(run: Run) -> Iterator[Candidate]:
     for write in run.events.attribute_writes:
         place = write.place
@@ -42,7 +51,12 @@ def check(run: Run) -> Iterator[Candidate]:
             continue
         values = [value for value in options_of(write.value) if isinstance(value, Data)]
         is_placeholder = bool(values) and all(value.role is Role.PLACEHOLDER for value in values)
+        # A module's own one-element tensor is more likely a value than a stand-in.
+        if is_placeholder and isinstance(write.holder.owner, Instance) and not _NO_VALUES.search(place.module.code_of(place.statement)):
+            is_placeholder = False
         if not (_is_tensor(write) or (is_placeholder and isinstance(write.holder, Data) and _borrows_type(write))):
+            continue
+        if not is_placeholder and _is_one_off_surgery(write):
             continue
         tensor = quoted(place, write.target.value)
         if is_placeholder:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 from torchmemlint.checks.candidates import Candidate, finding, in_checked_file, quoted, span_of
+from torchmemlint.flow import usage
 from torchmemlint.flow import hints
 from torchmemlint.flow.project import Project
 from torchmemlint.flow.reach import class_of
@@ -54,7 +55,7 @@ def _cached_model(project: Project, function: Definition) -> str | None:
         is_annotated = any(
             hints.is_model_type(found) for found in hints.annotated_types(project, module, function, name)
         )
-        if is_annotated or hints.is_used_as_model(name, module, function):
+        if is_annotated or usage.is_used_as_model(name, module, function):
             return f"every `{name}`"
     return None
 

@@ -29,7 +29,7 @@ def _batch_loop(place: Place) -> Loop | None:
     if loop is None or place.guards_within(loop) & set(GuardKind):
         return None
     is_batch = loop.kind in (LoopKind.LOADER, LoopKind.STEP, LoopKind.CALLS) or loop.steps_optimizer
-    return loop if is_batch or (loop.runs_model and not loop.has_inner_work and not loop.builds_model) else None
+    return loop if is_batch or (loop.surely_runs_model and not loop.has_inner_work and not loop.builds_model) else None
 
 
 def check(run: Run) -> Iterator[Candidate]:

@@ -151,7 +151,7 @@ def _note_replacement(run: Run, holder: Holder, key: Hashable, old: Value, new: 
         return
     place = run.place(target)
     for option in olds:
-        if isinstance(new, Const) or (isinstance(new, Box | Instance) and new.time > option.time):
+        if all(isinstance(fresh, Const) or (isinstance(fresh, Box | Instance) and fresh.time > option.time) for fresh in options_of(new)):
             option.releases.append(place)
             run.effects += isinstance(option, Box) or is_of_interest(option)
     if not any(node.from_call for node in nodes_in([new])):

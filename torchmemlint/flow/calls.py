@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+from torchmemlint.flow import usage
 from torchmemlint.flow import (
     attributes,
     containers,
@@ -131,9 +132,10 @@ def call(run: Run, callee: Value, arguments: Arguments) -> Value:
     if isinstance(callee, Data) and not callee.is_module and isinstance(arguments.call, ir.Call):
         name = ir.dotted(arguments.call.func)
         if name:
-            hints.learn_from_use(callee, name, run.frame.module, run.frame.function, freezing=False)
+            usage.learn_from_use(callee, name, run.frame.module, run.frame.function, freezing=False)
     for iteration in run.iterations:
-        if iteration.element is not None and _is_among(callee, iteration.element):
+        is_chosen = iteration.loop in callee.varies and isinstance(callee, Holder) and callee.is_module and callee.owner is not None
+        if is_chosen or (iteration.element is not None and _is_among(callee, iteration.element)):
             iteration.loop.kind = LoopKind.FIXED  # What it yields is called, so these are layers.
     if isinstance(callee, Holder) and callee.is_module:
         return models.forward(run, callee, arguments)
@@ -145,7 +147,7 @@ def call(run: Run, callee: Value, arguments: Arguments) -> Value:
         and callee.attribute
     ):
         return models.forward(run, callee, arguments)
-    return call_unknown(run, arguments, callee)
+    return call_unknown(run, arguments, callee, is_function=True)
 
 
 def _is_among(callee: Value, element: Value) -> bool:
@@ -153,9 +155,11 @@ def _is_among(callee: Value, element: Value) -> bool:
     return callee in parts or any(callee in options_of(part) for part in parts)
 
 
-def call_unknown(run: Run, arguments: Arguments, receiver: Value | None = None) -> Data:
+def call_unknown(run: Run, arguments: Arguments, receiver: Value | None = None, is_function: bool = False) -> Data:
     """Unseen code may keep or backpropagate its arguments, and what it returns may or may not have a graph."""
-    run.escape(arguments.values)
+    # A layer, a criterion or a library's function is called for its result.
+    is_for_effect = isinstance(run.statement, ir.Evaluate) and run.statement.value is arguments.call
+    run.escape(arguments.values, is_likely_pure=(is_function or bool(run.models)) and not is_for_effect)
     place = run.place(arguments.call)
     parents = nodes_in([*arguments.values, *([receiver] if isinstance(receiver, Data) and receiver.forward else [])])
     varies = varying([*arguments.values, receiver or NONE])
@@ -271,6 +275,8 @@ def _method_of_data(run: Run, data: Data, name: str, arguments: Arguments) -> Va
             run, Func(module, method, receiver=functions.foreign_receiver(run, module, method)), arguments
         )
     if data.is_module and name not in containers.ADDING | containers.READING:
+        if name == "generate":
+            models.note_work(run, trains=False)
         if not arguments.values or name in ("generate", "save_pretrained", "save", "load"):
             return run.unknown(arguments.call) if not arguments.values else run.data(run.place(arguments.call))
         return models.forward(run, data, arguments, is_direct=False)

@@ -88,7 +88,7 @@ def read_item(run: Run, container: Value, key: Value, at: ir.Node) -> Value:
         return calls.call_method(run, container, "__getitem__", Arguments(at, [key]))
     if isinstance(container, Data):
         if container.is_module or container.role is Role.LAYERS:
-            return run.data(run.place(at), is_module=True, owner=container, is_foreign=container.is_foreign, fields={})
+            return run.data(run.place(at), is_module=True, owner=container, is_foreign=container.is_foreign, varies=key.varies)
         if _indexes_tensor(container, at):
             return tensors.index(run, container, key, at)
     if not isinstance(container, Holder):

@@ -11,10 +11,11 @@ from torchmemlint.flow.classes import receiver_name
 from torchmemlint.flow.frameworks import FRAMEWORKS, Step
 from torchmemlint.flow.project import Project
 from torchmemlint.flow.reach import Reach, class_of
-from torchmemlint.options import Declarations
+from torchmemlint.options import AnalysisOptions, Declarations
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition
 
+_BACKWARD = (".backward(", "manual_backward(", " backward(")
 _ALWAYS = (
     *(
         "backward(",
@@ -25,10 +26,12 @@ _ALWAYS = (
         "grad.data.fill_(",
         "grad.detach().zero_(",
     ),
-    *("empty_cache", "gc.collect(", "OutOfMemory", "Engine(", *operations.HOOK_KINDS),
+    *("OutOfMemory", "Engine(", *operations.HOOK_KINDS),
 )
 """A function with one of these in it is always looked at."""
 _DATA_ASSIGNMENT = re.compile(r"\.data\s*=(?!=)")
+_ZERO_GRAD = {True: re.compile(r"zero_grad\("), False: re.compile(r"zero_grad\(\s*(?:set_to_none\s*=\s*)?False")}
+"""By whether the project admits a torch whose bare `zero_grad()` keeps the gradients."""
 _DELETION = re.compile(r"del\s+\w+\s*(?:[,;\n]|$)")
 _LOOP = re.compile(r"for\s([^:\n]*?)\bin\b([^:\n]*)|while\b")
 _SHORT_ITERABLE = re.compile(r"\.(?:items|keys|values|(?:named_)?(?:parameters|modules|children|buffers))\(")
@@ -58,14 +61,16 @@ def _occurrences(text: str, word: str) -> Iterator[int]:
 
 
 class _Gate:
-    def __init__(self, project: Project, module: Module, declared: Declarations) -> None:
-        self.project, self.module, self.declared = project, module, declared
-        self.reach = Reach(project)
+    def __init__(self, project: Project, module: Module, options: AnalysisOptions, reach: Reach) -> None:
+        declared = options.declarations
+        self.project, self.module, self.declared, self.reach = project, module, declared, reach
         imports = module.outline.imports.values()
-        words = [name.alias for name in imports if (name.member or name.module) in _ALIASED and name.alias != "gc"]
+        words = [name.alias for name in imports if (name.member or name.module) in _ALIASED and name.alias != (name.member or name.module)]
         words += [call.rpartition(".")[2] for call in declared.backward_calls]
         offsets = [offset for word in (*_ALWAYS, *words) for offset in _occurrences(module.code, word)]
         offsets += _occurrences(module.text, "out of memory")
+        is_old = options.torch_version is not None and options.torch_version < (2, 0)
+        offsets += [match.start() for match in _ZERO_GRAD[is_old].finditer(module.code)]
         self._marks = sorted([*offsets, *(match.start() for match in _DATA_ASSIGNMENT.finditer(module.code))])
         self._in_forward: dict[Definition, list[Definition]] = {}
 
@@ -91,7 +96,20 @@ class _Gate:
             and re.search(r"\.(?:to|cuda)\(", code)
         ):
             return True
+        return self._loops_over_model(function, start, end)
+
+    def _loops_over_model(self, function: Definition | None, start: int, end: int) -> bool:
         return any(self.reach.of_code(self.module, function, *body) for body in self._long_loops(start, end))
+
+    def is_driver(self, function: Definition) -> bool:
+        """Whether what it calls matters. The rest have a finding on a line of their own, or none."""
+        code = self.module.code_of(function)
+        return (
+            function.name in FORWARD_METHODS
+            or any(word in code for word in (*_BACKWARD, "_hook(", "Engine(", ".eval("))
+            or step_of(self.project, self.module, function, self.declared) is not None
+            or self._loops_over_model(function, function.header, function.end)
+        )
 
     def _long_loops(self, start: int, end: int) -> Iterator[tuple[int, int]]:
         """The range of each loop that is not plainly over layers, parameters or the entries of a dict."""
@@ -126,6 +144,8 @@ class _Gate:
 
     def _changes_its_object(self, method: Definition) -> bool:
         receiver = receiver_name(self.module, method)
+        if any(self.module.code.find(word, method.body, method.end) >= 0 for word in ("empty_cache", "collect(")):
+            return True
         keeps = rf"{receiver}\.[\w.]+\s*(?:\[[^\n=]*\]\s*)*(?:[-+*/]?=(?!=)|\.(?:append|extend|\w+_)\()"
         return re.compile(keeps).search(self.module.code, method.body, method.end) is not None
 
@@ -161,12 +181,12 @@ class _Gate:
         return self.admits_code(function, start, function.end)
 
 
-def choose_roots(project: Project, module: Module, declared: Declarations) -> list[Definition | None]:
+def choose_roots(project: Project, module: Module, options: AnalysisOptions, reach: Reach) -> list[tuple[Definition | None, bool]]:
     """Callers come before what they call, so that a function is seen with its callers' facts where it has any.
 
-    None stands for the module's own statements.
+    None stands for the module's own statements. With each root comes whether its calls are to be followed far.
     """
-    gate = _Gate(project, module, declared)
+    gate = _Gate(project, module, options, reach)
     functions = [definition for definition in module.outline.definitions if not definition.is_class]
     chosen = [function for function in functions if gate.admits(function)]
     words = {function: set(_WORD.findall(module.code, function.body, function.end)) for function in chosen}
@@ -188,7 +208,8 @@ def choose_roots(project: Project, module: Module, declared: Declarations) -> li
                 stack += [(callee, False) for name in names for callee in by_name[name] if not name.startswith("__")]
     if _runs_something(gate, module, {function.name for function in chosen}):
         ordered.append(None)
-    return ordered[::-1]
+    roots = [(root, root is None or gate.is_driver(root)) for root in reversed(ordered)]
+    return sorted(roots, key=lambda root: not root[1])
 
 
 def _runs_something(gate: _Gate, module: Module, chosen: set[str]) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
+from torchmemlint.flow import usage
 from torchmemlint.flow import attributes, calls, containers, expressions, hints, statements
 from torchmemlint.flow.classes import ClassInfo
 from torchmemlint.flow.places import Invocation
@@ -76,15 +77,18 @@ def _is_generator(module: Module, definition: Definition) -> bool:
     return any(module.definition_at(match.start()) is definition for match in found)
 
 
-def _is_idle(function: Func, arguments: Arguments) -> bool:
-    closes_over = function.closure is not None and function.closure.function is not None
-    return not closes_over and not any(
-        is_of_interest(value) for value in (function.receiver or NONE, *arguments.values)
-    )
+def _is_idle(run: Run, function: Func, arguments: Arguments) -> bool:
+    if function.closure is not None and function.closure.function is not None:
+        return False
+    if not isinstance(function.source, Definition) or any(is_of_interest(value) for value in arguments.values):
+        return False
+    if not function.receiver or not is_of_interest(function.receiver):
+        return True
+    return not run.models and not run.summaries.reach.of_function(function.module, function.source)
 
 
 def can_follow(run: Run, function: Func, is_idle: bool = False) -> bool:
-    if len(run.calls) >= _DEEPEST_CALL or run.is_exhausted:
+    if len(run.calls) >= _DEEPEST_CALL or (run.is_exhausted and run.calls):
         return False
     module, source = function.module, function.source
     if not isinstance(source, Definition):
@@ -103,7 +107,7 @@ def can_follow(run: Run, function: Func, is_idle: bool = False) -> bool:
 
 def invoke(run: Run, function: Func, arguments: Arguments) -> Value:
     source, summaries = function.source, run.summaries
-    is_idle = _is_idle(function, arguments)
+    is_idle = _is_idle(run, function, arguments)
     if not can_follow(run, function, is_idle):
         summary = summaries.inert.get(source) if is_idle and isinstance(source, Definition) else None
         if isinstance(summary, Plain):
@@ -175,6 +179,8 @@ def run_body(run: Run, function: Func, arguments: Arguments, is_root: bool = Fal
     run.frames.pop()
     run.frame, run.calls, run.junctions, run.guards = saved
     invocation.ended = run.tick()
+    if definition is not None and not run.is_exhausted and not run.finished:
+        run.completed.add(definition)
     if frame.yields:
         produced = run.box("list", is_open=True)
         produced.fields[LOOSE, body] = run.join(frame.yields)
@@ -218,7 +224,7 @@ def _bind(run: Run, function: Func, body: ir.Function, arguments: Arguments) -> 
                 value.varies = frozenset().union(*(spread.varies for spread in arguments.spread))
                 value.born = () if not run.calls and not value.is_tensor else value.born
         if isinstance(value, Data) and definition and not (value.is_tensor or value.is_module or value.forward):
-            hints.learn_from_use(value, parameter.name, function.module, definition, freezing=False)
+            usage.learn_from_use(value, parameter.name, function.module, definition, freezing=False)
         frame.fields[parameter.name] = value
 
 
@@ -235,7 +241,7 @@ def construct(run: Run, cls: ClassInfo, arguments: Arguments) -> Value:
     if (
         isinstance(function, Func)
         and is_wanted
-        and can_follow(run, function, not cls.is_module and _is_idle(function, arguments))
+        and can_follow(run, function, not cls.is_module and _is_idle(run, function, arguments))
     ):
         instance.initialised = True
         invoke(run, function, arguments)

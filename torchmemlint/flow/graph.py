@@ -55,7 +55,9 @@ class Node:
     """What a backward pass shows about it."""
     backwards: list[Backward] = field(default_factory=list)
     escapes: bool = False
-    """It, or something made from it, is handed to unseen code."""
+    """It, or something made from it, is handed to unseen code that may well backpropagate it."""
+    exposed: bool = False
+    """The same for any unseen code, however unlikely that is. No fix is safe then."""
     returned: bool = False
     """It, or something made from it, goes to an unseen caller."""
     certainty: Certainty = Certainty.NONE
@@ -135,6 +137,7 @@ def settle(nodes: list[Node]) -> None:
     for node in reversed(nodes):
         for parent in node.parents:
             parent.escapes |= node.escapes
+            parent.exposed |= node.exposed
             parent.returned |= node.returned
 
 

@@ -8,44 +8,13 @@ from functools import lru_cache
 from torchmemlint.flow import operations
 from torchmemlint.flow.project import Project
 from torchmemlint.flow.run import Run
+from torchmemlint.flow.usage import learn_from_use
 from torchmemlint.flow.values import ClassRef, External, Holder, Instance, Role, Value
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition
 
 _MODEL_TYPE = re.compile(r"torch\.(nn|jit)\.(?!\w*(Parameter|Loss))|(transformers|peft)\..*Model$|.*\.LightningModule$")
-_USED_AS_MODEL = re.compile(
-    rf"(?<![\w.])([\w.]+)\.(?:(?:eval|train)\(\s*\)|(?:{'|'.join(sorted(operations.MODULE_EVIDENCE - {'eval', 'train'}))})\()"
-)
-_FROZEN = re.compile(
-    r"(?<![\w.])([\w.]+)\.(?:eval\(\)\.)?(?:requires_grad_\(\s*(?:requires_grad\s*=\s*)?False|freeze\(\)"
-    r"|(?:named_)?parameters\(\s*\)\s*:\s*(?:[^\n]*\n\s*){0,2}?\w+\.(?:requires_grad(?:\s*=\s*|_\(\s*)False|detach_\())"
-    r"|freeze\w*\(\s*([\w.]+)"
-)
-
-
-@lru_cache(maxsize=256)
-def _usage(module: Module, start: int, end: int) -> tuple[frozenset[str], frozenset[str]]:
-    """The dotted names that a range of code uses as models, and those that it freezes."""
-    code = module.code[start:end]
-    models = (
-        frozenset(_USED_AS_MODEL.findall(code))
-        if re.search(r"parameters\(|\.(eval|train|forward|named_)", code)
-        else frozenset()
-    )
-    may_freeze = "requires_grad" in code or "freeze" in code or "detach_" in code
-    return models, frozenset(first or second for first, second in _FROZEN.findall(code)) if may_freeze else frozenset()
-
-
-def learn_from_use(holder: Holder, name: str, module: Module, scope: Definition | None, freezing: bool) -> None:
-    """`freezing` is for a value whose set-up was not run, so that only the text can tell if it was frozen."""
-    models, frozen = _usage(module, scope.start, scope.end) if scope else _usage(module, 0, len(module.code))
-    holder.is_module |= name in models
-    holder.frozen |= freezing and name in frozen
-
-
-def is_used_as_model(name: str, module: Module, scope: Definition | None) -> bool:
-    return name in (_usage(module, scope.start, scope.end) if scope else _usage(module, 0, len(module.code)))[0]
 
 
 def learn_from_class(holder: Holder, instance: Instance, attribute: str) -> None:

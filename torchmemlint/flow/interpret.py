@@ -10,6 +10,8 @@ from torchmemlint.flow.frameworks import Step
 from torchmemlint.flow.graph import Certainty, Link
 from torchmemlint.flow.places import Loop, LoopKind
 from torchmemlint.flow.project import Project
+from torchmemlint.flow.reach import Reach, class_of
+from torchmemlint.flow.summaries import Summaries
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import (
     ITEM,
@@ -35,13 +37,14 @@ _STEP = re.compile(r"\.step\(")
 
 
 def interpret(
-    project: Project,
+    reach: Reach,
     options: AnalysisOptions,
     module: Module,
     root: Definition | None,
     sought: tuple[Module, Definition] | None = None,
+    is_driver: bool = True,
 ) -> Run:
-    run = Run(project, options, module, root)
+    run = Run(reach.project, options, module, root, Summaries(reach), is_driver)
     run.sought = sought
     if root is None:
         for start, end in module.outline.statements:
@@ -77,6 +80,9 @@ def _run_function(run: Run, module: Module, root: Definition) -> None:
             receiver.initialised = True
         given = _parameters(run, function)
         run.parameters = given
+        cls = class_of(run.project, module, root)
+        if cls is not None and cls.is_autograd_function:
+            run.models = (Holder(time=-1, born=()),)
         run.result = functions.run_body(run, function, Arguments(body, keywords=given), is_root=True)
         _hand_back(run, run.result)
 
@@ -176,6 +182,8 @@ def _fire_remaining_hooks(run: Run) -> None:
     waiting = {hook.place.node: hook for hook in run.events.hooks}
     fired = {hook.place.node for hook in run.events.hooks if hook.fired or hook.removals}
     for hook in [hook for node, hook in waiting.items() if node not in fired]:
+        if hook.place.module is not run.project.checked:
+            continue
         if hook.kind == "tensor" and isinstance(hook.target, Data) and hook.target.forward:
             continue
 
@@ -198,10 +206,10 @@ def named_attribute(holder: Holder) -> tuple[Instance, str] | None:
 def _run_other_users(run: Run) -> None:
     """Runs the methods that use what was stored on an object, since they may clear it or backpropagate it."""
     events = run.events
-    attributes_used = [named_attribute(store.container) for store in events.stores if store.loops]
+    attributes_used = [named_attribute(store.container) for store in events.stores if store.loops and any(kept.data.forward or (kept.tap and kept.tap.from_call and kept.data.is_tensor) for kept in store.kept)]
     attributes_used += [
         (carry.holder, carry.key) if isinstance(carry.holder, Instance) else named_attribute(carry.holder)
-        for carry in events.carries
+        for carry in events.carries if not carry.through_unknown
     ]
     attributes_used += [
         (write.holder, write.target.name)

@@ -76,7 +76,10 @@ def call(run: Run, dotted: str, arguments: Arguments) -> Value:
         return Plain()
     if "Output" in name and arguments.keywords:
         return standard.record(run, arguments)
-    return calls.call_unknown(run, arguments)
+    if package in operations.CONSUMING_PACKAGES:
+        if isinstance(run.statement, ir.Evaluate) and run.statement.value is arguments.call:
+            return NONE
+    return calls.call_unknown(run, arguments, is_function=True)
 
 
 def _call_torch(run: Run, dotted: str, name: str, arguments: Arguments) -> Value:

@@ -43,10 +43,11 @@ def _is_evaluating(run: Run, model: Holder) -> bool:
     return truth(next(flags, FALSE)) is True
 
 
-def _note_work(run: Run, trains: bool) -> None:
+def note_work(run: Run, trains: bool, is_sure: bool = True) -> None:
     run.activity += 1
     for iteration in run.iterations:
         iteration.loop.runs_model = True
+        iteration.loop.surely_runs_model |= is_sure
         iteration.loop.trains |= trains
     if not run.models:
         for iteration in run.iterations[:-1]:
@@ -68,7 +69,7 @@ def forward(run: Run, model: Holder, arguments: Arguments, is_direct: bool = Tru
     frozen = any(holder.frozen for outer in (*run.models, model) for holder in outer.lineage())
     hooked: list[Node] = []
     if is_outermost:
-        _note_work(run, trains=False)
+        note_work(run, trains=False, is_sure=is_direct)
         for iteration in set(list(model.lineage())[-1].born) & set(run.iterations):
             iteration.loop.builds_model = True
         for loop in varying(arguments.values):
@@ -224,7 +225,7 @@ def backward(run: Run, roots: list[Value], arguments: Arguments, accumulates: bo
     )
     run.events.backwards.append(event)
     graph.backpropagate(event.roots, event)
-    _note_work(run, trains=accumulates)
+    note_work(run, trains=accumulates)
     for hook in _active_hooks(run, ("backward", "tensor")):
         if hook.kind == "backward" or not hook.fired or _lasts(hook):
             fire(run, hook, place, Certainty.NONE)

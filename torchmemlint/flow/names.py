@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 
+from torchmemlint.flow import usage
 from torchmemlint.flow import expressions, hints
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import NOTHING, Box, Const, Data, External, Frame, GradMode, Holder, Value, options_of
@@ -57,7 +58,7 @@ def top_level(run: Run, module: Module, name: str, at: ir.Node) -> Value:
                 run, Frame(time=-1, born=(), module=module), module.outline.assignments[name], top
             )
             if isinstance(found, Holder):
-                hints.learn_from_use(found, name, module, None, freezing=True)
+                usage.learn_from_use(found, name, module, None, freezing=True)
         elif isinstance(found, Module):
             imported = module.outline.imports.get(name)
             found = top_level(run, found, (imported and imported.member) or name, at)

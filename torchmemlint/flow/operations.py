@@ -97,6 +97,8 @@ LOOP_WRAPPERS = _names("tqdm track progress_bar iter reversed sorted islice cycl
 """Yield what their first argument yields."""
 TENSOR_FREE_PACKAGES = _names("numpy scipy sklearn pandas matplotlib seaborn cv2 PIL skimage yaml tqdm wandb loguru")
 """Beside the standard library: these neither backpropagate nor return tensors."""
+CONSUMING_PACKAGES = _names("torchvision torchaudio")
+"""A function of theirs that is called for its effect only saves or shows its arguments."""
 CACHE_RELEASES = {
     "torch.cuda.empty_cache": "empty_cache",
     "torch.cuda.memory.empty_cache": "empty_cache",

@@ -39,6 +39,8 @@ class Loop:
     over_parameters: bool = False
     runs_model: bool = False
     """A forward or backward pass happens in it, at any depth."""
+    surely_runs_model: bool = False
+    """Not just some method of one."""
     trains: bool = False
     builds_model: bool = False
     """Then an iteration is an experiment, not a batch."""

@@ -10,7 +10,7 @@ import builtins
 import re
 from collections.abc import Iterator
 
-from torchmemlint.flow import hints, operations
+from torchmemlint.flow import operations, usage
 from torchmemlint.flow.classes import ClassInfo, receiver_name
 from torchmemlint.flow.project import Project
 from torchmemlint.flow.values import ClassRef, External, Func
@@ -19,7 +19,7 @@ from torchmemlint.syntax.outline import Definition
 
 _CALL = re.compile(r"(?<![\w.])([^\W\d][\w.]*)(?:\[[^][()]*\])?\(")
 _CLASS_NAME = re.compile(r"(?<![\w.])(?:[a-z_][\w]*\.)*[A-Z]\w*")
-_GRADIENT_WORK = re.compile(r"backward\(|empty_cache|\.forward\(|_hook\(")
+_GRADIENT_WORK = re.compile(r"backward\(|empty_cache|gc\.collect|\.forward\(|_hook\(")
 _NEVER_MODELS = frozenset(
     {
         *dir(builtins),
@@ -49,7 +49,7 @@ def class_of(project: Project, module: Module, function: Definition | None) -> C
 
 class Reach:
     def __init__(self, project: Project) -> None:
-        self._project = project
+        self.project = project
         self._known: dict[Definition, bool] = {}
 
     def of_function(self, module: Module, function: Definition, depth: int = 0) -> bool:
@@ -71,7 +71,7 @@ class Reach:
             return False
         if function is not None and name in function.members and not receiver:
             return self.of_function(module, function.members[name], depth)
-        cls = class_of(self._project, module, function)
+        cls = class_of(self.project, module, function)
         if (
             cls is not None
             and function is not None
@@ -83,14 +83,14 @@ class Reach:
                 return not method[1].is_class and self.of_function(*method, depth)
             return cls.is_module or bool(cls.assignments(name, in_setup=True) or cls.framework)
         if first in module.outline.imports or first in module.outline.members:
-            resolved = self._project.resolve(module, callee)
+            resolved = self.project.resolve(module, callee)
             if isinstance(resolved, Func) and isinstance(resolved.source, Definition):
                 return self.of_function(resolved.module, resolved.source, depth)
             return resolved is None and not receiver and not isinstance(resolved, External)
         if not receiver:
             return True
         scope = function.parent if cls is not None and function is not None and first == "self" else function
-        if hints.is_used_as_model(receiver, module, scope) or (cls is not None and cls.is_module and first == "self"):
+        if usage.is_used_as_model(receiver, module, scope) or (cls is not None and cls.is_module and first == "self"):
             return True
         return any(self.of_function(*method, depth) for method in self._methods_named(module, function, cls, name))
 
@@ -105,7 +105,7 @@ class Reach:
         )
         own = (found.name for found in module.outline.members.values() if name in found.members)
         for word in (*own, *mentioned):
-            resolved = self._project.resolve(module, word)
+            resolved = self.project.resolve(module, word)
             method = resolved.cls.method(name) if isinstance(resolved, ClassRef) else None
             if method is not None and not method[1].is_class:
                 yield method

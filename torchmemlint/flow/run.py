@@ -41,7 +41,7 @@ from torchmemlint.syntax.outline import Definition
 Slot = tuple[Holder, Hashable]
 Changes = dict[Slot, Value | None]
 _MOST_OPTIONS = 6
-_WORK_LIMIT = 40_000
+_WORK_LIMIT = 12_000
 """Expressions evaluated in nested calls and unrolled loops, past which neither is gone into any more."""
 _NOWHERE = ir.Node(0, 0)
 
@@ -58,8 +58,9 @@ class Junction:
 
 
 class Run:
-    def __init__(self, project: Project, options: AnalysisOptions, module: Module, root: Definition | None) -> None:
+    def __init__(self, project: Project, options: AnalysisOptions, module: Module, root: Definition | None, summaries: Summaries, is_driver: bool) -> None:
         self.project = project
+        self.work_limit = _WORK_LIMIT if is_driver else 0
         self.options = options
         self.root = root
         """The function that the run starts in; None for the module's own statements."""
@@ -83,7 +84,9 @@ class Run:
         """The values that each name, attribute, subscript and call had."""
         self.time = 0
         self.entered = False
-        self.summaries = Summaries()
+        self.summaries = summaries
+        self.completed: set[Definition] = set()
+        """The functions that were run before the work ran out, and so need no run of their own."""
         self.work = 0
         self.effects = 0
         """Counts changes to objects and containers that a summary would lose."""
@@ -114,7 +117,7 @@ class Run:
 
     @property
     def is_exhausted(self) -> bool:
-        return self.work > _WORK_LIMIT
+        return self.work > self.work_limit
 
     def tick(self) -> int:
         self.time += 1
@@ -189,14 +192,15 @@ class Run:
     def box(self, kind: str, **facts: Any) -> Box:
         return Box(time=self.tick(), born=self.iterations, kind=kind, **facts)
 
-    def escape(self, values: Iterable[Value]) -> None:
+    def escape(self, values: Iterable[Value], is_likely_pure: bool = False) -> None:
         for value in values:
             for option in options_of(value):
                 if isinstance(option, Holder):
                     option.escaped = True
             for data in contents(value):
                 if data.node is not None:
-                    data.node.escapes = True
+                    data.node.exposed = True
+                    data.node.escapes |= not is_likely_pure
                 if data.hook is not None:
                     data.hook.handle_escapes = True
 

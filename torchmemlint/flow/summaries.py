@@ -7,8 +7,10 @@ followed once; if it then neither touched memory nor returned anything of note, 
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from dataclasses import dataclass, field
 
+from torchmemlint.flow.reach import Reach
 from torchmemlint.flow.values import NONE, Box, Const, Data, Func, Holder, Instance, Plain, Role, Value, options_of
 from torchmemlint.flow.values import contents as contents_of
 from torchmemlint.syntax.module import Module
@@ -19,8 +21,13 @@ MOST_RUNS = 48
 _MOST_IDLE_RUNS = 8
 _DEEPEST_IDLE_CALL = 2
 _MAY_MATTER = re.compile(
-    r"backward|zero_grad|_hook|empty_cache|collect\(|_grad|\.eval\(|\bnn\.|DataLoader|state_dict|\.clear\("
+    r"\.backward\(|zero_grad\(|register_\w*hook|empty_cache|gc\.collect|requires_grad|grad_enabled|\.eval\(|\bnn\.|DataLoader|state_dict|\.clear\("
 )
+
+
+@lru_cache(maxsize=2048)
+def _may_matter(module: Module, function: Definition) -> bool:
+    return _MAY_MATTER.search(module.code, function.body, function.end) is not None
 
 
 def is_of_interest(value: Value) -> bool:
@@ -43,6 +50,7 @@ def _is_notable(data: Data) -> bool:
 
 @dataclass(slots=True)
 class Summaries:
+    reach: Reach
     runs: dict[Definition, int] = field(default_factory=dict)
     inert: dict[Definition, Value | None] = field(default_factory=dict)
     """What each inert function returns; None for something unknown."""
@@ -55,7 +63,7 @@ class Summaries:
             return runs < MOST_RUNS
         if function in self.inert:
             return False
-        if _MAY_MATTER.search(module.code, function.header, function.end):
+        if _may_matter(module, function):
             return runs < MOST_RUNS
         is_near = self.idle_depth < _DEEPEST_IDLE_CALL + is_checked
         return (

@@ -99,6 +99,7 @@ def detached(run: Run, data: Data, at: ir.Node) -> Data:
 def index(run: Run, data: Data, key: Value, at: ir.Node) -> Data:
     result = view(run, data, at)
     result.varies |= key.varies
+    result.role = Role.NONE if result.role is Role.GRADIENT else result.role
     if not isinstance(at, ir.Subscript):
         return result
     indices = [(item, run.seen.get(item, [key])[-1]) for item in at.indices]
@@ -231,7 +232,7 @@ def create(run: Run, name: str, arguments: Arguments) -> Data:
     data = run.data(
         place,
         is_tensor=True,
-        role=Role.PLACEHOLDER if is_tiny and not name.endswith("_like") else Role.NONE,
+        role=Role.PLACEHOLDER if is_tiny and not name.endswith("_like") and not (is_literal and shape) else Role.NONE,
         size=Size.SCALAR if is_tiny else Size.UNKNOWN,
         device=Device.UNKNOWN if device is None else device_of(device),
         varies=varying(arguments.values),
@@ -257,6 +258,7 @@ def apply(run: Run, name: str, data: Data, arguments: Arguments) -> Value | None
         return view(run, data, at)
     if name in operations.SLICES:
         result = view(run, data, at)
+        result.role = Role.NONE
         result.sliced, result.size = at if isinstance(at, ir.Expr) else None, min(result.size, Size.SMALL)
         return result
     has_dimension = bool(arguments.positional) or "dim" in arguments.keywords or "axis" in arguments.keywords

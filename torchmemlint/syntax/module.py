@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import ast
 import re
+import symtable
 import warnings
 from bisect import bisect_right
 from functools import cached_property
@@ -33,7 +33,7 @@ class Module:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                ast.parse(self.text)
+                symtable.symtable(self.text, str(self.path), "exec")
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             from torchmemlint.syntax.lower_statements import parse
 
