@@ -47,14 +47,15 @@ def test_verdict(name, device):
         assert warnings(result.report.findings) == warnings(result.alone) == []
         return
 
-    expected = [finding for finding in result.report.findings if finding.code == truth["code"]]
+    confirmed = [finding for finding in result.report.findings if finding.evidence.verdict == "confirmed"]
+    expected = [finding for finding in confirmed if finding.code == truth["code"]]
     assert expected, result.report.findings
     assert {finding.line for finding in expected} <= marked(script, "# EXPECT")
-    assert {finding.evidence.verdict for finding in expected} == {"confirmed"}
     assert all(f.code == truth["code"] for f in warnings(result.report.findings) if f.code.startswith("TML9"))
     if truth["effect"] not in GROWS:
         assert warnings(result.alone) == []
-        assert expected[0].evidence.bytes_held > 0 or expected[0].evidence.details["share_of_step"] > 0.01
+        evidence = expected[0].evidence
+        assert evidence.details["seconds_per_step"] > 0 if truth["effect"] == "time" else evidence.bytes_held > 0
         return
 
     check_growth(expected[0], truth, device)

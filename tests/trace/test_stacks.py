@@ -98,9 +98,11 @@ def test_ranks(sharded, flags, device):
 def test_accelerate_launch(flags, device):
     need("accelerate")
     script = STACKS / "accelerate_job.py"
-    options = ["--num_processes", "1", "--num_machines", "1", *["--cpu"] * (device == "cpu")]
-    result = trace("accelerate", "launch", *options, script, *flags, environment=environment(device))
-    check(result, script, flags, device, "spreads", PREDICTION)
+    count = 2 if device == "cpu" and flags else 1
+    several = ["--multi_gpu", "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()] * (count > 1)
+    variables = environment(device) | ({"ACCELERATE_USE_CPU": "1"} if device == "cpu" else {})
+    result = trace("accelerate", "launch", "--num_processes", count, *several, script, *flags, environment=variables)
+    check(result, script, flags, device, "spreads", PREDICTION, ranks=tuple(range(count)))
 
 
 @pytest.mark.stacks
@@ -109,9 +111,10 @@ def test_accelerate_launch(flags, device):
 def test_deepspeed_stage_3(flags, device):
     need("deepspeed")
     script = STACKS / "deepspeed_job.py"
-    options = ["--master_addr", "127.0.0.1", "--master_port", free_port(), "--num_accelerators", "1"]
+    count = 2 if device == "cpu" and flags else 1
+    options = ["--master_addr", "127.0.0.1", "--master_port", free_port(), "--num_accelerators", count]
     result = trace("deepspeed", *options, script, *flags, environment=environment(device))
-    check(result, script, flags, device, "spreads", PREDICTION)
+    check(result, script, flags, device, "spreads", PREDICTION, ranks=tuple(range(count)))
 
 
 def test_two_launchers_write_to_one_folder_and_report_merges_them(monkeypatch):

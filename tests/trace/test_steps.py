@@ -302,3 +302,18 @@ def test_max_batches_reaches_validation(traced):
     from torch.utils.data import DataLoader
 
     assert len(list(DataLoader(range(9)))) == 9
+
+
+def test_lines_are_followed_again_after_long_plain_python(traced):
+    result = traced("""
+        def tokenize(word):
+            return word + 1
+        def main():
+            for word in range(150_000):
+                tokenize(word)
+            kept = []
+            for i in range(20):
+                kept.append(model(batch()).detach())
+        main()
+    """)
+    assert result.line(result.leak) == "kept.append(model(batch()).detach())"

@@ -136,7 +136,7 @@ def test_the_share_of_a_step_that_a_flush_takes(traced):
             torch.cuda.empty_cache()
     """)
     assert judged(result, "TML403", "cache.collect")[0].evidence.details["share_of_step"] == pytest.approx(0.5, abs=0.2)
-    assert judged(result, "TML403", "empty_cache")[0].evidence.verdict == "not-run"
+    assert "only a GPU has a cache" in judged(result, "TML403", "empty_cache")[0].evidence.summary
 
 
 def test_growth_can_be_suppressed_by_comment(traced):

@@ -63,7 +63,7 @@ def out_of_memory(record: Record, retentions: list[Retention], source: Source) -
         cause = "peak"
         why, advice = _peak_in_words(failure)
         lines = [line for line in failure["split"]["lines"][:3] if line["bytes"] * 10 >= total]
-        flow = [FlowStep(*line["place"], f"{size(line['bytes'])} of {line['part']} made here") for line in lines]
+        flow = [_step([line["place"]], f"{size(line['bytes'])} of {line['part']} made here") for line in lines]
     summary = (
         f"{size(failure['requested'])} more did not fit on {failure['device']} beside {size(total)} "
         f"({parts_in_words(parts) or 'nothing'}); {why}"
@@ -138,12 +138,12 @@ def fragmentation(record: Record, source: Source, failed_by_it: bool) -> Finding
     flow = []
     for pin in pins:
         text = f"{pin['tensors']} live tensors ({size(pin['bytes'])}) pin {size(pin['pinned'])} of free space"
-        flow.append(FlowStep(*pin["stack"][0], text))
+        flow.append(_step(pin["stack"], text))
     if pins:
         summary += f"; tensors made at {named(places(pins[0]['stack'])[0])} pin {size(pins[0]['pinned'])}"
         remedies.append("Allocate the long-lived tensors once, before the short-lived ones, and reuse them.")
     for line in varying[:3]:
-        flow.append(FlowStep(*line["stack"][0], f"sizes vary from {size(line['smallest'])} to {size(line['largest'])}"))
+        flow.append(_step(line["stack"], f"sizes vary from {size(line['smallest'])} to {size(line['largest'])}"))
     if varying:
         remedies.append("Pad or bucket lengths to a few sizes, and run the largest batch first.")
     if allocator["releasable"] * 4 >= wasted:
@@ -162,6 +162,10 @@ def fragmentation(record: Record, source: Source, failed_by_it: bool) -> Finding
     return source.finding(
         "TML902", level, place, message, advice=" ".join(remedies), flow=tuple(flow), evidence=evidence
     )
+
+
+def _step(stack: Any, message: str) -> FlowStep:
+    return FlowStep(*places(stack)[0], message)
 
 
 def _line(entry: dict[str, Any]) -> dict[str, Any]:

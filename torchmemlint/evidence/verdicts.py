@@ -44,7 +44,8 @@ class Judge:
         if retentions:
             return evidence_of(retentions[0]), retentions[0].level or "note"
         if not _among(self._lines(finding), self._record["ran"]):
-            return Evidence("not-run", summary="this line did not run in the traced steps"), finding.level
+            loaded = self._constant(finding) if finding.code == "TML305" else None
+            return loaded or (Evidence("not-run", summary="this line was not seen to run"), finding.level)
         measured = self._measures.get(finding.code, self._constant)(finding)
         if measured is not None:
             return measured
@@ -161,7 +162,9 @@ class Judge:
         """The probe's totals for one step of the innermost training loop that runs it, and that step's seconds."""
         for loop in sorted(self._loops, key=lambda loop: (loop["kind"] == "forward", -loop["number"])):
             window = Window(loop, self._record["warmup"])
-            totals = [next((p for p in s["probes"] if p["place"] == probe["place"]), {}) for s in loop["samples"]]
+            totals: list[dict[str, Any]] = [
+                next((p for p in sample["probes"] if p["place"] == probe["place"]), {}) for sample in loop["samples"]
+            ]
             rates = {
                 name: window.rate([t.get(name, 0) for t in totals]) for name in ("hits", "seconds", "freed", "kept")
             }
@@ -205,12 +208,12 @@ class Judge:
         per_step = probe and self._per_step(probe)
         if not per_step or per_step[1] <= 0:
             return Evidence("not-run", summary="this line ran too few times to be timed"), finding.level
-        if self._record["allocator"] is None and "empty_cache" in self._names(finding):
-            return Evidence("not-run", summary="without a GPU there is no cache to empty"), finding.level
         seconds = per_step[0]["seconds"]
         share = min(seconds / per_step[1], 1.0)
         summary = f"this takes {seconds * 1000:.1f} ms each step, {share:.0%} of the step's time"
-        if share < _NOTICEABLE_SHARE:
+        if self._record["allocator"] is None and "empty_cache" in self._names(finding):
+            summary = "this runs in every step; only a GPU has a cache, so only a run there can show the cost"
+        elif share < _NOTICEABLE_SHARE:
             return self._nothing(summary, share_of_step=share)
         return self._confirmed(summary, None, 0, share_of_step=share, seconds_per_step=seconds), finding.level
 

@@ -27,7 +27,14 @@ def _stack(frames: list[dict[str, Any]]) -> Stack:
 
 
 class CudaMemory:
-    def __init__(self, phases: Phases, keep_history: bool, on_out_of_memory: Callable[[int, int, int], None]) -> None:
+    def __init__(
+        self,
+        phases: Phases,
+        keep_history: bool,
+        on_out_of_memory: Callable[[int, int, int], None],
+        on_start: Callable[[], None],
+    ) -> None:
+        self._on_start = on_start
         self.ledgers: dict[int, Ledger] = {}
         self.recording = False
         self._phases = phases
@@ -49,6 +56,7 @@ class CudaMemory:
             return
         self._record()
         self.recording = True
+        self._on_start()
         torch._C._cuda_attach_out_of_memory_observer(self._observe_failure)  # type: ignore[attr-defined]
 
     def _observe_failure(self, device: int, requested: int, limit: int, free: int) -> None:
@@ -75,25 +83,43 @@ class CudaMemory:
     def refresh(self) -> None:
         if not self.recording:
             return
-        snapshot = torch.cuda.memory._snapshot()  # type: ignore[no-untyped-call]
+        snapshot = torch.cuda.memory._snapshot()
         self._record()
         now = time.time_ns()
         self._segments = snapshot["segments"]
+        live = _live_blocks(self._segments)
         for index, events in enumerate(snapshot["device_traces"]):
-            if events:
-                self._replay(self.ledger(index), events, now)
+            if events or index in live or index in self.ledgers:
+                ledger, blocks = self.ledger(index), live.get(index, {})
+                if not self._clears:
+                    events = [event for event in events if event.get("time_us", 0) * 1000 > self._replayed_until]
+                self._catch_up(ledger, events, blocks)
+                self._replay(ledger, events, now)
+                for address in blocks.keys() & ledger.live.keys():
+                    ledger.resize(ledger.live[address], blocks[address]["size"], now)
                 if self._history is not None:
                     self._history.setdefault(index, collections.deque(maxlen=_HISTORY_ENTRIES)).extend(events)
-        self._reconcile(now)
         self._replayed_until = now
+
+    def _catch_up(self, ledger: Ledger, events: list[dict[str, Any]], live: dict[int, dict[str, Any]]) -> None:
+        """Brings the ledger to where the events begin, which is later than it stands if the history overflowed."""
+        before = dict(live)
+        for event in reversed(events):
+            if event["action"] == "alloc":
+                before.pop(event["addr"], None)
+            elif event["action"] == "free_requested":
+                before[event["addr"]] = event
+        for address in ledger.live.keys() - before.keys():
+            ledger.remove(address, self._replayed_until)
+        for address in before.keys() - ledger.live.keys():
+            block = before[address]
+            ledger.add(address, block["size"], self._replayed_until, _stack(block.get("frames", [])))
 
     def _replay(self, ledger: Ledger, events: list[dict[str, Any]], now: int) -> None:
         novel = set()
         for event in events:
             action = event["action"]
             when = min(event.get("time_us", now) * 1000, now)
-            if not self._clears and when <= self._replayed_until:
-                continue
             if action == "alloc":
                 size, stack = -(-event["size"] // _ROUNDING) * _ROUNDING, _stack(event.get("frames", []))
                 ledger.add(event["addr"], size, when, stack or self._phases.backward_stack(when))
@@ -105,25 +131,6 @@ class CudaMemory:
             elif action == "free_requested":
                 ledger.remove(event["addr"], when)
         self._novelty.update(novel)
-
-    def _reconcile(self, now: int) -> None:
-        """The segments have the true sizes, and the blocks that are older than the history."""
-        active: dict[int, dict[int, dict[str, Any]]] = {index: {} for index in self.ledgers}
-        for segment in self._segments:
-            address = segment["address"]
-            for block in segment["blocks"]:
-                if block["state"] == "active_allocated":
-                    active.setdefault(segment["device"], {})[address] = block
-                address += block["size"]
-        for index, blocks in active.items():
-            ledger = self.ledger(index)
-            for address in ledger.live.keys() - blocks.keys():
-                ledger.remove(address, now)
-            for address, block in blocks.items():
-                if address in ledger.live:
-                    ledger.resize(ledger.live[address], block["size"], now)
-                else:
-                    ledger.add(address, block["size"], self._replayed_until, _stack(block.get("frames", [])))
 
     def figures(self, device: str) -> dict[str, Any]:
         """The allocator's view of one device at the last refresh."""
@@ -162,6 +169,18 @@ class CudaMemory:
         traces = [list(history.get(index, ())) for index in range(max(history, default=0) + 1)]
         with open(path, "wb") as file:
             pickle.dump({"segments": self._segments, "device_traces": traces}, file)
+
+
+def _live_blocks(segments: list[dict[str, Any]]) -> dict[int, dict[int, dict[str, Any]]]:
+    """By device and address. These have the true sizes; the history has those that were asked for."""
+    live: dict[int, dict[int, dict[str, Any]]] = {}
+    for segment in segments:
+        address = segment["address"]
+        for block in segment["blocks"]:
+            if block["state"] == "active_allocated":
+                live.setdefault(segment["device"], {})[address] = block
+            address += block["size"]
+    return live
 
 
 def _pins(segments: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -20,13 +20,14 @@ _MAX_NODES = 10_000
 
 def parameters_of(module: object) -> list[torch.Tensor]:
     """`Module.parameters()`, which a subclass may have replaced."""
-    modules, seen, parameters = [module], {id(module)}, []
+    modules, seen = [module], {id(module)}
+    parameters: list[Any] = []
     for current in modules:
         for child in attributes_of(current).values():
             if id(child) not in seen and is_a(child, (torch.nn.Module, torch.nn.Parameter)):
                 seen.add(id(child))
                 (modules if is_a(child, torch.nn.Module) else parameters).append(child)
-    return parameters  # type: ignore[return-value]
+    return parameters
 
 
 def is_model(module: object) -> bool:

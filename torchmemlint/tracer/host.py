@@ -1,4 +1,4 @@
-"""Follows storages in host memory, where there is no allocator history to ask."""
+"""Follows storages where there is no allocator history to ask: on the host, above all."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ _MAX_NODES = 100_000
 class HostMemory:
     def __init__(self) -> None:
         self.ledger = Ledger("cpu")
+        self.elsewhere = {"meta"}
+        """The kinds of device that have no memory, or a history of their own."""
         self._references: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         self._mode: _EveryResult | None = None
 
@@ -40,6 +42,9 @@ class HostMemory:
             self._mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
             self._mode = None
 
+    def covers(self, storage: torch.UntypedStorage) -> bool:
+        return storage.device.type not in self.elsewhere
+
     def spare(self, roots: list[Any]) -> None:
         """A few backward formulas round differently while any dispatch mode is on, so they run without this one."""
         for node in graph_nodes(roots, set(), _MAX_NODES) if self.following else ():
@@ -52,7 +57,9 @@ class HostMemory:
         block = self.ledger.live.get(key)
         if block is None:
             self._references[key] = weakref.ref(storage, lambda _: self._freed(key))
-            return self.ledger.add(key, size, time.time_ns(), user_stack(sys._getframe()) if stack is None else stack)
+            block = self.ledger.add(key, size, time.time_ns(), user_stack(sys._getframe()) if stack is None else stack)
+            if storage.device.type != "cpu":
+                block.device = self.ledger.device = str(storage.device)
         if block.size + block.slack != size:
             block.slack = 0
             self.ledger.resize(block, size, time.time_ns())
@@ -60,7 +67,7 @@ class HostMemory:
 
     def note_result(self, result: torch.Tensor, is_view: bool) -> None:
         for storage in storages_of(result):
-            if storage.device.type != "cpu":
+            if not self.covers(storage):
                 continue
             is_new = storage._cdata not in self.ledger.live
             block = self.block_of(storage, None)

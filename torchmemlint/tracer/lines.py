@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 Handler = Callable[[FrameType], Any]
 """Gets a frame that is starting; may return a trace function for it."""
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_IDLE_LINES = 200_000
+"""After this many lines of plain Python, such as preparing data, lines are not followed until the next model call."""
 _IGNORED: dict[str, Handler] = {}
 
 
@@ -58,6 +60,10 @@ class FrameWatch:
         hits = self.hits
         if hits is not None:
             hits[line] = hits.get(line, 0) + 1
+            lines = session.lines
+            lines.idle += 1
+            if lines.idle > _IDLE_LINES and not self.runs and self.probe is None:
+                frame.f_trace_lines = False
             if session.stores.watches:
                 session.guarded(session.stores.check, frame, self.line)
             if self.probe is not None and not self.probe[0] <= line <= self.probe[1]:
@@ -95,6 +101,7 @@ class LineTracer:
     def __init__(self, session: Session, handlers: dict[str, dict[str, Handler]]) -> None:
         """`handlers` names functions by their file within torch."""
         self.ran: Coverage = {}
+        self.idle = 0
         self._session = session
         self._thread = threading.get_ident()
         self._previous: Any = None
@@ -111,7 +118,7 @@ class LineTracer:
             if names is _IGNORED:
                 return None
             if names is None:
-                return enter(frame)
+                return enter(frame) if self.idle <= _IDLE_LINES or frame.f_trace else None
             handler = names.get(code.co_name)
             return None if handler is None else handler(frame)
 
@@ -162,8 +169,11 @@ class LineTracer:
     def new_loops(self, frame: FrameType) -> list[tuple[FrameWatch, Loop, FrameType]]:
         """The loops that the stack is inside and that have no run yet, outermost first."""
         found: list[tuple[FrameWatch, Loop, FrameType]] = []
+        dozed, self.idle = self.idle > _IDLE_LINES, 0
         for caller in stack_of(frame):
             code = caller.f_code
+            if dozed and owner_of(code.co_filename) is USER:
+                caller.f_trace, caller.f_trace_lines = self._enter_user_frame(caller), True
             # A generator's iterations are those of the loop that consumes it, if there is one.
             consumed = code.co_flags & inspect.CO_GENERATOR and (found or self._session.runs)
             if owner_of(code.co_filename) is FOREIGN or consumed:

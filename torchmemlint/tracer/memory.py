@@ -17,7 +17,7 @@ from .tensors import storages_of
 class Memory:
     def __init__(self, phases: Phases, keep_history: bool, on_out_of_memory: Callable[[int, int, int], None]) -> None:
         self.host = HostMemory()
-        self.cuda = CudaMemory(phases, keep_history, on_out_of_memory)
+        self.cuda = CudaMemory(phases, keep_history, on_out_of_memory, lambda: self.host.elsewhere.add("cuda"))
 
     def start(self) -> None:
         if torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
@@ -61,7 +61,7 @@ class Memory:
 
     def block_of(self, storage: torch.UntypedStorage, stack: Stack = ()) -> Block | None:
         device = storage.device
-        if device.type == "cpu":
+        if self.host.covers(storage):
             return self.host.block_of(storage, stack)
         ledger = self.cuda.ledgers.get(device.index) if device.type == "cuda" else None
         return ledger.live.get(storage.data_ptr()) if ledger else None

@@ -211,7 +211,7 @@ def value_of(expression: ast.expr, variables: dict[str, Any]) -> Any:
     owner = value_of(expression.value, variables)
     if isinstance(expression, ast.Attribute):
         if expression.attr == "grad" and is_a(owner, torch.Tensor):
-            return torch.Tensor.grad.__get__(owner)  # type: ignore[attr-defined]
+            return vars(torch._C._TensorBase)["grad"].__get__(owner)
         for table in (attributes_of(owner), *map(_TYPE_DICT.__get__, _TYPE_MRO.__get__(type(owner)))):
             if expression.attr in table:
                 return table[expression.attr]

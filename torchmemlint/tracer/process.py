@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import dataclasses
 import json
 import multiprocessing.util
 import os
@@ -27,7 +28,7 @@ class TracedProcess:
         self._launcher = launcher
         self._finalizer_in: int | None = None
         self._concluded = False
-        self._session = Session(settings, self._checkpoint, lambda: self._hold("enough"))
+        self._session = self._new_session(settings)
 
     def start(self) -> None:
         self._session.start()
@@ -46,13 +47,18 @@ class TracedProcess:
             open(self._file("started"), "w").close()
 
     def _after_fork(self) -> None:
-        session = self._session
-        if session.memory.cuda.recording or any(session.work.counts.values()):
-            session.memory.cuda.recording = False  # CUDA cannot be called after a fork.
-            session.active = False
-            sys.settrace(None)
-            session.memory.host.unfollow()
-            self._concluded = True
+        """The child starts afresh: it may be a trainer of its own. A data worker drops out when it begins its work."""
+        inherited = self._session
+        has_cuda, was_active = inherited.memory.cuda.recording, inherited.active
+        inherited.memory.cuda.recording = False  # CUDA cannot be called after a fork.
+        inherited.abandon()
+        if was_active and not has_cuda:
+            self._session = self._new_session(dataclasses.replace(self._settings, seed=None))
+            self._session.work.fingerprint = inherited.work.fingerprint
+            self._session.start()
+
+    def _new_session(self, settings: Settings) -> Session:
+        return Session(settings, self._checkpoint, lambda: self._hold("enough"))
 
     def _write(self, outcome: str, error: BaseException | None = None) -> None:
         if self._settings.snapshot is not None and outcome != "running" and self._session.memory.on_cuda:

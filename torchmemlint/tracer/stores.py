@@ -99,7 +99,7 @@ def last_name(path: Path) -> str:
 
 def built_in_limit(container: object) -> int | None:
     if is_a(container, collections.deque):
-        limit: int | None = collections.deque.maxlen.__get__(container)  # type: ignore[attr-defined]
+        limit: int | None = collections.deque.maxlen.__get__(container)
         return limit
     return len(container) if type(container) is list and len(container) > 1 and container[-1] is None else None
 

@@ -11,7 +11,7 @@ import torch
 
 from .objects import attributes_of, edges_of, is_a
 
-_TENSOR: Any = torch._C._TensorBase  # type: ignore[attr-defined]
+_TENSOR: Any = torch._C._TensorBase
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _saved_names: dict[type, list[str]] = {}
 
@@ -24,7 +24,7 @@ def unobserved() -> Iterator[None]:
     frames = torch._C._dynamo.eval_frame
     compiler = frames.set_eval_frame(None)
     try:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # type: ignore[attr-defined]
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             yield
     finally:
         frames.set_eval_frame(compiler)
