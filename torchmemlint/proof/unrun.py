@@ -8,7 +8,7 @@ from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 from torchmemlint.proof.candidates import Candidate, Effect, Statement
-from torchmemlint.proof.program import FUNCTIONS, File, Program, called_name, changed_by, last_name
+from torchmemlint.proof.program import FUNCTIONS, File, Program, called_name, changed_by, container_of, last_name
 
 _ENDS_A_GRAPH = {"item", "detach", "tolist", "numpy", "float", "int", "len", "print", "argmax", "str"}
 _BACKPROPAGATES = {"backward", "grad", "manual_backward"}
@@ -63,7 +63,7 @@ class Unrun:
     def _mentions(self, candidate: Candidate, holder: str | None) -> Iterator[Statement]:
         """The other statements that use the holder, by any name that it has."""
         storing = candidate.affected[:1]
-        names = {last_name(changed) for _, statement in storing for changed in changed_by(statement)}
+        names = {last_name(store) for _, statement in storing for store in _stores_of(statement)}
         names.update(re.findall(r"\w+", re.sub(r"\[.*| in .*", "", holder or ""))[-1:])
         for place in self._statements:
             nodes = (node for node in _own_nodes(place[1]) if isinstance(node, ast.Name | ast.Attribute))
@@ -121,6 +121,12 @@ def _own_nodes(node: ast.AST, skip: Container[str | None] = ()) -> Iterator[ast.
         if not isinstance(child, ast.stmt) and called_name(child) not in skip:
             yield child
             yield from _own_nodes(child, skip)
+
+
+def _stores_of(statement: ast.stmt) -> list[ast.Name | ast.Attribute]:
+    """A hook that is a lambda stores on the line that registers it."""
+    bodies = (container_of(node.body) for node in _own_nodes(statement) if isinstance(node, ast.Lambda))
+    return [store for store in bodies if store is not None] or changed_by(statement)
 
 
 def _parameters(function: ast.FunctionDef | ast.AsyncFunctionDef) -> set[str]:
