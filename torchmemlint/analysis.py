@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import gc
-import re
 import sys
 from dataclasses import replace
 from pathlib import Path
 
-from torchmemlint import checks
+from torchmemlint import callers, checks
 from torchmemlint.checks.candidates import Candidate
 from torchmemlint.findings import SEVERITY, Finding
 from torchmemlint.flow.entries import choose_roots
-from torchmemlint.flow.interpret import interpret
+from torchmemlint.flow.interpret import Start, interpret
 from torchmemlint.flow.project import ModuleStore, Project
 from torchmemlint.flow.reach import Reach
 from torchmemlint.flow.run import Run
@@ -22,7 +21,6 @@ from torchmemlint.syntax.outline import Definition
 
 _RECURSION_LIMIT = 8000
 _MOST_CALLERS = 4
-_MOST_CALLER_FILES = 12
 _DEEPEST_CALLER = 2
 _MOST_CALLER_RUNS = 10
 """For one root, at all depths together."""
@@ -68,66 +66,49 @@ class _FileCheck:
 
     def findings(self) -> list[Finding]:
         candidates = list(checks.check_outline(self.project))
-        visited: set[Definition] = set()
+        done: set[Definition] = set()
         for root, is_driver in choose_roots(self.project, self.module, self.options, self._reach):
-            if root not in visited:
-                run = interpret(self._reach, self.options, self.module, root, is_driver=is_driver)
-                visited |= run.completed
-                self._caller_runs = 0
-                candidates += self._settled(run, list(checks.check_run(run)), depth=0)
-        return _merged(candidates)
+            if root in done:
+                continue
+            run = interpret(self._reach, self.options, Start(self.module, root, is_driver))
+            done |= run.completed
+            self._caller_runs = 0
+            candidates += self._settled(run, list(checks.check_run(run)), depth=0)
+            if root is not None and run.met_abstract_method and run.events.backwards:
+                candidates += self._from(callers.with_subclasses(self.project, self.module, root))
+        return _merged([*candidates, *self._from(callers.outside_loops(self.project, done))])
+
+    def _try(self, start: Start) -> Run | None:
+        """Another file's faults are for its own check to report."""
+        try:
+            return interpret(self._reach, self.options, start)
+        except UnanalysableSource:
+            return None
+
+    def _from(self, starts: list[Start]) -> list[Candidate]:
+        runs = ((start, self._try(start)) for start in starts)
+        counted = (run for start, run in runs if run is not None and (run.guessed or not start.only_if_guessed))
+        return [candidate for run in counted for candidate in checks.check_run(run) if not candidate.ask_callers]
 
     def _settled(self, run: Run, candidates: list[Candidate], depth: int) -> list[Candidate]:
         """Where a verdict depends on how the root is called, that of its callers replaces it."""
-        if run.root is None or depth > _DEEPEST_CALLER or not any(candidate.ask_callers for candidate in candidates):
-            return candidates
         open_sites = {candidate.site for candidate in candidates if candidate.ask_callers}
+        if run.root is None or depth > _DEEPEST_CALLER or not open_sites:
+            return candidates
         answers: list[Candidate] = []
         answered = 0
-        for module, caller in self._possible_callers(run.root_module, run.root):
+        for start in callers.callers_of(self.project, run.root_module, run.root):
             self._caller_runs += 1
-            if self._caller_runs > _MOST_CALLER_RUNS:
+            if answered == _MOST_CALLERS or self._caller_runs > _MOST_CALLER_RUNS:
                 break
-            try:
-                outer = interpret(self._reach, self.options, module, caller, (run.root_module, run.root))
-            except UnanalysableSource:
-                continue
-            if run.root in outer.visited:
+            outer = self._try(start)
+            if outer is not None and run.root in outer.visited:
                 found = [candidate for candidate in checks.check_run(outer) if candidate.site in open_sites]
                 answers += self._settled(outer, found, depth + 1)
                 answered += 1
-                if answered == _MOST_CALLERS:
-                    break
-        return (
-            [candidate for candidate in candidates if not candidate.ask_callers] + answers if answered else candidates
-        )
-
-    def _possible_callers(self, home: Module, function: Definition) -> list[tuple[Module, Definition | None]]:
-        if function.name.startswith("__"):
-            return []
-        is_method = function.parent is not None and function.parent.is_class
-        paths = self.project.files_mentioning(function.name) if is_method or function.parent is None else []
-        # Nearby files first: they are the likeliest to mean this function by its name.
-        paths.sort(
-            key=lambda path: (_is_test(path), -sum(a == b for a, b in zip(path.parts, home.path.parts, strict=False)))
-        )
-        modules = dict.fromkeys([home, self.module, *map(self.project.load, paths[:_MOST_CALLER_FILES])])
-        callers: dict[tuple[Module, Definition | None], None] = {}
-        for module in filter(None, modules):
-            names = [
-                function.name,
-                *(name.alias for name in module.outline.imports.values() if name.member == function.name),
-            ]
-            call = re.compile((r"\." if is_method else r"(?<!def )\b") + rf"(?:{'|'.join(names)})\s*\(")
-            for match in call.finditer(module.code):
-                caller = module.definition_at(match.start())
-                if caller is not function and not (caller and caller.is_class):
-                    callers[module, caller] = None
-        return list(callers)[: 2 * _MOST_CALLERS]
-
-
-def _is_test(path: Path) -> bool:
-    return path.name.startswith("test_") or path.parent.name in ("test", "tests")
+        if not answered:
+            return candidates
+        return [candidate for candidate in candidates if not candidate.ask_callers] + answers
 
 
 def _merged(candidates: list[Candidate]) -> list[Finding]:

@@ -14,6 +14,8 @@ from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition
 
+_REFLECTION = re.compile(r"(?<![\w.])(?:locals|globals|vars|eval|exec)\(|__dict__")
+_DIFFERENTIATES = re.compile(r"(?<!def )\b(?:backward|grad)\b(?=\()|\.backward\b")
 _RETURNS_VALUE = re.compile(r"\b(?:return|yield)[ \t]*[^\s]")
 
 
@@ -52,6 +54,7 @@ def detach_fix(
     unreachable = (
         not run.is_exhausted
         and not any(node.backwards or node.exposed or node.returned for node in nodes)
+        and _every_backward_is_explained(run, place)
         and _all_uses_are_seen(run, place, holder, target)
     )
     frame = place
@@ -59,7 +62,7 @@ def detach_fix(
         parts = _graph_parts(run, source) if frame.module is module else []
         if parts:
             is_tensor = all(
-                isinstance(option, Data) and option.is_tensor
+                isinstance(option, Data) and option.is_tensor and not option.may_be_other
                 for part in parts
                 for value in run.seen[part]
                 for option in options_of(value)
@@ -71,6 +74,21 @@ def detach_fix(
         unreachable = unreachable and _only_keeps(run, call, frame.module)
         frame = call.caller
     return None
+
+
+def _every_backward_is_explained(run: Run, place: Place) -> bool:
+    """Whether no backward pass could reach the value by a way that the analysis lost track of."""
+    module, scope = place.module, _outermost(place.function) if place.function and run.root else None
+    start, end = (scope.start, scope.end) if scope else (0, len(module.code))
+    if _REFLECTION.search(module.code, start, end):
+        return False
+    seen = {
+        module.logical_line(event.place.node.start) for event in run.events.backwards if event.place.module is module
+    }
+    if any(module.logical_line(call.start()) not in seen for call in _DIFFERENTIATES.finditer(module.code, start, end)):
+        return False
+    later = [backward for backward in run.events.backwards if backward.place.time > place.time]
+    return all(any(root.from_call for root in backward.roots) for backward in later)
 
 
 def _only_keeps(run: Run, call: Invocation, module: Module) -> bool:

@@ -54,7 +54,13 @@ def is_evaluation(run: Run, origin: Node) -> bool:
 
 
 def judge(
-    run: Run, place: Place, node: Node, loops: list[Loop], holder: Holder, attribute: str | None = None, is_endless: bool = False
+    run: Run,
+    place: Place,
+    node: Node,
+    loops: list[Loop],
+    holder: Holder,
+    attribute: str | None = None,
+    is_endless: bool = False,
 ) -> Retention | None:
     """`node` is kept by `holder` on each iteration of `loops`, and no backward pass is known to need it."""
     if node.certainty is Certainty.NONE:
@@ -65,12 +71,21 @@ def judge(
         since = _began(place, loop)
         origin = origin_of(node, since)
         if origin is not None and (origin.link is not Link.SOURCE or loop.trains):
-            return _weigh(run, place, node, loop, origin, cost_of(node, since), None if is_endless else holder, attribute)
+            return _weigh(
+                run, place, node, loop, origin, cost_of(node, since), None if is_endless else holder, attribute
+            )
     return None
 
 
 def _weigh(
-    run: Run, place: Place, node: Node, loop: Loop, origin: Node, cost: Cost, holder: Holder | None, attribute: str | None
+    run: Run,
+    place: Place,
+    node: Node,
+    loop: Loop,
+    origin: Node,
+    cost: Cost,
+    holder: Holder | None,
+    attribute: str | None,
 ) -> Retention | None:
     ask = assumes_grad(run) and not node.proven and not loop.is_unwritten
     level: Level = "warning" if cost is Cost.NODES else "error"

@@ -9,7 +9,7 @@ from torchmemlint.checks.candidates import Candidate, at_most, by_route, finding
 from torchmemlint.checks.detaching import detach_fix, tensor_parts
 from torchmemlint.checks.retention import COSTS, blame, flow_of, is_bounded
 from torchmemlint.checks.stores import store_groups, taps_of, worst_graph
-from torchmemlint.flow.graph import Certainty, Cost, ancestors, cost_of, origin_of
+from torchmemlint.flow.graph import Certainty, Cost, Node, ancestors, cost_of, origin_of
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import Box, Const, Instance
 from torchmemlint.syntax import ir
@@ -17,17 +17,25 @@ from torchmemlint.syntax import ir
 ADVICE = "Keep `.detach()` of it, or `.item()` of a single number."
 
 
+def _outlasts_its_iteration(tap: Node) -> bool:
+    """Whether a backward pass needs the container, as opposed to just reading this step's value back from it."""
+    long = [iteration for iteration in tap.place.iterations if iteration.loop.is_long]
+    return any(not long or long[-1] not in backward.place.iterations for backward in tap.backwards)
+
+
 def check(run: Run) -> Iterator[Candidate]:
     sums = {
         carry.node
         for carry in run.events.carries
-        if not carry.through_model and not carry.through_unknown and carry.loop.is_long
+        if not carry.through_model and not carry.through_unknown and carry.loop.is_long and not carry.node.backwards
     }
     for group in store_groups(run, in_hooks=False):
         site, taps = group[0].place.node, taps_of(group)
-        if any(tap.backwards for tap in taps):
+        is_backpropagated = any(tap.backwards for tap in taps)
+        if is_backpropagated:
             yield Candidate(site, graph_is_needed=True)
-            continue
+            if any(_outlasts_its_iteration(tap) for tap in taps):
+                continue
         found = worst_graph(run, group)
         if found is None:
             continue
@@ -46,7 +54,9 @@ def check(run: Run) -> Iterator[Candidate]:
         is_sum = isinstance(site, ir.Comprehension) and site.kind == "generator"
         has = "its" if retention.node.certainty >= Certainty.LIKELY else "what may be its"
         fixes = [detach_fix(run, store.place, store.source, taps, store.container, store.target)]
-        if retention.cost is Cost.ACTIVATIONS and not retention.loop.trains:
+        if is_backpropagated:
+            fixes = []
+        elif retention.cost is Cost.ACTIVATIONS and not retention.loop.trains:
             fixes.append(edits.under_no_grad(place, retention.loop))
         yield Candidate(
             site,

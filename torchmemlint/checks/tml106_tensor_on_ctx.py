@@ -9,10 +9,10 @@ from torchmemlint.checks import edits
 from torchmemlint.checks.candidates import Candidate, finding, quoted
 from torchmemlint.findings import Fix, Level
 from torchmemlint.flow.events import AttributeWrite
-from torchmemlint.flow.reach import class_of
 from torchmemlint.flow.graph import Link
+from torchmemlint.flow.reach import class_of
 from torchmemlint.flow.run import Run
-from torchmemlint.flow.values import Data, Holder, Instance, Size, Value, contents, options_of
+from torchmemlint.flow.values import Data, Instance, Size, Value, contents
 from torchmemlint.syntax.outline import Definition
 
 _TEXTS: dict[str, tuple[Level, str]] = {
@@ -45,9 +45,7 @@ def check(run: Run) -> Iterator[Candidate]:
         if write.place.function is root and (write.holder is context or isinstance(write.holder, Instance))
     ]
     for write in writes:
-        for value in options_of(write.value):
-            if not isinstance(value, Data):
-                continue
+        for value in contents(write.value) if not isinstance(write.value, Instance) else ():
             is_input = any(value is other or (root.name != "forward" and value.owner is other) for other in given)
             is_output = any(
                 (_origin(value) is _origin(output) and value.node is output.node) or value is output
@@ -74,7 +72,7 @@ def check(run: Run) -> Iterator[Candidate]:
                         f"{name} keeps {'a' if kind == 'tensor' else 'an'} {kind} of the function outside autograd's care.",
                         cost,
                         "Pass it to `save_for_backward`, and read it from `saved_tensors`.",
-                        fixes=[_save_for_backward(write, root) if len(writes) and kind != "tensor" else None],
+                        fixes=[_save_for_backward(write, root) if value is write.value and kind != "tensor" else None],
                     ),
                 )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from torchmemlint.checks import edits
-from torchmemlint.checks.candidates import Candidate, at_most, by_route, finding, quoted, span_of, step
+from torchmemlint.checks.candidates import Candidate, by_route, finding, quoted, span_of, step
 from torchmemlint.checks.detaching import tensor_parts
 from torchmemlint.checks.retention import growing_loops, is_bounded, releases_of
 from torchmemlint.checks.stores import store_groups, taps_of
@@ -94,7 +94,7 @@ def _report(
     hook = place.hook
     if hook is None:
         return
-    at = place if place.module is run.project.checked else hook.place
+    at = place if place.module is run.project.checked and place.node is not hook.place.node else hook.place
     if at.module is not run.project.checked:
         return
     parts = tensor_parts(run, source) if at is place else []
@@ -110,5 +110,6 @@ def _report(
             if any(fixes)
             else None
         )
-    flow = [step(hook.place, "the hook is registered here"), step(place, "it keeps the tensor here")]
+    flow = [step(hook.place, "the hook is registered here")]
+    flow += [step(place, "it keeps the tensor here")] if place.node is not hook.place.node else []
     yield Candidate(place.node, finding("TML201", level, at.module, span_of(at), message, cost, _ADVICE, flow, fixes))

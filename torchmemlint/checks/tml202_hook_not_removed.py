@@ -43,7 +43,7 @@ def check(run: Run) -> Iterator[Candidate]:
     for group in by_route(run, run.events.hooks, lambda hook: hook.place):
         hook = group[-1]
         call = hook.place.node
-        if any(other.removals or other.handle_escapes for other in group) or not isinstance(call, ir.Call):
+        if group[0].removals or any(other.handle_escapes for other in group) or not isinstance(call, ir.Call):
             continue
         is_discarded = isinstance(hook.place.statement, ir.Evaluate) and hook.place.statement.value is call
         target = quoted(hook.place, call.func.value) if isinstance(call.func, ir.Attribute) else "every module"
@@ -54,7 +54,7 @@ def check(run: Run) -> Iterator[Candidate]:
                 call,
                 finding(
                     "TML202",
-                    "warning" if is_discarded or run.root is None else "note",
+                    "warning" if is_discarded or run.root is None or hook.removals else "note",
                     place.module,
                     place.node,
                     f"Every iteration registers another hook on {target}, and none is removed.",

@@ -52,7 +52,11 @@ def check(run: Run) -> Iterator[Candidate]:
         values = [value for value in options_of(write.value) if isinstance(value, Data)]
         is_placeholder = bool(values) and all(value.role is Role.PLACEHOLDER for value in values)
         # A module's own one-element tensor is more likely a value than a stand-in.
-        if is_placeholder and isinstance(write.holder.owner, Instance) and not _NO_VALUES.search(place.module.code_of(place.statement)):
+        if (
+            is_placeholder
+            and isinstance(write.holder.owner, Instance)
+            and not _NO_VALUES.search(place.module.code_of(place.statement))
+        ):
             is_placeholder = False
         if not (_is_tensor(write) or (is_placeholder and isinstance(write.holder, Data) and _borrows_type(write))):
             continue

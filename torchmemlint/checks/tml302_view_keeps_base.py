@@ -17,7 +17,10 @@ from torchmemlint.syntax import ir
 
 def _level(view: Data, base: Data) -> Level:
     """The first or last position of a model's output is one of many. Other slices may be half of a small tensor."""
-    indices = view.sliced.indices if isinstance(view.sliced, ir.Subscript) else []
+    sliced = view.sliced
+    indices = sliced.indices if isinstance(sliced, ir.Subscript) else []
+    if isinstance(sliced, ir.Call) and len(sliced.arguments) > 1:
+        indices = [sliced.func, sliced.arguments[1].value]
     picked = [index.value for index in indices if isinstance(index, ir.Literal)]
     if base.size is not Size.BATCH or 1 in picked:
         return "note"
@@ -34,6 +37,12 @@ def check(run: Run) -> Iterator[Candidate]:
             place = in_checked_file(run, store.place, loop.call_depth) if loop else None
             # Taking every row in an inner loop wastes nothing.
             takes_all = any(inner in view.varies and not base.forward.within(inner) for inner in store.loops)
+            takes_all |= any(
+                other.data.shares is base and other.data.sliced is not view.sliced
+                for sibling in run.events.stores
+                if sibling.place.iterations is store.place.iterations
+                for other in sibling.kept
+            )
             is_first_of_one = (
                 isinstance(view.sliced, ir.Subscript)
                 and len(view.sliced.indices) == 1

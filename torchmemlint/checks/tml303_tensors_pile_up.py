@@ -23,7 +23,7 @@ def _never_cleared(run: Run, store: Store, loops: list[Loop]) -> bool:
     if releases_of(store.container) or is_bounded(store):
         return False
     named = named_attribute(store.container)
-    if any(loop.is_unwritten for loop in loops):
+    if any(loop.is_unwritten for loop in loops) or (named is not None and named[0].is_foreign):
         return named is not None and not has_unseen_users(run, named[1])
     return any(loop.trains for loop in loops)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from torchmemlint.checks.candidates import Candidate, by_route, finding, in_checked_file, quoted, span_of
@@ -33,6 +34,12 @@ def check(run: Run) -> Iterator[Candidate]:
             continue
         # A loop inside the batch loop is over the few items of one batch.
         around = event.place.loops[: event.place.loops.index(loop)] if loop else []
+        name, module = re.escape(event.place.module.code_of(event.target)), event.place.module
+        if re.search(
+            rf"{name}\s*=\s*{name}\[[^]]*:",
+            module.code_of(event.place.function) if event.place.function else module.code,
+        ):
+            continue  # A window that is cut back to its length.
         is_whole_pass = (loop is not None and loop.kind is LoopKind.LOADER) or not any(
             outer.feeds_model and not outer.trains for outer in around
         )

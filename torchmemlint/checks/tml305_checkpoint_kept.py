@@ -10,23 +10,25 @@ from torchmemlint.checks.candidates import Candidate, finding, is_here, step
 from torchmemlint.findings import Fix
 from torchmemlint.flow.events import Load
 from torchmemlint.flow.run import Run
-from torchmemlint.flow.values import Device
+from torchmemlint.flow.values import Device, Instance
 from torchmemlint.syntax import ir
 
 
 def check(run: Run) -> Iterator[Candidate]:
     for load in run.events.loads:
         place = load.place
-        if not load.restores or not is_here(run, place) or not isinstance(place.node, ir.Call):
+        if not load.restored or not is_here(run, place) or not isinstance(place.node, ir.Call):
             continue
         on_host = load.checkpoint.device is Device.HOST
+        if load.training is None:
+            _note_attribute(run, load)
         if load.training is not None:
             found = finding(
                 "TML305",
                 "note" if on_host else "warning",
                 place.module,
                 place.node,
-                f"`{load.bound_as}` still holds the loaded checkpoint while the model trains.",
+                f"`{load.bound_as}` still holds the loaded checkpoint after the model is restored from it.",
                 f"A second copy of the weights stays in {'host memory' if on_host else 'memory, on the device if it is loaded there,'} for the whole run.",
                 f'Load it with `map_location="cpu"`, and `del {load.bound_as}` once it is restored.',
                 [step(place, "the checkpoint is loaded here"), step(load.training, "it is still held here")],
@@ -47,12 +49,22 @@ def check(run: Run) -> Iterator[Candidate]:
             yield Candidate(place.node, found)
 
 
+def _note_attribute(run: Run, load: Load) -> None:
+    """An attribute that nothing assigns again or deletes holds it for as long as its object lives."""
+    for write in run.events.attribute_writes:
+        owner, name = write.holder, write.target.name
+        if write.value is load.checkpoint and isinstance(owner, Instance) and owner.is_foreign:
+            writers = [*owner.cls.assignments(name, in_setup=True), *owner.cls.assignments(name, in_setup=False)]
+            if len(writers) == 1 and not owner.cls.mentions(rf"del\s+self\.{name}\b"):
+                load.bound_as, load.training = write.place.module.source_of(write.target), write.place
+
+
 def _to_host(load: Load, call: ir.Call) -> Fix:
     module = load.place.module
     given = [
         argument
         for index, argument in enumerate(call.arguments)
-        if argument.keyword == "map_location" or (index == 1 and not argument.keyword)
+        if argument.keyword in ("map_location", "device") or (index == 1 and not argument.keyword)
     ]
     edit = (
         edits.replace(module, given[0].value.start, given[0].end, '"cpu"')
@@ -65,7 +77,12 @@ def _to_host(load: Load, call: ir.Call) -> Fix:
 def _delete(run: Run, load: Load) -> Fix | None:
     """After the last statement that mentions it, if that is in the same block as the load."""
     module, statement, name = load.place.module, load.place.statement, load.bound_as
-    if not isinstance(statement, ir.Assign) or ir.dotted(statement.targets[0]) != name or load.training is None:
+    if (
+        not isinstance(statement, ir.Assign)
+        or ir.dotted(statement.targets[0]) != name
+        or "." in (name or "")
+        or load.training is None
+    ):
         return None
     scope = load.place.function
     mentions = list(

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 from torchmemlint.checks.candidates import Candidate, finding, is_here, quoted, span_of, step
+from torchmemlint.flow.conditions import type_names
 from torchmemlint.flow.events import Attempt
 from torchmemlint.flow.places import Place
 from torchmemlint.flow.run import Run
@@ -29,7 +30,8 @@ def check(run: Run) -> Iterator[Candidate]:
         module, handler = attempt.place.module, attempt.handler
         if not is_here(run, attempt.place):
             continue
-        is_oom = bool(_OUT_OF_MEMORY.search(module.text, handler.start, handler.end))
+        caught = type_names(run.seen[handler.type][-1]) if handler.type else set()
+        is_oom = "OutOfMemoryError" in caught or bool(_OUT_OF_MEMORY.search(module.text, handler.start, handler.end))
         if is_oom:
             yield from _retries(run, attempt, work)
         if is_oom or any(place.time in attempt.body for place in work):

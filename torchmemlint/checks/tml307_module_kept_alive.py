@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterator
 
 from torchmemlint.checks.candidates import Candidate, finding, in_checked_file, quoted, span_of
-from torchmemlint.flow import usage
-from torchmemlint.flow import hints
+from torchmemlint.flow import hints, usage
 from torchmemlint.flow.project import Project
 from torchmemlint.flow.reach import class_of
 from torchmemlint.flow.run import Run

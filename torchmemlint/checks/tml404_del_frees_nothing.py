@@ -19,7 +19,11 @@ def _is_read_later(deletion: Deletion) -> bool:
     loop = next((loop.start for loop in place.loops if loop.start and loop.start.function is scope), None)
     mention = re.compile(rf"(?<![\w.]){deletion.holder}\b")
     later = mention.search(module.code, place.statement.end, scope.end if scope else len(module.code))
-    first = mention.search(module.code, loop.statement.start, place.statement.start) if loop else None
+    first = (
+        mention.search(module.code, max(loop.node.end, module.logical_line(loop.node.start)[1]), place.statement.start)
+        if loop
+        else None
+    )
     is_carried = first is not None and not re.match(r"[\w, ]*=(?!=)", module.code[first.end() : first.end() + 80])
     return later is not None or is_carried
 

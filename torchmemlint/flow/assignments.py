@@ -125,6 +125,8 @@ def write_slot(
 ) -> None:
     old = holder.fields.get(key)
     run.write(holder, key, value)
+    if isinstance(value, Data) and value.hook is not None and not isinstance(holder, Frame):
+        value.hook.handle_is_stored |= isinstance(key, tuple)
     if holder is not run.frame and isinstance(value, Holder):
         run.effects += not isinstance(value, Data) or is_of_interest(value)
     if target is None:
@@ -133,16 +135,16 @@ def write_slot(
     if old is not None and not is_initial:
         _note_replacement(run, holder, key, old, value, target)
     if run.iterations and run.iterations[-1] not in holder.born:
-        if (
-            isinstance(value, Data)
-            and old is not None
-            and any(part is option for part in value.joins for option in (old, *options_of(old)))
-        ):
-            run.events.concatenations.append(Concatenation(run.place(target), holder, target, value))
-        if isinstance(value, Box) and (value.kind == "dict" or not containers.is_exact(value)):
-            return
-        if not isinstance(value, Instance):
-            note_carry(run, holder, key, nodes_in([value]), target, source)
+        if isinstance(value, Data) and value.made.statement is run.statement and old is not None:
+            # The loop may run no time at all, and leave the number that the variable started as.
+            value.may_be_other |= any(not isinstance(option, Data) or option.may_be_other for option in options_of(old))
+        olds = (old, *options_of(old)) if old is not None else ()
+        for option in options_of(value):
+            if isinstance(option, Data) and any(part in olds for part in option.joins):
+                run.events.concatenations.append(Concatenation(run.place(target), holder, target, option))
+        is_rebuilt = not isinstance(value, Box) or (value.time > run.iterations[-1].began and source is not None)
+        if is_rebuilt and not isinstance(value, Instance):
+            note_carry(run, holder, key, nodes_in([value])[:8], target, source)
 
 
 def _note_replacement(run: Run, holder: Holder, key: Hashable, old: Value, new: Value, target: ir.Expr) -> None:
@@ -151,7 +153,10 @@ def _note_replacement(run: Run, holder: Holder, key: Hashable, old: Value, new: 
         return
     place = run.place(target)
     for option in olds:
-        if all(isinstance(fresh, Const) or (isinstance(fresh, Box | Instance) and fresh.time > option.time) for fresh in options_of(new)):
+        if all(
+            isinstance(fresh, Const) or (isinstance(fresh, Box | Instance) and fresh.time > option.time)
+            for fresh in options_of(new)
+        ):
             option.releases.append(place)
             run.effects += isinstance(option, Box) or is_of_interest(option)
     if not any(node.from_call for node in nodes_in([new])):
@@ -175,8 +180,7 @@ def note_carry(
     for earlier in earlier_nodes:
         if earlier.last_use > iteration.began:
             for node in nodes:
-                if route := _route(node, earlier):
-                    links = {step.link for step in route}
+                if (links := {step.link for step in _route(node, earlier)}) - {Link.SAME, Link.PART, Link.FIELD}:
                     through_model = bool(links & {Link.FORWARD, Link.OUTPUT})
                     run.events.carries.append(
                         Carry(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from torchmemlint.flow import assignments, functions, hints, names, operations, tensors
+from torchmemlint.flow import assignments, containers, functions, hints, names, operations, tensors
 from torchmemlint.flow.classes import receiver_name
 from torchmemlint.flow.events import AttributeWrite, GradientReset
 from torchmemlint.flow.graph import Link
@@ -25,6 +25,7 @@ from torchmemlint.flow.values import (
     Holder,
     Instance,
     Package,
+    Partial,
     Plain,
     Role,
     Super,
@@ -51,6 +52,8 @@ def read(run: Run, value: Value, name: str, at: ir.Node) -> Value:
         return _of_data(run, value, name, at)
     if isinstance(value, Instance):
         return _of_instance(run, value, name, at)
+    if isinstance(value, Box) and name in containers.ADDING:
+        return Partial(External(f"builtins.list.{name}"), [value], {})
     if isinstance(value, Package):
         member = run.project.member(value, name)
         if isinstance(member, Module):
@@ -61,6 +64,7 @@ def read(run: Run, value: Value, name: str, at: ir.Node) -> Value:
         return bound(run, method, value)
     if isinstance(value, Super) and (method := value.receiver.cls.method(name, after=value.after)):
         return bound(run, method, value.receiver)
+    run.escape([value], is_likely_pure=True)
     return run.unknown(at)
 
 
@@ -77,6 +81,8 @@ def bound(run: Run, member: tuple[Module, Definition], through: Instance | Class
 def _of_data(run: Run, data: Data, name: str, at: ir.Node) -> Value:
     if name in operations.TENSOR_ATTRIBUTES and not data.is_module and name != "grad_fn":
         data.is_tensor |= name != "requires_grad" or data.role is Role.PARAMETER
+    if name in operations.TENSOR_ATTRIBUTES and data.node is not None:
+        data.node.exposed = True  # Detaching it would change what this reads.
     if name in operations.PLAIN_ATTRIBUTES:
         return PLAIN
     if name == "data" and (data.is_tensor or data.forward or (data.node and (data.node.from_call or data.node.proof))):

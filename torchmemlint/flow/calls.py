@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from torchmemlint.flow import usage
 from torchmemlint.flow import (
     attributes,
     containers,
     expressions,
     functions,
-    hints,
     library,
     models,
     operations,
     tensors,
+    usage,
 )
 from torchmemlint.flow.events import GradientReset
 from torchmemlint.flow.frameworks import BACKWARD_METHODS, DETACHING_CALLS
@@ -134,7 +133,12 @@ def call(run: Run, callee: Value, arguments: Arguments) -> Value:
         if name:
             usage.learn_from_use(callee, name, run.frame.module, run.frame.function, freezing=False)
     for iteration in run.iterations:
-        is_chosen = iteration.loop in callee.varies and isinstance(callee, Holder) and callee.is_module and callee.owner is not None
+        is_chosen = (
+            iteration.loop in callee.varies
+            and isinstance(callee, Holder)
+            and callee.is_module
+            and callee.owner is not None
+        )
         if is_chosen or (iteration.element is not None and _is_among(callee, iteration.element)):
             iteration.loop.kind = LoopKind.FIXED  # What it yields is called, so these are layers.
     if isinstance(callee, Holder) and callee.is_module:
@@ -168,6 +172,9 @@ def call_unknown(run: Run, arguments: Arguments, receiver: Value | None = None, 
 
 def call_method(run: Run, receiver: Value, name: str, arguments: Arguments) -> Value:
     at = arguments.call
+    entered = arguments.get(0) if name == "enter_context" else receiver if name == "__enter__" else None
+    if entered is not None and any(isinstance(option, GradMode) for option in options_of(entered)):
+        run.set_grad(entered.enabled if isinstance(entered, GradMode) else None)
     if isinstance(receiver, Const | Plain):
         return Plain(is_text=name in ("format", "join"), varies=varying([receiver, *arguments.values]))
     if isinstance(receiver, Box) and name not in receiver.fields:
@@ -198,6 +205,7 @@ def _inherited_method(run: Run, receiver: Instance, name: str, arguments: Argume
     result = _well_known_method(run, receiver, name, arguments)
     if result is not None:
         return result
+    run.met_abstract_method |= receiver is run.frame.receiver and receiver.is_foreign
     if name in containers.ADDING | containers.REMOVING | containers.READING and not receiver.is_module:
         return containers.call_method(run, receiver, name, arguments)
     if (
@@ -271,6 +279,7 @@ def _method_of_data(run: Run, data: Data, name: str, arguments: Arguments) -> Va
         return result
     if run.sought is not None and name == run.sought[1].name and not data.is_tensor:
         module, method = run.sought
+        run.guessed = True
         return functions.invoke(
             run, Func(module, method, receiver=functions.foreign_receiver(run, module, method)), arguments
         )

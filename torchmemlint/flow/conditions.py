@@ -181,7 +181,8 @@ def _guard_kind(run: Run, test: ir.Expr, holds: bool) -> GuardKind | None:
             return GuardKind.LIMIT
         if varying(sides):
             return GuardKind.OTHER
-    return None if _DEVICE_TEST.search(code) or _type_test(run, test) else GuardKind.OTHER
+    is_threshold = "<" in code or ">" in code
+    return None if (_DEVICE_TEST.search(code) and not is_threshold) or _type_test(run, test) else GuardKind.OTHER
 
 
 def branch(run: Run, test: ir.Expr, if_true: Callable[[], bool], if_false: Callable[[], bool]) -> bool:

@@ -88,7 +88,9 @@ def read_item(run: Run, container: Value, key: Value, at: ir.Node) -> Value:
         return calls.call_method(run, container, "__getitem__", Arguments(at, [key]))
     if isinstance(container, Data):
         if container.is_module or container.role is Role.LAYERS:
-            return run.data(run.place(at), is_module=True, owner=container, is_foreign=container.is_foreign, varies=key.varies)
+            return run.data(
+                run.place(at), is_module=True, owner=container, is_foreign=container.is_foreign, varies=key.varies
+            )
         if _indexes_tensor(container, at):
             return tensors.index(run, container, key, at)
     if not isinstance(container, Holder):
@@ -97,6 +99,8 @@ def read_item(run: Run, container: Value, key: Value, at: ir.Node) -> Value:
         part = run.box(container.kind, is_open=True, is_fixed=container.is_fixed, varies=key.varies)
         copy_items(run, part, container, at)
         return part
+    if isinstance(key, Const) and key.value == -1 and isinstance(container, Box) and container.last is not None:
+        return container.last
     if isinstance(key, Const) and isinstance(key.value, int) and key.value < 0 and is_exact(container):
         key = Const(len(items_of(container)) + key.value)
     if isinstance(key, Const) and (ITEM, key.value) in container.fields:
@@ -138,6 +142,8 @@ def _adopt(container: Holder, slot: Hashable, item: Value) -> Value:
 def _tapped(run: Run, value: Value, place: Place, kept: list[Kept], depth: int = 4) -> Value:
     """The value as it will be read back: each graph behind a node of its own, to tell if backward comes this way."""
     if isinstance(value, Data):
+        if value.hook is not None:
+            value.hook.handle_is_stored = True
         if (
             value.is_module
             or value.hook
@@ -199,6 +205,9 @@ def append(
         container.is_fixed = all(loop.kind is LoopKind.FIXED for loop in outlived) and (
             container.is_fixed or not container.fields
         )
+    if isinstance(container, Box):
+        is_certain = not run.guards or run.guards[-1].loop_depth < len(run.iterations)
+        container.last = stored if is_certain and getattr(getattr(at, "func", None), "name", "") == "append" else None
     earlier = container.fields.get((LOOSE, at))
     run.write(container, (LOOSE, at), stored if earlier is None else run.join([earlier, stored]))
 
@@ -249,6 +258,8 @@ def _write_keyed(
 def release(run: Run, container: Holder, at: ir.Node, everything: bool = False) -> None:
     container.releases.append(run.place(at))
     run.effects += 1
+    if isinstance(container, Box):
+        container.last = None
     if everything:
         for key in [key for key in container.fields if isinstance(key, tuple)]:
             run.write(container, key, None)

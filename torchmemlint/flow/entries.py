@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from torchmemlint.flow import operations
 from torchmemlint.flow.classes import receiver_name
-from torchmemlint.flow.frameworks import FRAMEWORKS, Step
+from torchmemlint.flow.frameworks import EVERY_BATCH, FRAMEWORKS, Step
 from torchmemlint.flow.project import Project
 from torchmemlint.flow.reach import Reach, class_of
 from torchmemlint.options import AnalysisOptions, Declarations
@@ -36,7 +36,7 @@ _DELETION = re.compile(r"del\s+\w+\s*(?:[,;\n]|$)")
 _LOOP = re.compile(r"for\s([^:\n]*?)\bin\b([^:\n]*)|while\b")
 _SHORT_ITERABLE = re.compile(r"\.(?:items|keys|values|(?:named_)?(?:parameters|modules|children|buffers))\(")
 _WORD = re.compile(r"[^\W\d]\w*")
-_ALIASED = frozenset({"empty_cache", "collect", "backward", "Engine", "gc"})
+_ALIASED = frozenset({"empty_cache", "collect", "backward", "Engine", "gc", "OutOfMemoryError"})
 _STEP_NAMES = frozenset(name for framework in FRAMEWORKS for name in framework.steps)
 FORWARD_METHODS = ("forward", "__call__")
 
@@ -47,6 +47,10 @@ def step_of(project: Project, module: Module, function: Definition, declared: De
     for entries, trains in ((declared.train_steps, True), (declared.eval_steps, False)):
         if any(f".{entry}".endswith(f".{qualified}") or entry == function.name for entry in entries):
             return Step(grad=trains, backpropagates_result=trains)
+    if function.parent is None and any(
+        name.endswith((".route", ".post", ".get", ".put")) for name in function.decorators
+    ):
+        return EVERY_BATCH if "torch" in module.code else None  # A web service's handler, once a request.
     if function.name not in _STEP_NAMES:
         return None
     cls = class_of(project, module, function)
@@ -65,8 +69,13 @@ class _Gate:
         declared = options.declarations
         self.project, self.module, self.declared, self.reach = project, module, declared, reach
         imports = module.outline.imports.values()
-        words = [name.alias for name in imports if (name.member or name.module) in _ALIASED and name.alias != (name.member or name.module)]
+        words = [
+            name.alias
+            for name in imports
+            if (name.member or name.module) in _ALIASED and name.alias != (name.member or name.module)
+        ]
         words += [call.rpartition(".")[2] for call in declared.backward_calls]
+        words += re.findall(r"(?m)^(\w+) *=.*OutOfMemory", module.code) if "OutOfMemory" in module.code else []
         offsets = [offset for word in (*_ALWAYS, *words) for offset in _occurrences(module.code, word)]
         offsets += _occurrences(module.text, "out of memory")
         is_old = options.torch_version is not None and options.torch_version < (2, 0)
@@ -82,6 +91,10 @@ class _Gate:
         if self._is_marked(start, end):
             return True
         code = self.module.code[start:end]
+        if "load_state_dict" in code and (
+            "load_file(" in code or self.reach.of_code(self.module, function, start, end)
+        ):
+            return True
         if "load(" in code and ("load_state_dict" in code or ("torch" in code and "for " in code)):
             return True
         is_deleting = "del " in code and _DELETION.search(code) is not None
@@ -106,6 +119,7 @@ class _Gate:
         code = self.module.code_of(function)
         return (
             function.name in FORWARD_METHODS
+            or ("load_state_dict" in code and "zero_grad" in self.module.code)
             or any(word in code for word in (*_BACKWARD, "_hook(", "Engine(", ".eval("))
             or step_of(self.project, self.module, function, self.declared) is not None
             or self._loops_over_model(function, function.header, function.end)
@@ -170,7 +184,11 @@ class _Gate:
             if function.name == "setup_context":
                 return True
             if function.name == "__init__":
-                return is_marked or self._refers_to_itself(function, parent)
+                return (
+                    is_marked
+                    or self._refers_to_itself(function, parent)
+                    or "torch.load(" in self.module.code_of(function)
+                )
             in_forward = self._run_by_forward(parent)
             if function in in_forward:
                 cls = self.project.class_info(self.module, parent)
@@ -181,7 +199,9 @@ class _Gate:
         return self.admits_code(function, start, function.end)
 
 
-def choose_roots(project: Project, module: Module, options: AnalysisOptions, reach: Reach) -> list[tuple[Definition | None, bool]]:
+def choose_roots(
+    project: Project, module: Module, options: AnalysisOptions, reach: Reach
+) -> list[tuple[Definition | None, bool]]:
     """Callers come before what they call, so that a function is seen with its callers' facts where it has any.
 
     None stands for the module's own statements. With each root comes whether its calls are to be followed far.

@@ -116,6 +116,8 @@ class Hook:
     removals: list[Place] = field(default_factory=list)
     fired: bool = False
     handle_escapes: bool = False
+    handle_is_stored: bool = False
+    """In a container, so that one `.remove()` in a loop stands for all the hooks of its line."""
 
 
 @dataclass(eq=False, slots=True)
@@ -123,8 +125,8 @@ class Load:
     place: Place
     checkpoint: Data
     explicit_device: bool
-    restores: bool = False
-    """Something from it goes to `load_state_dict`."""
+    restored: list[Value] = field(default_factory=list)
+    """What is made from it and goes to `load_state_dict`."""
     bound_as: str | None = None
     """A variable that still holds it during training."""
     training: Place | None = None

@@ -35,7 +35,7 @@ class Framework:
 
 
 _TRAINS = Step(grad=True, backpropagates_result=True)
-_BATCH_WITH_GRAD = Step(grad=True, backpropagates_result=False)
+EVERY_BATCH = Step(grad=True, backpropagates_result=False)
 _BATCH_WITHOUT_GRAD = Step(grad=False, backpropagates_result=False)
 _ONCE_WITH_GRAD = Step(grad=True, backpropagates_result=False, per_batch=False)
 _ONCE_WITHOUT_GRAD = Step(grad=False, backpropagates_result=False, per_batch=False)
@@ -46,16 +46,16 @@ _EVALUATION_STAGES = ("validation", "test", "predict")
 # Modules and callbacks share these. The outputs that on_train_batch_end receives have their "loss" detached and any
 # other entry as training_step returned it, so they are not listed as live.
 _LIGHTNING_HOOKS = {
-    "on_train_batch_start": _BATCH_WITH_GRAD,
-    "on_train_batch_end": _BATCH_WITH_GRAD,
-    "on_after_backward": _BATCH_WITH_GRAD,
-    "on_before_zero_grad": _BATCH_WITH_GRAD,
+    "on_train_batch_start": EVERY_BATCH,
+    "on_train_batch_end": EVERY_BATCH,
+    "on_after_backward": EVERY_BATCH,
+    "on_before_zero_grad": EVERY_BATCH,
     "on_train_start": _ONCE_WITH_GRAD,
     "on_train_epoch_start": _ONCE_WITH_GRAD,
     "on_train_epoch_end": _ONCE_WITH_GRAD,
     "on_train_end": _ONCE_WITH_GRAD,
     # Runs inside optimizer.step(), where torch's own optimizers turn grad on for the closure.
-    "on_before_optimizer_step": _BATCH_WITH_GRAD,
+    "on_before_optimizer_step": EVERY_BATCH,
     **{f"on_{stage}_batch_{edge}": _BATCH_WITHOUT_GRAD for stage in _EVALUATION_STAGES for edge in ("start", "end")},
     **{
         f"on_{stage}_{edge}": _ONCE_WITHOUT_GRAD
@@ -78,8 +78,8 @@ FRAMEWORKS: tuple[Framework, ...] = (
             "predict_step": _BATCH_WITHOUT_GRAD,
             "on_before_backward": Step(grad=True, backpropagates_result=False, live_arguments=(0,)),
             "backward": Step(grad=True, backpropagates_result=False, live_arguments=(0,)),
-            "optimizer_step": _BATCH_WITH_GRAD,
-            "optimizer_zero_grad": _BATCH_WITH_GRAD,
+            "optimizer_step": EVERY_BATCH,
+            "optimizer_zero_grad": EVERY_BATCH,
         },
         is_module=True,
     ),
@@ -102,9 +102,9 @@ FRAMEWORKS: tuple[Framework, ...] = (
             # The stock prediction_step calls it too, under no_grad.
             "compute_loss": _TRAINS,
             # Does its own backward pass; the Trainer only adds its result to a total.
-            "training_step": _BATCH_WITH_GRAD,
+            "training_step": EVERY_BATCH,
             # The stock method holds the no_grad, so an override has to bring its own.
-            "prediction_step": _BATCH_WITH_GRAD,
+            "prediction_step": EVERY_BATCH,
         },
     ),
     Framework(
@@ -113,12 +113,12 @@ FRAMEWORKS: tuple[Framework, ...] = (
         bases=("TrainerCallback",),
         # Grad is on in all of them, during evaluation too.
         steps={
-            "on_step_begin": _BATCH_WITH_GRAD,
-            "on_substep_end": _BATCH_WITH_GRAD,
-            "on_pre_optimizer_step": _BATCH_WITH_GRAD,
-            "on_optimizer_step": _BATCH_WITH_GRAD,
-            "on_step_end": _BATCH_WITH_GRAD,
-            "on_prediction_step": _BATCH_WITH_GRAD,
+            "on_step_begin": EVERY_BATCH,
+            "on_substep_end": EVERY_BATCH,
+            "on_pre_optimizer_step": EVERY_BATCH,
+            "on_optimizer_step": EVERY_BATCH,
+            "on_step_end": EVERY_BATCH,
+            "on_prediction_step": EVERY_BATCH,
             "on_train_begin": _ONCE_WITH_GRAD,
             "on_epoch_begin": _ONCE_WITH_GRAD,
             "on_epoch_end": _ONCE_WITH_GRAD,
@@ -141,10 +141,10 @@ FRAMEWORKS: tuple[Framework, ...] = (
 )
 
 STEP_CALLBACKS: Mapping[str, Step] = {
-    "ignite.engine.Engine": _BATCH_WITH_GRAD,
-    "ignite.engine.engine.Engine": _BATCH_WITH_GRAD,
-    "ignite.engine.DeterministicEngine": _BATCH_WITH_GRAD,
-    "ignite.engine.deterministic.DeterministicEngine": _BATCH_WITH_GRAD,
+    "ignite.engine.Engine": EVERY_BATCH,
+    "ignite.engine.engine.Engine": EVERY_BATCH,
+    "ignite.engine.DeterministicEngine": EVERY_BATCH,
+    "ignite.engine.deterministic.DeterministicEngine": EVERY_BATCH,
 }
 """Callables whose first argument is a function that they run on every batch."""
 

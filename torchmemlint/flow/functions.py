@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
-from torchmemlint.flow import usage
-from torchmemlint.flow import attributes, calls, containers, expressions, hints, statements
+from torchmemlint.flow import attributes, calls, containers, expressions, hints, statements, usage
 from torchmemlint.flow.classes import ClassInfo
 from torchmemlint.flow.places import Invocation
 from torchmemlint.flow.run import Junction, Run
@@ -165,7 +164,12 @@ def run_body(run: Run, function: Func, arguments: Arguments, is_root: bool = Fal
         run.summaries.runs[definition] = run.summaries.runs.get(definition, 0) + 1
     _bind(run, function, body, arguments)
     outer_grad = run.grad
-    mode = GradMode(False) if function.without_grad else _decorated_mode(run, function.module, body)
+    receiver = function.receiver
+    framework = receiver.cls.framework if isinstance(receiver, Instance) and definition else None
+    is_wrapped = (
+        framework is not None and definition is not None and definition.name == "update" and "update" in framework.steps
+    )
+    mode = GradMode(False) if function.without_grad or is_wrapped else _decorated_mode(run, function.module, body)
     if mode is not None:
         run.set_grad(mode.enabled)
     mark, outer_trail = run.begin_trail()
@@ -188,6 +192,7 @@ def run_body(run: Run, function: Func, arguments: Arguments, is_root: bool = Fal
     results = [*frame.results, NONE] if falls_through else frame.results
     if not frame.results and not _does_something(body):
         # An abstract method: whatever overrides it is unseen.
+        run.met_abstract_method = True
         return calls.call_unknown(run, arguments, function.receiver)
     return run.join(results) if results else NOTHING
 

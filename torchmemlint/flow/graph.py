@@ -37,6 +37,8 @@ class Link(Enum):
     SAME = auto()
     """The same value, or any one of the parents."""
     PART = auto()
+    FIELD = auto()
+    """A part that, by its name in the library's output types, is computed by the model."""
     UNKNOWN = auto()
     """The result of code that cannot be seen, which may well cut the graph."""
 
@@ -109,7 +111,7 @@ def _prove(root: Node) -> None:
         node.proof = proof
         candidates = [parent for parent in node.parents if parent.from_call]
         likely = min(proof, Certainty.LIKELY)
-        if node.link in (Link.SAME, Link.PART, Link.OUTPUT):
+        if node.link in (Link.SAME, Link.PART, Link.FIELD, Link.OUTPUT):
             pending += [(parent, proof) for parent in candidates or node.parents]
         elif node.link is Link.UNKNOWN:
             # The shape of a criterion: a prediction, then a target.

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import re
-from functools import lru_cache
 
-from torchmemlint.flow import operations
 from torchmemlint.flow.project import Project
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.usage import learn_from_use

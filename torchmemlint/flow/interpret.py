@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass
+from functools import partial
 
 from torchmemlint.flow import attributes, containers, entries, functions, graph, hints, loops, models, statements
+from torchmemlint.flow.classes import ClassInfo
 from torchmemlint.flow.events import Hook
 from torchmemlint.flow.frameworks import Step
 from torchmemlint.flow.graph import Certainty, Link
 from torchmemlint.flow.places import Loop, LoopKind
-from torchmemlint.flow.project import Project
 from torchmemlint.flow.reach import Reach, class_of
-from torchmemlint.flow.summaries import Summaries
 from torchmemlint.flow.run import Run
+from torchmemlint.flow.summaries import Summaries
 from torchmemlint.flow.values import (
     ITEM,
     Arguments,
@@ -36,21 +38,28 @@ _BACKWARD = re.compile(r"backward\(")
 _STEP = re.compile(r"\.step\(")
 
 
-def interpret(
-    reach: Reach,
-    options: AnalysisOptions,
-    module: Module,
-    root: Definition | None,
-    sought: tuple[Module, Definition] | None = None,
-    is_driver: bool = True,
-) -> Run:
-    run = Run(reach.project, options, module, root, Summaries(reach), is_driver)
-    run.sought = sought
+@dataclass(frozen=True)
+class Start:
+    module: Module
+    root: Definition | None
+    """None for the module's own statements."""
+    is_driver: bool = True
+    cls: ClassInfo | None = None
+    """The class of `self`, where it is not the one that defines the root."""
+    sought: tuple[Module, Definition] | None = None
+    only_if_guessed: bool = False
+    """The run counts only if it reaches what is sought by its name alone."""
+
+
+def interpret(reach: Reach, options: AnalysisOptions, start: Start) -> Run:
+    module, root = start.module, start.root
+    run = Run(reach.project, options, module, root, Summaries(reach), start.is_driver)
+    run.sought = start.sought
     if root is None:
-        for start, end in module.outline.statements:
-            statements.execute(run, module.statements(start, end))
+        for extent in module.outline.statements:
+            statements.execute(run, module.statements(*extent))
     else:
-        _run_function(run, module, root)
+        _run_function(run, module, root, start.cls)
     for callback, step in list(run.callbacks):
         _run_step(run, callback, step, is_root=False)
     _fire_remaining_hooks(run)
@@ -64,8 +73,10 @@ def interpret(
     return run
 
 
-def _run_function(run: Run, module: Module, root: Definition) -> None:
+def _run_function(run: Run, module: Module, root: Definition, subclass: ClassInfo | None) -> None:
     receiver = functions.foreign_receiver(run, module, root)
+    if subclass is not None and isinstance(receiver, Instance):
+        receiver.cls, receiver.is_module = subclass, subclass.is_module
     function = Func(module, root, receiver=receiver)
     body = module.function(root)
     run.step = entries.step_of(run.project, module, root, run.options.declarations)
@@ -206,10 +217,16 @@ def named_attribute(holder: Holder) -> tuple[Instance, str] | None:
 def _run_other_users(run: Run) -> None:
     """Runs the methods that use what was stored on an object, since they may clear it or backpropagate it."""
     events = run.events
-    attributes_used = [named_attribute(store.container) for store in events.stores if store.loops and any(kept.data.forward or (kept.tap and kept.tap.from_call and kept.data.is_tensor) for kept in store.kept)]
+    attributes_used = [
+        named_attribute(store.container)
+        for store in events.stores
+        if store.loops
+        and any(kept.data.forward or (kept.tap and kept.tap.from_call and kept.data.is_tensor) for kept in store.kept)
+    ]
     attributes_used += [
         (carry.holder, carry.key) if isinstance(carry.holder, Instance) else named_attribute(carry.holder)
-        for carry in events.carries if not carry.through_unknown
+        for carry in events.carries
+        if not carry.through_unknown
     ]
     attributes_used += [
         (write.holder, write.target.name)
@@ -229,9 +246,12 @@ def _run_other_users(run: Run) -> None:
         for module, method in users[:6]:
             function = attributes.bound(run, (module, method), instance)
             if isinstance(function, Func) and functions.can_follow(run, function):
-                arguments = Arguments(run.statement, keywords=_parameters(run, function))
                 # Each starts from the state that the root left, whatever the others do to it.
-                run.fork(
-                    [lambda: _hand_back(run, functions.run_body(run, function, arguments)) is not None, lambda: True]
-                )
+                run.fork([partial(_run_and_forget, run, function), lambda: True])
     run.visited = known
+
+
+def _run_and_forget(run: Run, function: Func) -> bool:
+    arguments = Arguments(run.statement, keywords=_parameters(run, function))
+    _hand_back(run, functions.run_body(run, function, arguments))
+    return False

@@ -28,6 +28,7 @@ from torchmemlint.flow.values import (
     Value,
     contents,
     items_of,
+    nodes_in,
     options_of,
     truth,
     varying,
@@ -52,6 +53,8 @@ def call(run: Run, dotted: str, arguments: Arguments) -> Value:
     if dotted in operations.CACHE_RELEASES:
         run.events.cache_releases.append((run.place(arguments.call), operations.CACHE_RELEASES[dotted]))
         return NONE
+    if dotted == "safetensors.torch.load_file":
+        return _load(run, arguments, arguments.get(1, "device") or Const("cpu"))
     if package == "torch":
         return _call_torch(run, dotted, name, arguments)
     if package in sys.stdlib_module_names:
@@ -101,7 +104,7 @@ def _call_torch(run: Run, dotted: str, name: str, arguments: Arguments) -> Value
     if dotted.startswith(operations.MODEL_SOURCES):
         return run.data(run.place(at), is_module=True)
     if dotted == "torch.load":
-        return _load(run, arguments)
+        return _load(run, arguments, arguments.get(1, "map_location"))
     if name in operations.HOOK_KINDS:
         return models.register_hook(run, run.modes, operations.HOOK_KINDS[name], arguments)
     if dotted in ("torch.autograd.backward", "torch.autograd.grad"):
@@ -162,8 +165,7 @@ def _grad_mode(run: Run, name: str, arguments: Arguments) -> Value:
     return mode
 
 
-def _load(run: Run, arguments: Arguments) -> Value:
-    location = arguments.get(1, "map_location")
+def _load(run: Run, arguments: Arguments, location: Value | None) -> Value:
     device = (
         Device.UNKNOWN
         if location is None
@@ -180,6 +182,8 @@ def _load(run: Run, arguments: Arguments) -> Value:
 def _differentiate(run: Run, name: str, arguments: Arguments) -> Value:
     outputs = arguments.get(0, "outputs" if name == "grad" else "tensors") or NONE
     models.backward(run, items_of(outputs) if isinstance(outputs, Box) else [outputs], arguments, name == "backward")
+    for node in nodes_in([arguments.get(1, "inputs") or NONE]) if name == "grad" else ():
+        node.backwards.append(run.events.backwards[-1])
     keeps_graph = truth(arguments.keywords.get("create_graph", NONE)) is not False
     gradient = tensors.derive(run, [outputs], Link.SAVING if keeps_graph else None, arguments.call, Size.UNKNOWN, True)
     gradients = run.box("tuple", is_open=True, is_fixed=True)
@@ -239,8 +243,9 @@ def _operation(run: Run, dotted: str, name: str, arguments: Arguments) -> Value:
     if name in operations.INTEGER:
         return tensors.integer(run, arguments.values, at)
     result = tensors.derive(run, arguments.values, Link.SAVING, at, is_tensor=True)
+    result.may_be_other = name not in operations.KNOWN and not dotted.startswith("torch.nn.functional.")
     if result.node is not None and name not in operations.KNOWN and not dotted.startswith("torch.nn.functional."):
-        result.node.cap = min(result.node.cap, Certainty.LIKELY)
+        result.node.cap = min(result.node.cap, Certainty.LIKELY if name not in operations.PAIRS else Certainty.SURE)
     if result.node is not None and any(
         data.role is Role.PARAMETER for value in arguments.values for data in contents(value)
     ):

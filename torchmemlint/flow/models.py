@@ -201,7 +201,7 @@ def register_hook(run: Run, target: Holder, kind: str, arguments: Arguments) -> 
 def remove_hook(run: Run, hook: Hook, at: ir.Node) -> None:
     place = run.place(at)
     for other in run.events.hooks:
-        if other.place.node is hook.place.node:
+        if other is hook or (hook.handle_is_stored and other.place.node is hook.place.node):
             other.removals.append(place)
 
 
@@ -210,16 +210,22 @@ def backward(run: Run, roots: list[Value], arguments: Arguments, accumulates: bo
     for root in roots:
         for option in options_of(root):
             if isinstance(option, Data) and accumulates and len(roots) == 1:
-                option.is_tensor = True
+                option.is_tensor, option.may_be_other = True, False
                 option.size = (
                     option.size if arguments.positional and root is not arguments.positional[0] else Size.SCALAR
                 )
-    retain, create = (truth(arguments.keywords.get(name, FALSE)) for name in ("retain_graph", "create_graph"))
+    is_method = (
+        accumulates
+        and bool(roots)
+        and not any(root in options_of(arguments.get(0) or NONE) or isinstance(arguments.get(0), Box) for root in roots)
+    )
+    retain = truth(arguments.get(1 if is_method else -1, "retain_graph") or FALSE)
+    create = truth(arguments.keywords.get("create_graph", FALSE))
     event = Backward(
         place,
         nodes_in(roots),
         retains=bool(retain or (create and "retain_graph" not in arguments.keywords)),
-        retain_argument=arguments.written("retain_graph") if retain and not create else None,
+        retain_argument=arguments.written("retain_graph", 1) if retain and not create else None,
         create_argument=arguments.written("create_graph") if create else None,
         accumulates=accumulates,
     )
@@ -245,7 +251,9 @@ def _note_bound_checkpoints(run: Run, place: Place) -> None:
         holders: list[Holder] = [*frames, *(frame.receiver for frame in frames if isinstance(frame.receiver, Instance))]
         for holder in holders:
             for name, value in holder.fields.items():
-                if isinstance(name, str) and any(option is load.checkpoint for option in options_of(value)):
+                if isinstance(name, str) and any(
+                    option is load.checkpoint or option in load.restored for option in options_of(value)
+                ):
                     load.bound_as, load.training = load.bound_as or name, place
 
 
@@ -296,4 +304,6 @@ def restore(run: Run, arguments: Arguments) -> None:
         else set()
     )
     for load in run.events.loads:
-        load.restores |= load.checkpoint in sources or load.checkpoint.node in made_from
+        # With assign=True the model takes the tensors over, so there is no second copy.
+        if (load.checkpoint in sources or load.checkpoint.node in made_from) and "assign" not in arguments.keywords:
+            load.restored += arguments.positional[:1]

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import builtins
 
-from torchmemlint.flow import usage
-from torchmemlint.flow import expressions, hints
+from torchmemlint.flow import expressions, hints, usage
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import NOTHING, Box, Const, Data, External, Frame, GradMode, Holder, Value, options_of
 from torchmemlint.options import UnanalysableSource

@@ -30,6 +30,8 @@ SAVING = _names(
 """Keep the graph, copy, and may save a tensor for backward."""
 RANKED = _names("max min median topk sort kthvalue mode")
 """Return values with a graph and indices without; the first three return one value when given no dimension."""
+PAIRS = _names("std_mean var_mean")
+"""Return two tensors, both with a graph."""
 REDUCTIONS = _names("sum mean norm var std prod logsumexp amax amin max min median argmax argmin all any count_nonzero")
 INTEGER = _names(
     "argmax argmin argsort nonzero multinomial count_nonzero all any eq ne gt ge lt le isnan isinf isfinite isclose "

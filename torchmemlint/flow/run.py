@@ -58,7 +58,15 @@ class Junction:
 
 
 class Run:
-    def __init__(self, project: Project, options: AnalysisOptions, module: Module, root: Definition | None, summaries: Summaries, is_driver: bool) -> None:
+    def __init__(
+        self,
+        project: Project,
+        options: AnalysisOptions,
+        module: Module,
+        root: Definition | None,
+        summaries: Summaries,
+        is_driver: bool,
+    ) -> None:
         self.project = project
         self.work_limit = _WORK_LIMIT if is_driver else 0
         self.options = options
@@ -69,6 +77,9 @@ class Run:
         """What a framework does around the root."""
         self.sought: tuple[Module, Definition] | None = None
         """A method whose callers are being looked for: a call by its name on an unknown object is taken for it."""
+        self.guessed = False
+        """What is sought was reached by its name alone."""
+        self.met_abstract_method = False
         self.parameters: dict[str, Value] = {}
         self.result: Value = NOTHING
         self.events = Events()
@@ -197,6 +208,11 @@ class Run:
             for option in options_of(value):
                 if isinstance(option, Holder):
                     option.escaped = True
+                elif isinstance(option, Func) and option.closure is not None and option.closure.function is not None:
+                    code = option.module.code_of(option.source)
+                    for name, captured in option.closure.fields.items():
+                        if isinstance(captured, Box) and str(name) in code:
+                            captured.is_foreign = True
             for data in contents(value):
                 if data.node is not None:
                     data.node.exposed = True
@@ -307,6 +323,7 @@ class Run:
             place,
             node=self.node(Link.SAME, nodes, place) if nodes else None,
             is_tensor=all(option.is_tensor for option in options),
+            may_be_other=any(option.may_be_other for option in options),
             size=min(Size.UNKNOWN, max(option.size for option in options)),
             device=options[0].device if len({option.device for option in options}) == 1 else Device.UNKNOWN,
             forward=next((option.forward for option in options if option.forward), None),

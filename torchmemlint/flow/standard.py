@@ -9,6 +9,7 @@ from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import (
     ITEM,
     LOOSE,
+    NONE,
     Arguments,
     Box,
     Const,
@@ -59,6 +60,10 @@ def record(run: Run, arguments: Arguments, names: list[str] | None = None) -> Bo
 
 def call(run: Run, dotted: str, name: str, arguments: Arguments) -> Value:
     at, first = arguments.call, arguments.get(0)
+    if dotted.startswith("builtins.list.") and isinstance(first, Box):
+        return containers.call_method(
+            run, first, name, Arguments(run.hook.place.node if run.hook else at, arguments.positional[1:])
+        )
     if dotted.startswith(_NAMED_TUPLE):
         return record(run, arguments, dotted.removeprefix(_NAMED_TUPLE).split())
     if name in _SEQUENCES and dotted.startswith(("builtins.", "collections.", "queue.")):
@@ -92,6 +97,13 @@ def call(run: Run, dotted: str, name: str, arguments: Arguments) -> Value:
 
 def _call_on(run: Run, dotted: str, name: str, first: Value, arguments: Arguments) -> Value | None:
     at, second = arguments.call, arguments.get(1, "field_names")
+    if name == "heappush" and isinstance(first, Holder) and second is not None:
+        containers.append(run, first, second, at, arguments.source_of(first), arguments.source_of(second))
+        return NONE
+    if name in ("heappop", "heappushpop", "heapreplace") and isinstance(first, Holder):
+        return containers.call_method(run, first, "pop", Arguments(at))
+    if name in ("nsmallest", "nlargest"):
+        return second
     if name == "namedtuple":
         fields = items_of(second) if isinstance(second, Box) else [second]
         return External(
@@ -106,7 +118,10 @@ def _call_on(run: Run, dotted: str, name: str, first: Value, arguments: Argument
         )
         if name in ("max", "min"):
             return run.join([Plain(varies=value.varies) if isinstance(value, Const) else value for value in operands])
-        return tensors.arithmetic(run, "Add", operands, at)
+        total = tensors.arithmetic(run, "Add", operands, at)
+        if isinstance(total, Data) and name == "sum":
+            total.may_be_other = not (isinstance(first, Box) and containers.is_exact(first))
+        return total
     if name == "next":
         element = loops.any_element(run, first, at)
         if isinstance(element, Data) and element.forward is None:
@@ -146,6 +161,9 @@ def _call_on(run: Run, dotted: str, name: str, first: Value, arguments: Argument
 def _copy(run: Run, value: Value, at: ir.Node) -> Value:
     if isinstance(value, Holder) and value.is_module:
         return run.data(run.place(at), is_module=True, frozen=value.frozen)
+    if isinstance(value, Box):
+        return replace(value, time=run.tick(), born=run.iterations, fields=dict(value.fields), releases=[], owner=None)
+    run.escape([value])
     return value if isinstance(value, Const | Plain) else run.unknown(at)
 
 

@@ -6,13 +6,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torchmemlint.flow import assignments, conditions, expressions, functions, loops, names
+from torchmemlint.flow import assignments, conditions, expressions, functions, loops, models, names, operations
 from torchmemlint.flow.events import Attempt
-from torchmemlint.flow.places import Guard, GuardKind
+from torchmemlint.flow.frameworks import EVERY_BATCH
+from torchmemlint.flow.places import Guard, GuardKind, Loop
 from torchmemlint.flow.run import Run
-from torchmemlint.flow.values import NONE, Func, GradMode, Role, options_of
+from torchmemlint.flow.values import NONE, Arguments, Func, GradMode, Holder, Role, options_of
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
+from torchmemlint.syntax.outline import Definition
 
 
 def execute(run: Run, block: list[ir.Stmt]) -> bool:
@@ -46,7 +48,18 @@ def _evaluate(run: Run, statement: ir.Evaluate) -> bool:
     return True
 
 
+def _end_loops(run: Run, ended: list[Loop]) -> None:
+    """What was stored on the way out of a loop is stored once."""
+    for store in reversed(run.events.stores):
+        if store.place.guards is not run.guards or store.place.iterations is not run.iterations or not run.guards:
+            break
+        store.loops = [loop for loop in store.loops if loop not in ended]
+
+
 def _return(run: Run, statement: ir.Return) -> bool:
+    _end_loops(
+        run, [found.loop for found in run.iterations if found.loop.start and found.loop.call_depth == len(run.calls)]
+    )
     run.frame.results.append(expressions.evaluate(run, statement.value) if statement.value else NONE)
     junction = run.junctions.get("return")
     if junction is not None and junction.fork_depth == run.fork_depth and not junction.paths:
@@ -58,6 +71,8 @@ def _return(run: Run, statement: ir.Return) -> bool:
 
 
 def _jump(run: Run, statement: ir.Jump) -> bool:
+    ended = {"break": run.iterations[-1:], "raise": run.iterations}.get(statement.kind, ())
+    _end_loops(run, [iteration.loop for iteration in ended])
     run.leave_for(statement.kind)
     run.last_jump = statement.kind
     return False
@@ -80,10 +95,27 @@ def _import(run: Run, statement: ir.Import) -> bool:
     return True
 
 
+def _register_by_decorator(run: Run, function: Func, definition: Definition) -> None:
+    if not any(name.endswith((".on", *operations.HOOK_KINDS)) for name in definition.decorators):
+        return
+    for decorator in run.frame.module.function(definition).decorators:
+        if isinstance(decorator, ir.Attribute) and decorator.name in operations.HOOK_KINDS:
+            target = expressions.evaluate(run, decorator.value)
+            if isinstance(target, Holder):
+                models.register_hook(
+                    run, target, operations.HOOK_KINDS[decorator.name], Arguments(decorator, [function])
+                )
+        elif isinstance(decorator, ir.Call) and decorator.arguments:
+            event = ir.dotted(decorator.arguments[0].value) or ""
+            if event.endswith(("Events.ITERATION_STARTED", "Events.ITERATION_COMPLETED")):
+                run.callbacks.append((function, EVERY_BATCH))
+
+
 def _define(run: Run, statement: ir.Define) -> bool:
     defined = run.project.defined(run.frame.module, statement.definition)
     if isinstance(defined, Func):
         defined.closure = run.frame
+        _register_by_decorator(run, defined, statement.definition)
     run.write(run.frame, statement.definition.name, defined)
     return True
 
@@ -95,7 +127,7 @@ def _if(run: Run, statement: ir.If) -> bool:
 
 
 def _match(run: Run, statement: ir.Match) -> bool:
-    expressions.evaluate(run, statement.subject)
+    run.escape([expressions.evaluate(run, statement.subject)])  # The patterns are not followed.
     outer = run.guards
     run.guards = (*outer, Guard(GuardKind.OTHER, len(run.iterations), len(run.calls)))
     outcomes = run.fork([partial(execute, run, case) for case in [*statement.cases, []]])
@@ -112,6 +144,7 @@ def _with(run: Run, statement: ir.With) -> bool:
             enabled = {outer_grad if mode is None else mode.enabled for mode in modes}
             run.set_grad(enabled.pop() if len(enabled) == 1 else None)
             changed = True
+        changed |= "ExitStack" in run.frame.module.code_of(manager)
         if target is not None:
             assignments.assign(run, target, value, None)
     paths = [(junction, len(junction.paths)) for junction in run.junctions.values()]
@@ -136,6 +169,8 @@ def _try(run: Run, statement: ir.Try) -> bool:
 
     def handle(handler: ir.Handler) -> bool:
         place = run.place(handler)
+        if handler.type is not None:
+            expressions.evaluate(run, handler.type)
         exception = run.data(place, role=Role.EXCEPTION)
         if handler.name:
             run.write(run.frame, handler.name, exception)

@@ -7,8 +7,8 @@ followed once; if it then neither touched memory nor returned anything of note, 
 from __future__ import annotations
 
 import re
-from functools import lru_cache
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from torchmemlint.flow.reach import Reach
 from torchmemlint.flow.values import NONE, Box, Const, Data, Func, Holder, Instance, Plain, Role, Value, options_of

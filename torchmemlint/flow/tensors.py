@@ -16,6 +16,7 @@ from torchmemlint.flow.values import (
     Data,
     Device,
     External,
+    Instance,
     Plain,
     Role,
     Size,
@@ -58,16 +59,31 @@ def derive(
 def arithmetic(run: Run, operator: str, operands: list[Value], at: ir.Node) -> Value:
     options = [option for operand in operands for option in options_of(operand)]
     tensors = [option for option in options if isinstance(option, Data)]
+    if any(isinstance(option, Instance) for option in options):
+        run.escape(operands)
+        return run.unknown(at, varies=varying(operands))
     if not tensors or any(isinstance(option, Plain) and option.is_text for option in options):
         return Plain(varies=varying(operands))
-    if operator in ("BitAnd", "BitOr", "BitXor", "BitInvert", "FloorDivide", "Modulo"):
-        return derive(run, operands, None, at)
-    if operator in ("Add", "Subtract"):
-        return derive(run, operands, Link.SUM, at)
     # Scaling by a number saves nothing.
     weighty = [data for data in tensors if data.size is not Size.SCALAR and (data.is_tensor or data.forward)]
-    is_light = operator in ("Multiply", "Divide", "Minus", "Plus") and len(weighty) < 2
-    return derive(run, operands, Link.LIGHT if is_light else Link.SAVING, at)
+    link: Link | None = Link.SAVING
+    if operator in ("BitAnd", "BitOr", "BitXor", "BitInvert", "FloorDivide", "Modulo"):
+        link = None
+    elif operator in ("Add", "Subtract"):
+        link = Link.SUM
+    elif operator in ("Multiply", "Divide", "Minus", "Plus") and len(weighty) < 2:
+        link = Link.LIGHT
+    result = derive(run, operands, link, at)
+    result.may_be_other = not any(
+        all(_is_surely_tensor(option) for option in options_of(operand)) for operand in operands
+    )
+    if link is None:
+        run.escape(operands, is_likely_pure=True)
+    return result
+
+
+def _is_surely_tensor(value: Value) -> bool:
+    return isinstance(value, Data) and value.is_tensor and not value.may_be_other
 
 
 def compared(run: Run, operands: list[Value], at: ir.Node) -> Value:
@@ -133,7 +149,9 @@ def part(run: Run, data: Data, key: Hashable, at: ir.Node, unpacked: bool = Fals
     cap = Certainty.SURE if is_sure else Certainty.LIKELY
     member = run.data(
         place,
-        node=run.node(Link.PART, [data.node], place, cap=cap) if data.node else None,
+        node=run.node(Link.FIELD if key in operations.OUTPUT_ATTRIBUTES else Link.PART, [data.node], place, cap=cap)
+        if data.node
+        else None,
         is_tensor=data.is_tensor and not isinstance(key, str),
         role=data.role if data.role in (Role.CHECKPOINT, Role.RECURRENT) else Role.NONE,
         size=Size.SCALAR if key in ("loss", ("[]", "loss")) else data.size,
@@ -176,6 +194,8 @@ def update_in_place(
     if added and run.grad is not False:
         data.node = run.recorded(link, [*nodes_in([data]), *added], place)
         data.forward = data.forward or next((item.forward for value in operands for item in contents(value)), None)
+        if data.shares is not None and data.node is not None and data.made.statement is run.statement:
+            data.shares.node = run.recorded(Link.SUM, [*nodes_in([data.shares]), data.node], place)
         if data.node and run.iterations and run.iterations[-1] not in data.born:
             written = at if isinstance(at, ir.Expr) else target
             if written is not None:
@@ -255,7 +275,9 @@ def apply(run: Run, name: str, data: Data, arguments: Arguments) -> Value | None
     if name in operations.CONVERSIONS or (name == "type" and arguments.positional):
         return _convert(run, name, data, arguments)
     if name in operations.VIEWS or name in operations.SPLITS:
-        return view(run, data, at)
+        result = view(run, data, at)
+        result.may_be_other = name in operations.SPLITS
+        return result
     if name in operations.SLICES:
         result = view(run, data, at)
         result.role = Role.NONE
@@ -273,7 +295,7 @@ def apply(run: Run, name: str, data: Data, arguments: Arguments) -> Value | None
             else Size.SCALAR
         )
     if name in operations.INTEGER:
-        return integer(run, inputs, at, Size.SMALL if size is None else size)
+        return integer(run, inputs, at, (data.size if name == "argsort" else Size.SMALL) if size is None else size)
     if name in operations.RANKED and not is_pairwise and (has_dimension or name not in operations.REDUCTIONS):
         values = derive(run, [data], Link.LIGHT, at, data.size if name == "sort" else min(data.size, Size.SMALL))
         pair = containers.sequence(run, [values, integer(run, [data], at)])

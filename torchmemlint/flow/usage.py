@@ -42,5 +42,3 @@ def learn_from_use(holder: Holder, name: str, module: Module, scope: Definition 
 
 def is_used_as_model(name: str, module: Module, scope: Definition | None) -> bool:
     return name in (_usage(module, scope.start, scope.end) if scope else _usage(module, 0, len(module.code)))[0]
-
-

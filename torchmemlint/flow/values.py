@@ -122,6 +122,8 @@ class Data(Holder):
     made: Place
     node: Node | None = None
     is_tensor: bool = False
+    may_be_other: bool = False
+    """It acts as a tensor but may have no `.detach()`: a sum of nothing is a plain 0, and `chunk` gives a tuple."""
     role: Role = Role.NONE
     size: Size = Size.UNKNOWN
     device: Device = Device.UNKNOWN
@@ -144,6 +146,8 @@ class Box(Holder):
     kind: str
     capacity: Value | None = None
     factory: Value | None = None
+    last: Value | None = None
+    """What was appended last, where that is certain."""
     is_open: bool = False
     """It may hold more than `fields` shows."""
     is_fixed: bool = False
@@ -297,7 +301,7 @@ def nodes_in(values: Iterable[Value]) -> list[Node]:
 def truth(value: Value) -> bool | None:
     if isinstance(value, Const) and not value.is_setting:
         return bool(value.value)
-    return None
+    return True if isinstance(value, GradMode) else None
 
 
 @dataclass(slots=True)
@@ -321,9 +325,10 @@ class Arguments:
     def source_of(self, value: Value | None) -> ir.Expr | None:
         return next((source for source, given in self.sources if given is value), None)
 
-    def written(self, keyword: str) -> ir.Argument | None:
+    def written(self, keyword: str, position: int = -1) -> ir.Argument | None:
         arguments = self.call.arguments if isinstance(self.call, ir.Call) else []
-        return next((argument for argument in arguments if argument.keyword == keyword), None)
+        named = (argument for argument in arguments if argument.keyword == keyword)
+        return next(named, arguments[position] if 0 <= position < len(self.positional) <= len(arguments) else None)
 
     @property
     def receiver(self) -> ir.Expr | None:
