@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 from torchmemlint.catalog import UNUSED_SUPPRESSION
 from torchmemlint.findings import FileError, Finding, Report
 from torchmemlint.project.cache import Cache
-from torchmemlint.project.collector import collecting_rarely
 from torchmemlint.project.config import Configuration
 from torchmemlint.project.discovery import discover, is_excluded_anywhere
 from torchmemlint.project.document import Document
@@ -151,10 +150,9 @@ def _analyse(tasks: Sequence[Task], jobs: int) -> Generator[tuple[Task, Outcome]
 
         yield from run_in_workers(tasks, workers)
     elif tasks:
-        with collecting_rarely():
-            from torchmemlint.project.examiner import Examiner
+        from torchmemlint.project.examiner import Examiner
 
-            yield from zip(tasks, map(Examiner(), tasks), strict=True)
+        yield from zip(tasks, map(Examiner(), tasks), strict=True)
 
 
 def _size(task: Task) -> int:

@@ -19,7 +19,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import import_module
 from queue import SimpleQueue
 
-from torchmemlint.project.collector import collecting_rarely
 from torchmemlint.project.errors import cause
 from torchmemlint.project.tasks import Outcome, Task
 
@@ -67,7 +66,7 @@ def serve(examiner: str) -> None:
     requests, replies = sys.stdin.buffer, sys.stdout.buffer
     sys.stdout = sys.stderr
     module, _, name = examiner.partition(":")
-    with collecting_rarely(), contextlib.suppress(EOFError, BrokenPipeError):
+    with contextlib.suppress(EOFError, BrokenPipeError):
         examine: Callable[[Task], Outcome] = getattr(import_module(module), name)()
         while True:
             pickle.dump(examine(pickle.load(requests)), replies)
