@@ -59,6 +59,7 @@ def test_json_has_the_proof(workspace):
     report = json.loads(result.stdout)
     fix = report["trace"]["fix"]
     assert (result.returncode, fix["written"], fix["files"]) == (0, True, ["pkg/train.py"])
+    assert "Wrote" in result.stderr
     assert report["summary"]["fixed"] == len(fix["edits"])
     assert fix["edits"][0]["bytes_per_step_before"] > 128 * 256 * 4 > fix["edits"][0]["bytes_per_step_after"]
     assert fix["before"]["memory"][-1]["retained"] > 100 * (fix["after"]["memory"][-1]["retained"] + 1)

@@ -106,6 +106,31 @@ def test_a_hook_whose_store_is_read_stays(script):
     assert search.best.edited == {}
 
 
+@pytest.mark.parametrize(
+    ("in_hook", "later", "reason"),
+    [
+        ("pass", "torch.save(vars(recorder), 'out.pt')", "passes on the object"),
+        ("print(output.mean())", "", "may do more than store"),
+    ],
+)
+def test_a_hook_that_may_matter_in_other_ways_stays(script, in_hook, later, reason):
+    path = script(f"""
+        class Recorder:
+            seen = []
+            def hook(self, module, inputs, output):
+                self.seen.append(output.detach())
+                {in_hook}
+        recorder = Recorder()
+        model[1].register_forward_hook(recorder.hook)
+        for step in range(20):
+            descend(model(batch()).square().mean())
+        {later}
+    """)
+    search = searched(path)
+    assert reason in reasons(search)
+    assert search.best.edited == {}
+
+
 def test_a_hook_that_each_step_adds_is_removed_after_the_step(script):
     path = script("""
         for step in range(20):

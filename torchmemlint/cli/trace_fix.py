@@ -20,6 +20,7 @@ from torchmemlint.proof import result
 from torchmemlint.proof.search import Search
 from torchmemlint.proof.trial import Interrupted
 from torchmemlint.reports.escaping import printable
+from torchmemlint.reports.proof_text import outline
 
 _SEED = 0
 _INTERRUPTED = 130
@@ -70,6 +71,10 @@ def prove(job: Job, capture: Capture, started: float, errors: list[FileError], o
     failures = result.write(search) if writes else []
     report, sources = result.conclusion(search, writes and not failures)
     report.errors += errors + failures
+    shows_proof = output.format == "text" or (output.format == "concise" and not report.findings)
+    if report.trace and (output.file is not None or not shows_proof):
+        for line in outline(report.trace["fix"]):
+            say(line)
     if diff and not output.owns_stdout:
         _show_patch(result.patch(search))
     code = write_report(report, output, sources, sys.stderr if diff and not output.for_machines else sys.stdout)

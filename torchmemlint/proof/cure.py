@@ -34,7 +34,8 @@ def judge(finding: Finding, fix: Fix, path: str, before: Trial, after: Trial) ->
     if is_growth(evidence):
         outcome = _growth(evidence, moved, after)
     elif evidence.verdict != "confirmed":
-        outcome = Outcome(not after.out_of_memory, "it still runs out of memory" if after.out_of_memory else "")
+        further = not after.out_of_memory or after.steps > before.steps
+        outcome = Outcome(further, "" if further else "it still runs out of memory")
     elif finding.code == "TML403":
         outcome = _time(evidence, after)
     else:

@@ -19,10 +19,13 @@ from torchmemlint.proof.candidates import Candidate, Effect, candidates
 from torchmemlint.proof.program import Program
 from torchmemlint.proof.trial import Interrupted, Runner, Trial
 from torchmemlint.proof.unrun import Unrun
+from torchmemlint.tracer.settings import DEFAULT_STEPS
 
 MAX_RUNS = 30
 _MAX_CANDIDATES = 6
 _NOT_ABOUT_A_LINE = ("TML902", "TML904")
+_NO_EDIT = "no edit is known for this; see the finding's advice"
+_NEEDS_A_GPU = "its edit moves tensors off the GPU, which a run on the CPU cannot prove"
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
@@ -79,7 +82,7 @@ class Search:
             offered = candidates(finding, program)[:_MAX_CANDIDATES]
             if not offered and identity not in self._tried:
                 self._tried.add(identity)
-                self._record(finding, None, "no edit is known for this; see the finding's advice")
+                self._record(finding, None, _NEEDS_A_GPU if finding.fix else _NO_EDIT)
             for candidate in offered:
                 if (identity, candidate.fix.description) not in self._tried:
                     self._tried.add((identity, candidate.fix.description))
@@ -102,6 +105,7 @@ class Search:
     def _attempt(self, finding: Finding, candidate: Candidate, unrun: Unrun) -> bool:
         holder = finding.evidence.holder if finding.evidence else None
         change: list[str] = []
+        runs = self.runs
         try:
             before, after = self._edited(candidate)
             change = _changed_lines(before, after)
@@ -113,7 +117,11 @@ class Search:
             trial = self._trial(purpose, {**self.best.edited, candidate.path: after})
             outcome, results = self._proved(finding, candidate, trial)
         except _Rejected as error:
-            self._record(finding, candidate, str(error), change=change)
+            # One obstacle often rules out every edit for a finding, and is told once.
+            obstacle = finding.path, finding.line, str(error)
+            if self.runs > runs or obstacle not in self._tried:
+                self._record(finding, candidate, str(error), change=change)
+            self._tried.add(obstacle)
             return False
         caution = unrun.caution(candidate, holder) or self._untrained(candidate, trial)
         summary = "; ".join(filter(None, (outcome.text, results)))
@@ -151,7 +159,8 @@ class Search:
         if trial.failure and trial.failure != best.failure:
             self._repeat_unedited()
             raise _Rejected(f"with this edit, {trial.failure}")
-        asked = best.capture["run"].get("steps")
+        # Where the clock ends a run, no two take the same number of steps.
+        asked = best.capture["run"].get("steps") or (DEFAULT_STEPS if best.trace["outcome"] == "timeout" else None)
         needed = best.steps if asked is None else min(best.steps, asked + best.trace["warmup"])
         if trial.steps < needed:
             self._repeat_unedited()

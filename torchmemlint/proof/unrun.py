@@ -38,8 +38,7 @@ class Unrun:
         if self._program.unparsed:
             return f"this Python cannot parse {self._program.unparsed[0]}, to see what else uses the value"
         if candidate.effect is Effect.REMOVES_HOOK:
-            reader = next(self._mentions(candidate, holder), None)
-            return reader and f"{_named(reader)} uses what the hook stores"
+            return self._hook_is_needed(candidate, holder)
         seeds = self._seeds(candidate)
         # Where the value reaches a backward pass that ran, the run is the test; only other uses are in doubt.
         carried, tested = self._follow(seeds, (place for place in self._statements if place[0].has_run(place[1])))
@@ -60,11 +59,25 @@ class Unrun:
         reader = next((place for place in self._mentions(candidate, holder) if not place[0].has_run(place[1])), None)
         return reader and f"{_named(reader)} did not run, and now gets tensors on the CPU"
 
+    def _hook_is_needed(self, candidate: Candidate, holder: str | None) -> str | None:
+        if (reader := next(self._mentions(candidate, holder), None)) is not None:
+            return f"{_named(reader)} uses what the hook stores"
+        if not candidate.affected or not _does_nothing_else(*candidate.affected[0]):
+            return "the hook may do more than store the tensor"
+        home, store = candidate.affected[0]
+        own_class = next((outer for outer in home.ancestors(store) if isinstance(outer, ast.ClassDef)), None)
+        owners = set(_names_in(holder)[:-1])
+        for file, statement in self._statements:
+            names = owners | ({"self"} if own_class in file.ancestors(statement) else set())
+            if any(last_name(node) in names for node in _used_whole(file, statement)):
+                return f"{_named((file, statement))} passes on the object in which the hook stores"
+        return None
+
     def _mentions(self, candidate: Candidate, holder: str | None) -> Iterator[Statement]:
         """The other statements that use the holder, by any name that it has."""
         storing = candidate.affected[:1]
         names = {last_name(store) for _, statement in storing for store in _stores_of(statement)}
-        names.update(re.findall(r"\w+", re.sub(r"\[.*| in .*", "", holder or ""))[-1:])
+        names.update(_names_in(holder)[-1:])
         for place in self._statements:
             nodes = (node for node in _own_nodes(place[1]) if isinstance(node, ast.Name | ast.Attribute))
             if place not in storing and any(last_name(n) in names and isinstance(n.ctx, ast.Load) for n in nodes):
@@ -121,6 +134,34 @@ def _own_nodes(node: ast.AST, skip: Container[str | None] = ()) -> Iterator[ast.
         if not isinstance(child, ast.stmt) and called_name(child) not in skip:
             yield child
             yield from _own_nodes(child, skip)
+
+
+def _names_in(holder: str | None) -> list[str]:
+    return re.findall(r"\w+", re.sub(r"\[.*| in .*", "", holder or ""))
+
+
+def _used_whole(file: File, statement: ast.stmt) -> Iterator[ast.Name | ast.Attribute]:
+    """As in `torch.save(recorder)`, which reads every attribute without naming one."""
+    for node in _own_nodes(statement):
+        if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
+            parent = file.parents[node]
+            if not isinstance(parent, ast.Attribute) or parent.attr == "__dict__":
+                yield node
+
+
+def _does_nothing_else(file: File, store: ast.stmt) -> bool:
+    if any(isinstance(node, ast.Lambda) for node in _own_nodes(store)):
+        return True
+    hook = file.function_around(store)
+    others = (
+        [node for node in ast.walk(hook) if isinstance(node, ast.stmt) and node not in (hook, store)] if hook else []
+    )
+    constants = (ast.Expr, ast.Return)
+    return hook is not None and all(
+        isinstance(node, ast.If | ast.Pass)
+        or (isinstance(node, constants) and isinstance(node.value, ast.Constant | None))
+        for node in others
+    )
 
 
 def _stores_of(statement: ast.stmt) -> list[ast.Name | ast.Attribute]:

@@ -29,6 +29,14 @@ def closing(fix: dict[str, Any]) -> str:
     )
 
 
+def outline(fix: dict[str, Any]) -> list[str]:
+    """A line for each thing tried, for when the report goes to a file or has no room for them."""
+    lines = [f"{e['path']}:{e['line']} {e['code']} {status_of(e, fix)}: {e['summary']}" for e in fix["edits"]]
+    lines += [f"check: {edit['caution']}" for edit in fix["edits"] if edit["caution"]]
+    lines += [f"{fix['allocator']['setting']}: {fix['allocator']['summary']}"] if fix["allocator"] else []
+    return [*lines, *(f"note: {note}" for note in fix["notes"]), closing(fix)]
+
+
 def render_proof(trace: dict[str, Any], color: bool) -> str:
     fix, paint = trace["fix"], Painter(color)
     sections = [_edit(edit, fix, paint) for edit in fix["edits"]]
