@@ -14,7 +14,7 @@ LEAKING = [name for name in TRUTH if TRUTH[name]["code"]]
 LEFT_ALONE = {
     "leak_evaluator_store.py": "its edit moves tensors off the GPU",
     "leak_feature_bank_cat.py": "the bank is the program's result",
-    "leak_flush_every_batch.py": "only a GPU can confirm it",
+    "leak_flush_every_batch.py": "only a GPU can prove it",
     "leak_hook_each_step.py": "the pile of hooks decides the gradients",
     "leak_late_zero_grad.py": "it is a note",
     "leak_parent_child_cycle.py": "no edit breaks a cycle safely",

@@ -52,9 +52,10 @@ def candidates(finding: Finding, program: Program) -> list[Candidate]:
     for file, statement in statements:
         offered += _from_measurements(finding, evidence, program, file, statement, statements)
     distinct: dict[object, Candidate] = {}
+    empties_cache = finding.code == "TML403" and any("empty_cache" in file.source(node) for file, node in statements)
     for candidate in offered:
-        # A GPU is needed to show that moving off it helps.
-        if candidate.effect is not Effect.MOVES_TO_CPU or evidence.device != "cpu":
+        needs_a_gpu = empties_cache or candidate.effect is Effect.MOVES_TO_CPU
+        if not needs_a_gpu or evidence.device != "cpu":
             distinct.setdefault((candidate.path, candidate.fix.edits), candidate)
     return sorted(distinct.values(), key=lambda candidate: max(candidate.effect.value, Effect.CUTS_GRAPH.value))
 

@@ -25,7 +25,7 @@ MAX_RUNS = 30
 _MAX_CANDIDATES = 6
 _NOT_ABOUT_A_LINE = ("TML902", "TML904")
 _NO_EDIT = "no edit is known for this; see the finding's advice"
-_NEEDS_A_GPU = "its edit moves tensors off the GPU, which a run on the CPU cannot prove"
+_NEEDS_A_GPU = "its edit matters only on a GPU, so a run on the CPU cannot prove it"
 _INSTALLED = {"site-packages", "dist-packages"}
 
 

@@ -68,7 +68,7 @@ class Unrun:
         own_class = next((outer for outer in home.ancestors(store) if isinstance(outer, ast.ClassDef)), None)
         owners = set(_names_in(holder)[:-1])
         for file, statement in self._statements:
-            names = owners | ({"self"} if own_class in file.ancestors(statement) else set())
+            names = owners | ({"self"} if own_class and own_class in file.ancestors(statement) else set())
             if any(last_name(node) in names for node in _used_whole(file, statement)):
                 return f"{_named((file, statement))} passes on the object in which the hook stores"
         return None
