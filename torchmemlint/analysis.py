@@ -88,7 +88,12 @@ class _FileCheck:
     def _from(self, starts: list[Start]) -> list[Candidate]:
         runs = ((start, self._try(start)) for start in starts)
         counted = (run for start, run in runs if run is not None and (run.guessed or not start.only_if_guessed))
-        return [candidate for run in counted for candidate in checks.check_run(run) if not candidate.ask_callers]
+        found = (candidate for run in counted for candidate in checks.check_run(run) if not candidate.ask_callers)
+        # A store that is in another file is found by that file's own check.
+        own = str(self.module.path)
+        return [
+            each for each in found if each.finding is None or all(last.path == own for last in each.finding.flow[-1:])
+        ]
 
     def _settled(self, run: Run, candidates: list[Candidate], depth: int) -> list[Candidate]:
         """Where a verdict depends on how the root is called, that of its callers replaces it."""

@@ -13,12 +13,14 @@ from torchmemlint.flow.values import ITEM, Instance
 
 def carry_groups(run: Run, through_model: bool) -> Iterator[list[Carry]]:
     """Of the variables on one cycle, only the first is given."""
-    covered = set()
+    covered: set[object] = set()
     certain = (
         carry for carry in run.events.carries if not carry.through_unknown and carry.through_model == through_model
     )
     for group in by_route(run, certain, lambda carry: carry.place):
-        keys = {(carry.node, carry.loop) for carry in group} | {(carry.place.statement, carry.loop) for carry in group}
+        keys: set[object] = {(carry.node, carry.loop) for carry in group} | {
+            (carry.place.statement, carry.place.route[:-1], carry.loop) for carry in group
+        }
         if through_model:
             keys |= {(carry.place.function, carry.loop) for carry in group}
         if not keys & covered:

@@ -36,7 +36,7 @@ def _graph_parts(run: Run, expr: ir.Expr | None) -> list[ir.Expr]:
 
 def passed_in(call: Invocation, node: Node) -> ir.Expr | None:
     """The argument that a stored value is, apart from scaling and summing."""
-    past = [found for found in ancestors([node], since=call.caller.time)]
+    past = list(ancestors([node], since=call.caller.time))
     if any(found.link in (Link.FORWARD, Link.OUTPUT, Link.SAVING) for found in past):
         return None
     inputs = {parent for found in past for parent in found.parents} | {node}

@@ -25,7 +25,8 @@ COSTS = {
         "iteration after iteration."
     ),
     Cost.NODES: (
-        "The backward pass has freed the activations, but the graph's nodes stay, so host memory grows on every iteration."
+        "The backward pass has freed the activations, but the graph's nodes stay, so host memory grows on "
+        "every iteration."
     ),
 }
 
@@ -66,7 +67,11 @@ def judge(
     if node.certainty is Certainty.NONE:
         return None
     for loop in reversed(loops):
-        if not loop.is_long or place.guards_within(loop) & {GuardKind.ABSENT, GuardKind.HANDLER}:
+        if (
+            not loop.is_long
+            or loop.ignores_its_elements
+            or place.guards_within(loop) & {GuardKind.ABSENT, GuardKind.HANDLER}
+        ):
             continue
         since = _began(place, loop)
         origin = origin_of(node, since)
@@ -95,10 +100,10 @@ def _weigh(
 
     if node.certainty is Certainty.MAYBE:
         from_model = any(forward.place.route == origin.place.route for forward in run.events.forwards)
-        calls_variable = isinstance(origin.place.node, ir.Call) and isinstance(origin.place.node.func, ir.Name)
+        callee = ir.dotted(origin.place.node.func) if isinstance(origin.place.node, ir.Call) else None
         if from_model and loop.over_data and not node.escapes and not node.returned and origin.cap is Certainty.SURE:
             return verdict("note")
-        return verdict(None) if ask and calls_variable and origin.place.node.func.id in run.parameters else None
+        return verdict(None) if ask and callee in run.parameters else None
     if node.certainty is Certainty.LIKELY:
         level = at_most(level, "warning")
     guards = place.guards_within(loop)

@@ -115,7 +115,8 @@ def _kept_on_attributes(run: Run) -> Iterator[Candidate]:
                     "note",
                     place.module,
                     place.statement,
-                    f"{quoted(place, write.target)} keeps a graph that nothing backpropagates until it is next assigned.",
+                    f"{quoted(place, write.target)} keeps a graph that nothing backpropagates until it is next "
+                    "assigned.",
                     "One extra set of activations is there during the next step.",
                     ADVICE,
                     [step(origin.place, "the graph starts here"), step(place, "it is kept here")],

@@ -8,7 +8,7 @@ from torchmemlint.checks import edits
 from torchmemlint.checks.candidates import Candidate, finding, quoted, span_of
 from torchmemlint.checks.carries import attribute_of, carry_groups, is_reset
 from torchmemlint.checks.retention import Retention, blame, flow_of, judge
-from torchmemlint.findings import Fix
+from torchmemlint.findings import Fix, Level
 from torchmemlint.flow.events import Carry
 from torchmemlint.flow.graph import Certainty, Cost, origin_of
 from torchmemlint.flow.places import Place
@@ -25,7 +25,7 @@ def _retention(run: Run, carry: Carry) -> Retention | None:
     if not each_step or origin is None or not carry.loop.is_long or carry.node.certainty < Certainty.LIKELY:
         return None
     # Without retain_graph the second step would raise, so code that runs must cut the graph somewhere unseen.
-    level = "error" if any(backward.retains for backward in each_step) else "note"
+    level: Level = "error" if any(backward.retains for backward in each_step) else "note"
     return Retention(level, Cost.ACTIVATIONS, carry.loop, origin, carry.node, ask_callers=False)
 
 

@@ -41,6 +41,8 @@ def _is_kept(run: Run, nodes: list[Node]) -> bool:
 def _level(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -> Level | None:
     returned, escapes = any(node.returned for node in nodes), any(node.escapes for node in nodes)
     is_sure = forward.is_direct and any(node.certainty >= Certainty.LIKELY for node in nodes)
+    if not forward.is_direct and (loop is None or not loop.over_data):
+        return None
     if loop is None or loop.trains:
         return "note" if forward.evaluating and is_sure and not returned and not escapes else None
     if forward.evaluating:

@@ -28,7 +28,8 @@ def check(run: Run) -> Iterator[Candidate]:
                     place.module,
                     place.node,
                     "`backward(create_graph=True)` ties each parameter to a gradient whose graph holds that parameter.",
-                    "The cycle keeps the step's activations until `.grad` is set to None; the garbage collector cannot break it.",
+                    "The cycle keeps the step's activations until `.grad` is set to None; the garbage "
+                    "collector cannot break it.",
                     "Take the gradients with `torch.autograd.grad(..., create_graph=True)`.",
                 ),
             )

@@ -69,7 +69,8 @@ def check(run: Run) -> Iterator[Candidate]:
                         level,
                         write.place.module,
                         write.place.statement,
-                        f"{name} keeps {'a' if kind == 'tensor' else 'an'} {kind} of the function outside autograd's care.",
+                        f"{name} keeps {'a' if kind == 'tensor' else 'an'} {kind} of the function outside "
+                        "autograd's care.",
                         cost,
                         "Pass it to `save_for_backward`, and read it from `saved_tensors`.",
                         fixes=[_save_for_backward(write, root) if value is write.value and kind != "tensor" else None],

@@ -47,8 +47,11 @@ def _judge(run: Run, store: Store) -> Iterator[Candidate]:
     place = store.place
     skipped = {GuardKind.ABSENT, GuardKind.LIMIT}
     loops = [loop for loop in growing_loops(store) if loop.is_long and not place.guards_within(loop) & skipped]
+    loops = [loop for loop in loops if loop.start is None or loop.start.hook is None]
     holder = quoted(place, store.target) if store.target else "a container"
     for kept in store.kept:
+        if kept.data.forward is None:
+            continue
         has_graph = kept.tap is not None and kept.tap.certainty >= Certainty.LIKELY
         is_whole = kept.data.forward is not None and (kept.data.size is Size.BATCH or kept.data.shares is not None)
         what = (
@@ -58,7 +61,10 @@ def _judge(run: Run, store: Store) -> Iterator[Candidate]:
         )
         if loops and (has_graph or is_whole):
             graph = " with its autograd graph" if has_graph else ""
-            message = f"A hook adds {'a' if what == 'gradient' else 'an'} {what}{graph} to {holder} on every call, and nothing clears it."
+            message = (
+                f"A hook adds {'a' if what == 'gradient' else 'an'} {what}{graph} to {holder} on every call, and "
+                "nothing clears it."
+            )
             cost = "Memory grows on every forward or backward pass for as long as the hook is registered."
             yield from _report(
                 run, place, _level(store, kept.data, loops, has_graph), message, cost, store.source, has_graph
@@ -82,7 +88,7 @@ def _level(store: Store, data: Data, loops: list[Loop], has_graph: bool) -> Leve
         is_direct = sum(call.caller.hook is hook for call in store.place.calls) <= 2
         return "warning" if is_lasting and is_direct and (has_graph or data.device is not Device.HOST) else "note"
     if has_graph:
-        return "error" if data.size is Size.BATCH or not trains else "warning"
+        return "error" if data.size is Size.BATCH or data.shares or not trains else "warning"
     if data.device is Device.HOST:
         return "warning" if trains else "note"
     return "error" if trains else "warning"

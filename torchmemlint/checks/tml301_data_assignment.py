@@ -36,12 +36,26 @@ def _is_tensor(write: AttributeWrite) -> bool:
     )
 
 
-def _is_one_off_surgery(write: AttributeWrite) -> bool:
-    """Outside every loop, on something that only its attribute's name shows to be a tensor: too little to go on."""
+def _is_one_off_surgery(run: Run, write: AttributeWrite) -> bool:
+    """A library's method that merges or converts a layer's weight once: a passing copy, not worth a note."""
     holder, place = write.holder, write.place
-    is_certain = (isinstance(holder, Data) and holder.is_tensor) or any(owner.is_module for owner in holder.lineage())
-    is_fresh = isinstance(write.value, Data) and write.value.is_tensor and write.value.made.statement is place.statement
-    return not (is_certain or is_fresh or any(loop.is_long for loop in place.loops))
+    is_fresh = (
+        isinstance(write.value, Data)
+        and write.value.is_tensor
+        and write.value.node is None
+        and write.value.shares is None
+        and write.value.made.statement is place.statement
+    )
+    reads_itself = write.source is not None and place.module.code_of(write.target.value) in place.module.code_of(
+        write.source
+    )
+    is_repeated = any(loop.over_data or loop.is_unwritten or loop.over_parameters for loop in place.loops)
+    return (
+        run.root is not None
+        and holder.attribute in ("weight", "bias")
+        and not is_repeated
+        and (reads_itself or not is_fresh)
+    )
 
 
 def check(run: Run) -> Iterator[Candidate]:
@@ -60,7 +74,7 @@ def check(run: Run) -> Iterator[Candidate]:
             is_placeholder = False
         if not (_is_tensor(write) or (is_placeholder and isinstance(write.holder, Data) and _borrows_type(write))):
             continue
-        if not is_placeholder and _is_one_off_surgery(write):
+        if not is_placeholder and _is_one_off_surgery(run, write):
             continue
         tensor = quoted(place, write.target.value)
         if is_placeholder:
@@ -69,8 +83,10 @@ def check(run: Run) -> Iterator[Candidate]:
                 "warning",
                 place.module,
                 place.statement,
-                f"Assigning a placeholder to the `.data` of {tensor} frees nothing while a graph has saved that tensor.",
-                "A graph holds the old storage itself, so the memory stays until backward has run or the graph is dropped.",
+                f"Assigning a placeholder to the `.data` of {tensor} frees nothing while a graph has saved that "
+                "tensor.",
+                "A graph holds the old storage itself, so the memory stays until backward has run or the graph "
+                "is dropped.",
                 "Have the graph save a reference instead, with `torch.autograd.graph.saved_tensors_hooks`.",
             )
         else:

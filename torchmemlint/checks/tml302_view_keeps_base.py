@@ -60,7 +60,8 @@ def check(run: Run) -> Iterator[Candidate]:
                     place.module,
                     span_of(place),
                     f"{holder} keeps a slice of a model's output, and with it the whole output.",
-                    "A slice shares its base's storage, also after `.detach()`, so every iteration's full tensor stays.",
+                    "A slice shares its base's storage, also after `.detach()`, so every iteration's full "
+                    "tensor stays.",
                     "Keep `.clone()` of the slice.",
                     [
                         step(base.forward, "the base is made here"),

@@ -23,7 +23,7 @@ def _never_cleared(run: Run, store: Store, loops: list[Loop]) -> bool:
     if releases_of(store.container) or is_bounded(store):
         return False
     named = named_attribute(store.container)
-    if any(loop.is_unwritten for loop in loops) or (named is not None and named[0].is_foreign):
+    if any(loop.is_unwritten for loop in loops) or (named is not None and store.container.is_foreign):
         return named is not None and not has_unseen_users(run, named[1])
     return any(loop.trains for loop in loops)
 
@@ -80,7 +80,8 @@ def check(run: Run) -> Iterator[Candidate]:
                     place.module,
                     span_of(place),
                     f"{holder} gains {what}.",
-                    f"{'Host memory' if on_host else 'Memory'} grows with the amount of data rather than with the batch size.",
+                    f"{'Host memory' if on_host else 'Memory'} grows with the amount of data rather than with "
+                    "the batch size.",
                     "Reduce it as it comes, or clear the store."
                     if on_host
                     else "Reduce it as it comes, clear the store, or move it with `.cpu()`.",

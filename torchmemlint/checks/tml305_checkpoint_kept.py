@@ -29,7 +29,8 @@ def check(run: Run) -> Iterator[Candidate]:
                 place.module,
                 place.node,
                 f"`{load.bound_as}` still holds the loaded checkpoint after the model is restored from it.",
-                f"A second copy of the weights stays in {'host memory' if on_host else 'memory, on the device if it is loaded there,'} for the whole run.",
+                "A second copy of the weights stays in "
+                f"{'host memory' if on_host else 'memory, on the device if it is loaded there,'} for the whole run.",
                 f'Load it with `map_location="cpu"`, and `del {load.bound_as}` once it is restored.',
                 [step(place, "the checkpoint is loaded here"), step(load.training, "it is still held here")],
                 [_delete(run, load), None if on_host else _to_host(load, place.node)],

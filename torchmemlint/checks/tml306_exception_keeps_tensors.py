@@ -25,7 +25,7 @@ def _callee(place: Place) -> str:
 
 
 def check(run: Run) -> Iterator[Candidate]:
-    work = [event.place for event in (*run.events.forwards, *run.events.backwards)]
+    work = [forward.place for forward in run.events.forwards] + [backward.place for backward in run.events.backwards]
     for attempt in {attempt.handler: attempt for attempt in run.events.attempts}.values():
         module, handler = attempt.place.module, attempt.handler
         if not is_here(run, attempt.place):
@@ -65,7 +65,8 @@ def _retries(run: Run, attempt: Attempt, work: list[Place]) -> Iterator[Candidat
                     call.module,
                     call.node,
                     f"`{name}` retries the work inside the out-of-memory handler.",
-                    "Until the handler ends, the exception's traceback holds the failed attempt's tensors, so the retry has less room.",
+                    "Until the handler ends, the exception's traceback holds the failed attempt's tensors, so "
+                    "the retry has less room.",
                     "Set a flag in the handler, and retry after it.",
                     [
                         step(attempt.place, "the exception is alive from here"),

@@ -98,7 +98,8 @@ def check(run: Run) -> Iterator[Candidate]:
                     place.module,
                     span_of(place),
                     f"{quoted(write.place, write.target)} refers back to the object that holds it.",
-                    "The object and its tensors are freed only when the cycle collector next runs, not when it is dropped.",
+                    "The object and its tensors are freed only when the cycle collector next runs, not when it "
+                    "is dropped.",
                     "Look the method up when it is called, or hold it through `weakref.WeakMethod`.",
                 ),
             )

@@ -34,7 +34,10 @@ def check(run: Run) -> Iterator[Candidate]:
                 continue
             message = "`set_to_none=False` zeroes the gradients and keeps their memory."
         elif version is not None and version < _NONE_BY_DEFAULT:
-            message = f"On torch {version[0]}.{version[1]}, which this project admits, a bare `zero_grad()` keeps the gradients' memory."
+            message = (
+                f"On torch {version[0]}.{version[1]}, which this project admits, a bare `zero_grad()` keeps the "
+                "gradients' memory."
+            )
             advice = (
                 advice if version >= _HAS_SET_TO_NONE else "Require torch 1.7 or later, and pass `set_to_none=True`."
             )

@@ -78,6 +78,6 @@ def _move(reset: Place, stepped: Place) -> Fix | None:
     if stepped.function is not reset.function or stepped.module is not module or not isinstance(statement, ir.Evaluate):
         return None
     insertion = edits.insert_after(module, stepped.statement, module.text[statement.start : statement.end])
-    return insertion and Fix(
-        False, "Move it after the optimizer's step", (edits.remove_statement(module, statement), insertion)
-    )
+    if insertion is None:
+        return None
+    return Fix(False, "Move it after the optimizer's step", (edits.remove_statement(module, statement), insertion))

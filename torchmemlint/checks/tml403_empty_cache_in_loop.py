@@ -14,11 +14,13 @@ from torchmemlint.syntax import ir
 _TEXTS = {
     "empty_cache": (
         "It frees no tensor: it hands cached blocks back to the driver, and the next batch waits to get them again.",
-        "Remove it. If it is holding off a fragmentation failure, set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`.",
+        "Remove it. If it is holding off a fragmentation failure, set "
+        "`PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`.",
     ),
     "gc.collect": (
         "A full collection walks every Python object, and can take longer than the step itself.",
-        "Remove it. If memory then grows, break the reference cycle that holds the tensors; `torchmemlint trace` names it.",
+        "Remove it. If memory then grows, break the reference cycle that holds the tensors; `torchmemlint "
+        "trace` names it.",
     ),
 }
 

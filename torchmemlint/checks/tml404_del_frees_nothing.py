@@ -48,7 +48,8 @@ def check(run: Run) -> Iterator[Candidate]:
                 "note" if is_wanted else "warning",
                 place.module,
                 place.statement,
-                f"Deleting {quoted(place, deletion.target)} frees nothing, because `{deletion.holder}` still holds its memory.",
+                f"Deleting {quoted(place, deletion.target)} frees nothing, because `{deletion.holder}` still "
+                "holds its memory.",
                 "`del` removes one name; the memory goes only with the last reference to it.",
                 f"Drop `{deletion.holder}` as well, or let it hold a copy of just the part that is needed.",
                 fixes=[None if is_wanted else fix],

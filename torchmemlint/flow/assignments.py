@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from dataclasses import replace
 
-from torchmemlint.flow import attributes, containers, expressions, loops, names, tensors
+from torchmemlint.flow import attributes, calls, containers, expressions, loops, names, tensors
 from torchmemlint.flow.events import Carry, Concatenation, Deletion
 from torchmemlint.flow.graph import Link, Node
 from torchmemlint.flow.places import GuardKind, Place
@@ -12,6 +13,7 @@ from torchmemlint.flow.run import Run
 from torchmemlint.flow.summaries import is_of_interest
 from torchmemlint.flow.values import (
     ITEM,
+    Arguments,
     Box,
     Const,
     Data,
@@ -66,6 +68,9 @@ def execute_augmented(run: Run, statement: ir.AugmentedAssign) -> bool:
     old = expressions.evaluate(run, statement.target)
     operand = expressions.evaluate(run, statement.value)
     if statement.operator == "Add" and _grow(run, old, operand, statement.target, statement.value):
+        return True
+    if isinstance(old, Instance) and statement.operator == "Add" and old.cls.method("__iadd__"):
+        calls.call_method(run, old, "__iadd__", Arguments(statement, [operand], sources=[(statement.value, operand)]))
         return True
     new = expressions.combine(run, statement.operator, old, operand, statement)
     if isinstance(new, Plain) and run.iterations:
@@ -135,9 +140,12 @@ def write_slot(
     if old is not None and not is_initial:
         _note_replacement(run, holder, key, old, value, target)
     if run.iterations and run.iterations[-1] not in holder.born:
-        if isinstance(value, Data) and value.made.statement is run.statement and old is not None:
+        is_computed = isinstance(value, Data) and value.made.statement is run.statement and old is not None
+        if is_computed and any(
+            not isinstance(option, Data) or option.may_be_other for option in options_of(old or value)
+        ):
             # The loop may run no time at all, and leave the number that the variable started as.
-            value.may_be_other |= any(not isinstance(option, Data) or option.may_be_other for option in options_of(old))
+            run.write(holder, key, replace(value, may_be_other=True) if isinstance(value, Data) else value)
         olds = (old, *options_of(old)) if old is not None else ()
         for option in options_of(value):
             if isinstance(option, Data) and any(part in olds for part in option.joins):
@@ -203,7 +211,8 @@ def note_carry(
 def _route(node: Node, ancestor: Node) -> list[Node]:
     """The nodes from one back to just before an ancestor, by a way that avoids unseen code if there is one."""
     children: dict[Node, Node | None] = {node: None}
-    pending, deferred = [node], []
+    pending = [node]
+    deferred: list[Node] = []
     while pending or deferred:
         current = pending.pop(0) if pending else deferred.pop()
         for parent in current.parents:
@@ -245,9 +254,22 @@ def record_survivors(run: Run, deleted: list[Deleted]) -> None:
     """Once a run of `del` statements is over, finds what still holds each value."""
     for place, target, value in deleted:
         if value.is_module or (isinstance(value, Data) and (value.is_tensor or value.forward)):
-            holder = next((name for name, held in run.frame.fields.items() if _reaches(held, value)), None)
+            holder = next(
+                (
+                    name
+                    for name, held in run.frame.fields.items()
+                    if _reaches(held, value) and not _is_lasting_base(run, held, value)
+                ),
+                None,
+            )
             if isinstance(holder, str):
                 run.events.deletions.append(Deletion(place, target, value, holder))
+
+
+def _is_lasting_base(run: Run, held: Value, value: Holder) -> bool:
+    """A buffer from outside the loop is meant to outlive the views that are taken of it."""
+    is_view = isinstance(value, Data) and value.shares is not None and value.shares in options_of(held)
+    return is_view and isinstance(held, Holder) and held.born != run.iterations
 
 
 def _reaches(held: Value, value: Holder) -> bool:

@@ -105,8 +105,8 @@ def _type_test(run: Run, test: ir.Expr) -> tuple[ir.Expr, set[str]] | None:
     if isinstance(test, ir.Attribute) and test.name == "requires_grad":
         return test.value, {"Tensor"}
     if isinstance(test, ir.Compare) and test.operator in ("Is", "Equal") and isinstance(test.left, ir.Call):
-        if ir.dotted(test.left.func) == "type" and test.left.arguments:
-            return test.left.arguments[0].value, type_names(_last_value(run, test.right))
+        is_type = ir.dotted(test.left.func) == "type" and test.left.arguments
+        return (test.left.arguments[0].value, type_names(_last_value(run, test.right))) if is_type else None
     if not isinstance(test, ir.Call) or not test.arguments:
         return None
     name = (ir.dotted(test.func) or "").rpartition(".")[2]

@@ -98,7 +98,7 @@ class _Gate:
         if "load(" in code and ("load_state_dict" in code or ("torch" in code and "for " in code)):
             return True
         is_deleting = "del " in code and _DELETION.search(code) is not None
-        if is_deleting and "torch." in code:
+        if is_deleting and ("torch." in code or function is None):
             return True
         if (is_deleting or ".eval(" in code) and self.reach.of_code(self.module, function, start, end):
             return True

@@ -177,5 +177,5 @@ class Events:
 
     def count(self) -> int:
         """Of those that neither a forward nor a backward pass goes with."""
-        lists = self.gradient_resets, self.optimizer_steps, self.evaluations, self.cache_releases, self.loads
-        return sum(map(len, lists))
+        optimizing = len(self.gradient_resets) + len(self.optimizer_steps)
+        return optimizing + len(self.evaluations) + len(self.cache_releases) + len(self.loads)

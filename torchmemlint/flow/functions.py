@@ -27,6 +27,7 @@ from torchmemlint.flow.values import (
     Holder,
     Instance,
     Plain,
+    Role,
     Value,
     options_of,
     varying,
@@ -230,6 +231,9 @@ def _bind(run: Run, function: Func, body: ir.Function, arguments: Arguments) -> 
                 value.born = () if not run.calls and not value.is_tensor else value.born
         if isinstance(value, Data) and definition and not (value.is_tensor or value.is_module or value.forward):
             usage.learn_from_use(value, parameter.name, function.module, definition, freezing=False)
+            if parameter.annotation is not None and value.role is Role.NONE:
+                types = hints.annotated_types(run.project, function.module, definition, parameter.name)
+                value.is_module |= len(types) == 1 and hints.is_model_type(types[0])
         frame.fields[parameter.name] = value
 
 

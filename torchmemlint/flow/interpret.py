@@ -224,7 +224,7 @@ def _run_other_users(run: Run) -> None:
         and any(kept.data.forward or (kept.tap and kept.tap.from_call and kept.data.is_tensor) for kept in store.kept)
     ]
     attributes_used += [
-        (carry.holder, carry.key) if isinstance(carry.holder, Instance) else named_attribute(carry.holder)
+        (carry.holder, str(carry.key)) if isinstance(carry.holder, Instance) else named_attribute(carry.holder)
         for carry in events.carries
         if not carry.through_unknown
     ]

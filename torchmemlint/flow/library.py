@@ -79,9 +79,9 @@ def call(run: Run, dotted: str, arguments: Arguments) -> Value:
         return Plain()
     if "Output" in name and arguments.keywords:
         return standard.record(run, arguments)
-    if package in operations.CONSUMING_PACKAGES:
-        if isinstance(run.statement, ir.Evaluate) and run.statement.value is arguments.call:
-            return NONE
+    is_for_effect = isinstance(run.statement, ir.Evaluate) and run.statement.value is arguments.call
+    if package in operations.CONSUMING_PACKAGES and is_for_effect:
+        return NONE
     return calls.call_unknown(run, arguments, is_function=True)
 
 
@@ -159,9 +159,8 @@ def _grad_mode(run: Run, name: str, arguments: Arguments) -> Value:
         return calls.call(run, GradMode(name == "enable_grad"), arguments)
     decided = True if flag is None else truth(flag)
     mode = GradMode(None if decided is None else decided == (name in ("enable_grad", "set_grad_enabled")))
-    if name == "set_grad_enabled" and not isinstance(run.statement, ir.With) and not run.frame.is_foreign:
-        if isinstance(run.statement, ir.Evaluate):
-            run.set_grad(mode.enabled)
+    if name == "set_grad_enabled" and isinstance(run.statement, ir.Evaluate) and not run.frame.is_foreign:
+        run.set_grad(mode.enabled)
     return mode
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 
 from torchmemlint.flow import assignments, conditions, containers, expressions, statements, tensors
 from torchmemlint.flow.places import Iteration, Loop, LoopKind
@@ -85,7 +86,7 @@ def _element(run: Run, iterable: Value, at: ir.Node, loop: Loop | None, varies: 
     if isinstance(iterable, Box):
         if iterable.kind == "dict":
             return Plain(key_of=iterable)
-        items = [Plain(varies=varies) if isinstance(item, Const | Plain) else item for item in items_of(iterable)]
+        items = [_as_element(item, varies) for stored in items_of(iterable) for item in options_of(stored)]
         if any(contents(item) or isinstance(item, Holder) for item in items) or (items and not iterable.is_open):
             return run.join(items)
     elif isinstance(iterable, Const | Plain):
@@ -100,6 +101,13 @@ def _element(run: Run, iterable: Value, at: ir.Node, loop: Loop | None, varies: 
         ):
             return tensors.part(run, iterable, (LOOSE, None), at)
     return run.unknown(at, varies=varies | iterable.varies)
+
+
+def _as_element(item: Value, varies: frozenset[Loop]) -> Value:
+    """One stored value stands for all the items that its line stored, so it differs from iteration to iteration."""
+    if isinstance(item, Data) and varies and not (item.forward or item.is_module or item.hook or item.fields):
+        return replace(item, varies=item.varies | varies, fields={})
+    return Plain(varies=varies) if isinstance(item, Const | Plain) else item
 
 
 def _varied(value: Value, varies: frozenset[Loop]) -> Value:
@@ -231,6 +239,7 @@ def _iterate(run: Run, iterable: Value, target: ir.Expr, body: Callable[[], bool
         element = elements[number] if elements else any_element(run, iterable, target, loop)
         loop.over_parameters = any(data.role is Role.PARAMETER for data in contents(element))
         run.iterations[-1].element = element
+        loop.elements_are_traced = loop in element.varies
         assignments.assign(run, target, element, None)
         return body()
 

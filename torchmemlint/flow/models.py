@@ -183,7 +183,8 @@ def fire(run: Run, hook: Hook, forward_place: Place, own: Certainty) -> list[Nod
     given: list[Value] = [first]
     if hook.kind != "tensor":
         given = [hook.target, containers.sequence(run, [first])]
-        given += {"forward": [second], "backward": [containers.sequence(run, [second])]}.get(hook.kind, [])
+    if hook.kind in ("forward", "backward"):
+        given.append(second if hook.kind == "forward" else containers.sequence(run, [second]))
     outer, run.hook = run.hook, hook
     calls.call(run, hook.callback, Arguments(forward_place.node, given))
     run.hook = outer

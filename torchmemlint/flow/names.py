@@ -78,7 +78,7 @@ def defined_elsewhere(run: Run, frame: Frame, offsets: list[int], owner: Holder)
     saved = run.frame, run.iterations, run.guards, run.models, run.modes.fields["grad"]
     run.frame, run.iterations, run.guards, run.models = frame, owner.born, (), ()
     run.modes.fields["grad"] = GradMode(True)
-    values = []
+    values: list[Value] = []
     for offset in offsets[:3]:
         start, end = module.logical_line(offset)
         try:

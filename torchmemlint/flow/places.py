@@ -48,6 +48,7 @@ class Loop:
     """A loop inside it runs the model, so it is more like an epoch than a batch."""
     steps_optimizer: bool = False
     """Directly, not in an inner loop."""
+    elements_are_traced: bool = False
     feeds_model: bool = False
     """Its elements go to the device or into a model."""
 
@@ -59,6 +60,11 @@ class Loop:
     def is_long(self) -> bool:
         """It may run for as many iterations as there are batches."""
         return self.kind is not LoopKind.FIXED and not self.inside_model
+
+    @property
+    def ignores_its_elements(self) -> bool:
+        """It is over something unknown that never reaches the model: names or options, then, and not batches."""
+        return self.kind is LoopKind.UNKNOWN and self.elements_are_traced and not (self.feeds_model or self.trains)
 
     @property
     def over_data(self) -> bool:

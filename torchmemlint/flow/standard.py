@@ -188,9 +188,9 @@ def _sequence(run: Run, name: str, arguments: Arguments) -> Value:
     capacity = (
         arguments.get(0, "maxsize") if name == "Queue" else arguments.get(1, "maxlen") if name == "deque" else None
     )
-    if isinstance(first, Zipped) or (isinstance(first, Data) and not first.forward and not first.is_tensor):
-        if name != "deque":
-            return first
+    is_opaque = isinstance(first, Zipped) or (isinstance(first, Data) and not first.forward and not first.is_tensor)
+    if first is not None and is_opaque and name != "deque":
+        return first
     if isinstance(first, Box) and first.kind != "dict" and name in ("list", "tuple"):
         return replace(
             first,

@@ -10,9 +10,8 @@ from torchmemlint.flow.values import Holder
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition
 
-_USED_AS_MODEL = re.compile(
-    rf"(?<![\w.])([\w.]+)\.(?:(?:eval|train)\(\s*\)|(?:{'|'.join(sorted(operations.MODULE_EVIDENCE - {'eval', 'train'}))})\()"
-)
+_WITH_ARGUMENTS = "|".join(sorted(operations.MODULE_EVIDENCE - {"eval", "train"}))
+_USED_AS_MODEL = re.compile(rf"(?<![\w.])([\w.]+)\.(?:(?:eval|train)\(\s*\)|(?:{_WITH_ARGUMENTS})\()")
 _FROZEN = re.compile(
     r"(?<![\w.])([\w.]+)\.(?:eval\(\)\.)?(?:requires_grad_\(\s*(?:requires_grad\s*=\s*)?False|freeze\(\)"
     r"|(?:named_)?parameters\(\s*\)\s*:\s*(?:[^\n]*\n\s*){0,2}?\w+\.(?:requires_grad(?:\s*=\s*|_\(\s*)False|detach_\())"

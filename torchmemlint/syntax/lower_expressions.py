@@ -72,7 +72,7 @@ class ExpressionLowerer:
             for parameter in parameters:
                 if isinstance(parameter, cst.Param):
                     self.take(parameter.name.value)
-                    annotation = self.optional(parameter.annotation and parameter.annotation.annotation)
+                    annotation = self.optional(parameter.annotation.annotation if parameter.annotation else None)
                     default = self.optional(parameter.default)
                     lowered.append(ir.Parameter(parameter.name.value, star, annotation, default, keyword_only))
         return lowered

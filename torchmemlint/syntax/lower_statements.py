@@ -47,7 +47,7 @@ class StatementLowerer(ExpressionLowerer):
         self.take("(")
         parameters = self.parameters(node.params)
         self.take(")")
-        self.optional(node.returns and node.returns.annotation)
+        self.optional(node.returns.annotation if node.returns else None)
         body = self._suite(node.body)
         return ir.Function(start, self.position, parameters, body, decorators)
 
