@@ -67,10 +67,10 @@ class _FileCheck:
     def findings(self) -> list[Finding]:
         candidates = list(checks.check_outline(self.project))
         done: set[Definition] = set()
-        for root, is_driver in choose_roots(self.project, self.module, self.options, self._reach):
+        for root, effort in choose_roots(self.project, self.module, self.options, self._reach):
             if root in done:
                 continue
-            run = interpret(self._reach, self.options, Start(self.module, root, is_driver))
+            run = interpret(self._reach, self.options, Start(self.module, root, effort))
             done |= run.completed
             self._caller_runs = 0
             candidates += self._settled(run, list(checks.check_run(run)), depth=0)

@@ -9,7 +9,7 @@ from torchmemlint.checks.candidates import assumes_grad, at_most, calls_towards,
 from torchmemlint.checks.detaching import passed_in
 from torchmemlint.findings import FlowStep, Level
 from torchmemlint.flow.events import Store
-from torchmemlint.flow.graph import Certainty, Cost, Link, Node, cost_of, origin_of
+from torchmemlint.flow.graph import Certainty, Cost, Link, Node, ancestors, cost_of, origin_of
 from torchmemlint.flow.interpret import named_attribute
 from torchmemlint.flow.places import GuardKind, Loop, LoopKind, Place
 from torchmemlint.flow.run import Run
@@ -200,6 +200,13 @@ def blame(run: Run, place: Place, retention: Retention) -> Place | None:
 def flow_of(place: Place, retention: Retention, last: str) -> list[FlowStep]:
     origin = retention.origin
     steps = [step(origin.place, "the graph starts here")]
+    # Where another file computes the value, the flow passes through it.
+    elsewhere = {
+        node.place.module: node.place
+        for node in reversed(list(ancestors([retention.node], origin.place.time + 1)))
+        if node.certainty and node.place.module not in (origin.place.module, place.module)
+    }
+    steps += [step(found, "the value is computed here") for found in list(elsewhere.values())[:3]]
     if retention.cost is not Cost.ACTIVATIONS:
         freeing = [backward for backward in origin.backwards if isinstance(backward.place.node, ir.Call)]
         steps += [step(backward.place, "this backward pass frees the model's activations") for backward in freeing[:1]]

@@ -50,8 +50,12 @@ def _is_one_off_surgery(run: Run, write: AttributeWrite) -> bool:
         write.source
     )
     is_repeated = any(loop.over_data or loop.is_unwritten or loop.over_parameters for loop in place.loops)
+    is_named_layer = (
+        isinstance(holder.owner, Data) and holder.owner.is_module and not isinstance(holder.owner.owner, Instance)
+    )
     return (
         run.root is not None
+        and not is_named_layer
         and holder.attribute in ("weight", "bias")
         and not is_repeated
         and (reads_itself or not is_fresh)

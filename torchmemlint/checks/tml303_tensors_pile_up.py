@@ -25,7 +25,9 @@ def _never_cleared(run: Run, store: Store, loops: list[Loop]) -> bool:
     named = named_attribute(store.container)
     if any(loop.is_unwritten for loop in loops) or (named is not None and store.container.is_foreign):
         return named is not None and not has_unseen_users(run, named[1])
-    return any(loop.trains for loop in loops)
+    return any(loop.trains for loop in loops) or (
+        named is not None and len(loops) > 1 and loops[0].has_inner_work and loops[0].kind is LoopKind.COUNT
+    )
 
 
 def _judge(run: Run, store: Store, data: Data, loops: list[Loop]) -> tuple[Level, str, Loop] | None:

@@ -35,7 +35,11 @@ def check(run: Run) -> Iterator[Candidate]:
             continue
         is_wanted = _is_read_later(deletion)
         hopes_for_memory = any(0 < released.time - place.time < 40 for released, _ in run.events.cache_releases)
-        if is_wanted and not hopes_for_memory:
+        is_loop_variable = any(
+            loop.start and place.module.code_of(loop.start.node) == place.module.code_of(deletion.target)
+            for loop in place.loops
+        )
+        if is_wanted and not hopes_for_memory and not is_loop_variable:
             continue
         end = place.statement.end
         fix = Fix(

@@ -181,6 +181,7 @@ def note_carry(
     place = run.place(target)
     earlier_nodes, earlier_place = run.last_writes.get((holder, key, target), ([], place))
     run.last_writes[holder, key, target] = nodes, place
+    run.carrying_sites.add(target)
     pairs = zip(place.iterations, earlier_place.iterations, strict=False)
     iteration = next((now for now, then in pairs if now is not then and now.loop is then.loop), None)
     if iteration is None:

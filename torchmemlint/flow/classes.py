@@ -14,6 +14,7 @@ from torchmemlint.syntax.outline import Definition
 _MODEL_BASES = re.compile(
     r"torch\.(nn|jit)\.|(transformers|diffusers|timm|torchvision|torch_geometric)\..*(Model|Net|Passing)"
 )
+_STORES = re.compile(r"self\.\w+(?:\[[^\n=]*\])*(?:\s*[-+*/]?=(?!=)|\.(?:append|extend|\w+_)\()|_hook\(")
 _SETUP_METHODS = ("__init__", "__post_init__", "setup")
 
 
@@ -76,10 +77,18 @@ class ClassInfo:
     def _assignments(self) -> dict[str, list[tuple[Module, Definition, int]]]:
         found: dict[str, list[tuple[Module, Definition, int]]] = {}
         for module, method in self.methods():
-            pattern = re.compile(rf"\b{receiver_name(module, method)}\.(\w+)\s*(?::[^=\n]+)?=(?!=)")
+            pattern = re.compile(rf"{receiver_name(module, method)}\.(\w+)\s*(?::[^=\n]+)?=(?!=)")
             for match in pattern.finditer(module.code, method.body, method.end):
                 found.setdefault(match[1], []).append((module, method, match.start()))
         return found
+
+    @cached_property
+    def keeps_state(self) -> bool:
+        """Whether a method other than its set-up stores something on the object, or registers a hook."""
+        methods = ((module, method) for module, method in self.methods() if method.name not in _SETUP_METHODS)
+        return any(
+            _STORES.search(module.code, method.body, method.end) for module, method in methods if module is self.module
+        )
 
     def assignments(self, attribute: str, in_setup: bool) -> list[tuple[Module, Definition, int]]:
         """Where the attribute is assigned, either in the methods that set an object up or in the others."""

@@ -163,6 +163,9 @@ def _tests_absence(run: Run, test: ir.Expr) -> bool | None:
 
 def _guard_kind(run: Run, test: ir.Expr, holds: bool) -> GuardKind | None:
     """None for a test that says nothing of how often its branch runs."""
+    if not run.iterations:
+        # Outside every loop, only absence tells anything.
+        return GuardKind.ABSENT if _tests_absence(run, test) == holds else GuardKind.OTHER
     code = run.frame.module.code_of(test)
     if "%" in code:
         return GuardKind.PERIODIC

@@ -32,12 +32,15 @@ _ALWAYS = (
 _DATA_ASSIGNMENT = re.compile(r"\.data\s*=(?!=)")
 _ZERO_GRAD = {True: re.compile(r"zero_grad\("), False: re.compile(r"zero_grad\(\s*(?:set_to_none\s*=\s*)?False")}
 """By whether the project admits a torch whose bare `zero_grad()` keeps the gradients."""
+_RELEASE = re.compile(r"empty_cache\(|gc\.collect\(")
 _DELETION = re.compile(r"del\s+\w+\s*(?:[,;\n]|$)")
 _LOOP = re.compile(r"for\s([^:\n]*?)\bin\b([^:\n]*)|while\b")
 _SHORT_ITERABLE = re.compile(r"\.(?:items|keys|values|(?:named_)?(?:parameters|modules|children|buffers))\(")
 _WORD = re.compile(r"[^\W\d]\w*")
 _ALIASED = frozenset({"empty_cache", "collect", "backward", "Engine", "gc", "OutOfMemoryError"})
 _STEP_NAMES = frozenset(name for framework in FRAMEWORKS for name in framework.steps)
+FULL_EFFORT = 8_000
+_SOME_EFFORT = 600
 FORWARD_METHODS = ("forward", "__call__")
 
 
@@ -112,18 +115,23 @@ class _Gate:
         return self._loops_over_model(function, start, end)
 
     def _loops_over_model(self, function: Definition | None, start: int, end: int) -> bool:
-        return any(self.reach.of_code(self.module, function, *body) for body in self._long_loops(start, end))
-
-    def is_driver(self, function: Definition) -> bool:
-        """Whether what it calls matters. The rest have a finding on a line of their own, or none."""
-        code = self.module.code_of(function)
-        return (
-            function.name in FORWARD_METHODS
-            or ("load_state_dict" in code and "zero_grad" in self.module.code)
-            or any(word in code for word in (*_BACKWARD, "_hook(", "Engine(", ".eval("))
-            or step_of(self.project, self.module, function, self.declared) is not None
-            or self._loops_over_model(function, function.header, function.end)
+        return any(
+            self.reach.of_code(self.module, function, *body) or _RELEASE.search(self.module.code, *body)
+            for body in self._long_loops(start, end)
         )
+
+    def effort(self, function: Definition) -> int:
+        """How far its calls are worth following. Some functions can have a finding only on a line of their own."""
+        code = self.module.code_of(function)
+        has_loop = "for " in code or "while " in code
+        if (
+            function.name in FORWARD_METHODS
+            or any(word in code for word in (*_BACKWARD, "Engine("))
+            or step_of(self.project, self.module, function, self.declared) is not None
+            or (has_loop and self._loops_over_model(function, function.header, function.end))
+        ):
+            return FULL_EFFORT
+        return _SOME_EFFORT if any(word in code for word in ("_hook", ".eval(", "load_state_dict")) else 0
 
     def _long_loops(self, start: int, end: int) -> Iterator[tuple[int, int]]:
         """The range of each loop that is not plainly over layers, parameters or the entries of a dict."""
@@ -158,7 +166,7 @@ class _Gate:
 
     def _changes_its_object(self, method: Definition) -> bool:
         receiver = receiver_name(self.module, method)
-        if any(self.module.code.find(word, method.body, method.end) >= 0 for word in ("empty_cache", "collect(")):
+        if _RELEASE.search(self.module.code, method.body, method.end):
             return True
         keeps = rf"{receiver}\.[\w.]+\s*(?:\[[^\n=]*\]\s*)*(?:[-+*/]?=(?!=)|\.(?:append|extend|\w+_)\()"
         return re.compile(keeps).search(self.module.code, method.body, method.end) is not None
@@ -201,10 +209,10 @@ class _Gate:
 
 def choose_roots(
     project: Project, module: Module, options: AnalysisOptions, reach: Reach
-) -> list[tuple[Definition | None, bool]]:
+) -> list[tuple[Definition | None, int]]:
     """Callers come before what they call, so that a function is seen with its callers' facts where it has any.
 
-    None stands for the module's own statements. With each root comes whether its calls are to be followed far.
+    None stands for the module's own statements. With each root comes how much work its run may take.
     """
     gate = _Gate(project, module, options, reach)
     functions = [definition for definition in module.outline.definitions if not definition.is_class]
@@ -228,8 +236,8 @@ def choose_roots(
                 stack += [(callee, False) for name in names for callee in by_name[name] if not name.startswith("__")]
     if _runs_something(gate, module, {function.name for function in chosen}):
         ordered.append(None)
-    roots = [(root, root is None or gate.is_driver(root)) for root in reversed(ordered)]
-    return sorted(roots, key=lambda root: not root[1])
+    roots = [(root, FULL_EFFORT if root is None else gate.effort(root)) for root in reversed(ordered)]
+    return sorted(roots, key=lambda root: -root[1])
 
 
 def _runs_something(gate: _Gate, module: Module, chosen: set[str]) -> bool:

@@ -26,6 +26,7 @@ from torchmemlint.syntax import ir
 
 def evaluate(run: Run, expr: ir.Expr) -> Value:
     run.work += len(run.calls) > 1 or len(run.iterations) > 3
+    run.setup_work += not run.iterations and run.frame.module is not run.root_module
     value = _EVALUATORS[type(expr)](run, expr)
     run.seen.setdefault(expr, []).append(value)
     return value

@@ -38,6 +38,9 @@ from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition
 
 _DEEPEST_CALL = 10
+_SETUP_WORK = 1200
+_LONGEST_SETUP = 70
+"""In lines."""
 _TURNS_GRAD_OFF = re.compile(r"no_grad|inference_mode|set_grad_enabled\(\s*False")
 _YIELDS = re.compile(r"\byield\b")
 
@@ -87,6 +90,17 @@ def _is_idle(run: Run, function: Func, arguments: Arguments) -> bool:
     return not run.models and not run.summaries.reach.of_function(function.module, function.source)
 
 
+def _is_costly_detour(run: Run, module: Module, function: Definition) -> bool:
+    """Outside loops, other files only tell what objects are; the loops that they run are for their own checks."""
+    if (
+        module is run.root_module
+        or module is run.project.checked
+        or any(found.loop.is_long for found in run.iterations)
+    ):
+        return False
+    return run.setup_work > _SETUP_WORK or module.code.count("\n", function.body, function.end) > _LONGEST_SETUP
+
+
 def can_follow(run: Run, function: Func, is_idle: bool = False) -> bool:
     if len(run.calls) >= _DEEPEST_CALL or (run.is_exhausted and run.calls):
         return False
@@ -95,6 +109,8 @@ def can_follow(run: Run, function: Func, is_idle: bool = False) -> bool:
         return True
     is_sought = run.sought is not None and run.sought[1] is source
     if not is_sought and not run.summaries.is_worth_following(module, source, is_idle, module is run.root_module):
+        return False
+    if not is_sought and _is_costly_detour(run, module, source):
         return False
     try:
         module.function(source)

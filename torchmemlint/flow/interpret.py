@@ -43,7 +43,7 @@ class Start:
     module: Module
     root: Definition | None
     """None for the module's own statements."""
-    is_driver: bool = True
+    effort: int = entries.FULL_EFFORT
     cls: ClassInfo | None = None
     """The class of `self`, where it is not the one that defines the root."""
     sought: tuple[Module, Definition] | None = None
@@ -53,7 +53,7 @@ class Start:
 
 def interpret(reach: Reach, options: AnalysisOptions, start: Start) -> Run:
     module, root = start.module, start.root
-    run = Run(reach.project, options, module, root, Summaries(reach), start.is_driver)
+    run = Run(reach.project, options, module, root, Summaries(reach), start.effort)
     run.sought = start.sought
     if root is None:
         for extent in module.outline.statements:

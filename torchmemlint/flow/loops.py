@@ -200,7 +200,7 @@ def repeat(run: Run, loop: Loop, body: Callable[[int], bool], exactly: int | Non
         pass_mark, _ = run.begin_trail()
         continuing = Junction(pass_mark, -1)
         run.junctions = {**outer_junctions, "break": leaving, "continue": continuing}
-        activity, known_writes = run.activity, len(run.last_writes)
+        activity, known_writes = run.activity, len(run.carrying_sites)
         goes_on = run.meet(continuing, body(number))
         run.guards = outer_guards
         if not goes_on:
@@ -210,7 +210,7 @@ def repeat(run: Run, loop: Loop, body: Callable[[int], bool], exactly: int | Non
             run.rewind(mark)
             goes_on = True
             break
-        if len(run.last_writes) > known_writes and run.activity > activity:
+        if len(run.carrying_sites) > known_writes and run.activity > activity:
             continue  # A statement that ran for the first time needs a second run to show what it carries.
         if not exactly and (not _is_worth_repeating(run, pass_mark, number, run.activity > activity)):
             break

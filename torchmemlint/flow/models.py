@@ -77,7 +77,13 @@ def forward(run: Run, model: Holder, arguments: Arguments, is_direct: bool = Tru
     method = model.cls.method("forward") if isinstance(model, Instance) and is_direct else None
     result = None
     run.models = (*run.models, model)
-    if method and isinstance(model, Instance) and len(run.models) <= _DEEPEST_MODEL:
+    # The outermost model shows the shape of the result. An inner one matters only if it keeps something.
+    if (
+        method
+        and isinstance(model, Instance)
+        and len(run.models) <= _DEEPEST_MODEL
+        and (is_outermost or model.cls.keeps_state or run.root is None)
+    ):
         function = attributes.bound(run, method, model)
         if isinstance(function, Func) and functions.can_follow(run, function):
             result = functions.invoke(run, function, arguments)

@@ -65,6 +65,7 @@ class Project:
         self._modules: dict[Path, Module | None] = {checked.path: checked}
         self._classes: dict[Definition, ClassInfo] = {}
         self._names: dict[tuple[Module, str], Value | Module | None] = {}
+        self._packages: dict[tuple[Module, str], Package | None] = {}
         self._roots: dict[Path, list[Path]] = {}
 
     def load(self, path: Path) -> Module | None:
@@ -125,7 +126,9 @@ class Project:
         return None
 
     def imported(self, module: Module, name: ImportedName) -> Value | Module | None:
-        package = self._package(module, name.module)
+        if (module, name.module) not in self._packages:
+            self._packages[module, name.module] = self._package(module, name.module)
+        package = self._packages[module, name.module]
         if package is not None:
             return self.member(package, name.member) if name.member else package
         if name.module.startswith("."):

@@ -1,4 +1,4 @@
-"""A summary of each function from its text alone: could calling it run a model or touch gradients?
+"""A summary of each function from its text alone: could calling it run a forward or a backward pass?
 
 It errs towards yes. It only chooses where to start, so that the loops of tokenizers, converters and
 configuration code are never parsed.
@@ -19,7 +19,7 @@ from torchmemlint.syntax.outline import Definition
 
 _CALL = re.compile(r"(?<![\w.])([^\W\d][\w.]*)(?:\[[^][()]*\])?\(")
 _CLASS_NAME = re.compile(r"(?<![\w.])(?:[a-z_][\w]*\.)*[A-Z]\w*")
-_GRADIENT_WORK = re.compile(r"backward\(|empty_cache|gc\.collect|\.forward\(|_hook\(")
+_PASS = re.compile(r"backward\(|\.forward\(|\.generate\(")
 _NEVER_MODELS = frozenset(
     {
         *dir(builtins),
@@ -59,7 +59,7 @@ class Reach:
         return self._known[function]
 
     def of_code(self, module: Module, function: Definition | None, start: int, end: int, depth: int = 0) -> bool:
-        if _GRADIENT_WORK.search(module.code, start, end):
+        if _PASS.search(module.code, start, end):
             return True
         callees = dict.fromkeys(_CALL.findall(module.code, start, end))
         return depth < _DEEPEST and any(self._of_call(module, function, callee, depth) for callee in callees)
@@ -88,7 +88,13 @@ class Reach:
                 return self.of_function(resolved.module, resolved.source, depth)
             return resolved is None and not receiver and not isinstance(resolved, External)
         if not receiver:
-            return True
+            # A variable is called. Further down, only one that the caller passed in can be the caller's model.
+            return (
+                depth == 0
+                or function is None
+                or name in module.code[function.header : function.body]
+                or usage.is_used_as_model(name, module, function)
+            )
         scope = function.parent if cls is not None and function is not None and first == "self" else function
         if usage.is_used_as_model(receiver, module, scope) or (cls is not None and cls.is_module and first == "self"):
             return True

@@ -41,8 +41,6 @@ from torchmemlint.syntax.outline import Definition
 Slot = tuple[Holder, Hashable]
 Changes = dict[Slot, Value | None]
 _MOST_OPTIONS = 6
-_WORK_LIMIT = 12_000
-"""Expressions evaluated in nested calls and unrolled loops, past which neither is gone into any more."""
 _NOWHERE = ir.Node(0, 0)
 
 
@@ -65,10 +63,11 @@ class Run:
         module: Module,
         root: Definition | None,
         summaries: Summaries,
-        is_driver: bool,
+        work_limit: int,
     ) -> None:
         self.project = project
-        self.work_limit = _WORK_LIMIT if is_driver else 0
+        self.work_limit = work_limit
+        """Expressions evaluated in nested calls and unrolled loops, past which neither is gone into any more."""
         self.options = options
         self.root = root
         """The function that the run starts in; None for the module's own statements."""
@@ -99,6 +98,8 @@ class Run:
         self.completed: set[Definition] = set()
         """The functions that were run before the work ran out, and so need no run of their own."""
         self.work = 0
+        self.setup_work = 0
+        """Expressions evaluated in other files, outside every loop."""
         self.effects = 0
         """Counts changes to objects and containers that a summary would lose."""
         self.activity = 0
@@ -120,6 +121,7 @@ class Run:
         self.modes = Holder(time=-1, born=())
         self.modes.fields["grad"] = GradMode(True)
         self.junctions: dict[str, Junction] = {}
+        self.carrying_sites: set[ir.Node] = set()
         self.last_writes: dict[tuple[Holder, Hashable, ir.Node], tuple[list[Node], Place]] = {}
 
         self.fork_depth = 0

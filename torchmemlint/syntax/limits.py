@@ -19,6 +19,14 @@ def check_size(text: str) -> None:
         raise UnanalysableSource(f"the file has {len(text):,} characters; the limit is {MAX_CHARACTERS:,}")
 
 
+def may_be_beyond(text: str, code: str, start: int, end: int) -> bool:
+    """Most long statements are docstrings, or lists with an item on each line."""
+    count = code.count
+    if text.find("{", start, end) >= 0 and count('"', start, end) and code.find(" " * 200, start, end) >= 0:
+        return True
+    return end - start - count(" ", start, end) > 2 * MAX_NESTING
+
+
 def check_statement(text: str, code: str, start: int, end: int) -> None:
     """Checks one logical line. `code` is the masked `text`."""
     _check_expression(code[start:end], text, start)

@@ -91,7 +91,7 @@ def _find_logical_lines(text: str, code: str, outline: Outline) -> None:
             count = line.count
             depth += count("(") + count("[") + count("{") - count(")") - count("]") - count("}")
             if depth <= 0 and line[-1] != "\\":
-                if end - start > 200:
+                if end - start > 200 and limits.may_be_beyond(text, code, start, end):
                     limits.check_statement(text, code, start, end)
                 outline.line_starts.append(start)
                 outline.line_ends.append(end)
