@@ -279,4 +279,4 @@ def _reaches(held: Value, value: Holder) -> bool:
     if isinstance(held, Frame) or not isinstance(value, Data):
         return False
     storage = value.shares or value
-    return any(data is value or data.shares is storage or data is storage for data in contents(held))
+    return any(data.made is value.made or data.shares is storage or data is storage for data in contents(held))

@@ -241,12 +241,12 @@ def choose_roots(
 
 
 def _runs_something(gate: _Gate, module: Module, chosen: set[str]) -> bool:
-    own = {name for name, member in module.outline.members.items() if not member.is_class}
+    own = {definition.name for definition in module.outline.definitions} if chosen or "torch" in module.code else set()
     for start, end in module.outline.statements:
         if gate.admits_code(None, start, end):
             return True
-        called = set(re.findall(r"(\w+)\(", module.code[start:end])) if chosen else set()
-        is_assignment = re.match(r"\w+\s*[:=]", module.code[start : start + 80]) is not None
-        if called & chosen or (called & own and not is_assignment):
+        code = module.code[start:end]
+        called = set(re.findall(r"(\w+)\(", code)) if own else set()
+        if called & chosen or (called & own and not re.match(r"\w+\s*[:=]", code)):
             return True
     return False

@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from torchmemlint.flow import operations, usage
 from torchmemlint.flow.classes import ClassInfo, receiver_name
 from torchmemlint.flow.project import Project
-from torchmemlint.flow.values import ClassRef, External, Func
+from torchmemlint.flow.values import ClassRef, Func
 from torchmemlint.syntax.module import Module
-from torchmemlint.syntax.outline import Definition
+from torchmemlint.syntax.outline import Definition, parse_import
 
 _CALL = re.compile(r"(?<![\w.])([^\W\d][\w.]*)(?:\[[^][()]*\])?\(")
 _CLASS_NAME = re.compile(r"(?<![\w.])(?:[a-z_][\w]*\.)*[A-Z]\w*")
@@ -39,12 +39,42 @@ _NEVER_MODELS = frozenset(
     }
 )
 _ORDINARY_METHODS = operations.KNOWN | {name for kind in (str, list, dict, set) for name in dir(kind)} - {"update"}
+_MODULE_METHODS = (
+    (operations.MODULE_EVIDENCE - {"forward"})
+    | operations.MODULE_HOUSEKEEPING
+    | {
+        *(
+            "modules",
+            "children",
+            "buffers",
+            "named_buffers",
+            "state_dict",
+            "load_state_dict",
+            "zero_grad",
+            "get_submodule",
+        ),
+        *("register_buffer", "register_parameter", "add_module", "save_pretrained", "log", "log_dict"),
+    }
+)
+_MODEL_WORDS = re.compile(r"\bnn\.|Module|Model|\.(?:to|cuda|eval)\(|_pretrained|torchvision|= *[A-Z]")
+_LOCAL_IMPORT = re.compile(r"(?:from [\w.]+ )?import (?:\([^)]*\)|.*)")
 _DEEPEST = 4
 
 
 def class_of(project: Project, module: Module, function: Definition | None) -> ClassInfo | None:
     parent = function and function.parent
     return project.class_info(module, parent) if parent is not None and parent.is_class else None
+
+
+def _holds_model(cls: ClassInfo, attribute: str) -> bool:
+    """Whether anything in the class's text suggests that the attribute is a model."""
+    if any(usage.is_used_as_model(f"self.{attribute}", found.module, found.definition) for found in cls.lineage):
+        return True
+    for module, method, offset in cls.assignments(attribute, in_setup=True):
+        around = module.code[method.header : method.body] + module.code[slice(*module.logical_line(offset))]
+        if _MODEL_WORDS.search(around):
+            return True
+    return False
 
 
 class Reach:
@@ -67,38 +97,47 @@ class Reach:
     def _of_call(self, module: Module, function: Definition | None, callee: str, depth: int) -> bool:
         receiver, _, name = callee.rpartition(".")
         first = callee.partition(".")[0]
-        if callee in _NEVER_MODELS or (receiver and name in _ORDINARY_METHODS and receiver != "self"):
+        if callee in _NEVER_MODELS:
             return False
-        if function is not None and name in function.members and not receiver:
-            return self.of_function(module, function.members[name], depth)
         cls = class_of(self.project, module, function)
-        if (
-            cls is not None
-            and function is not None
-            and first == receiver_name(module, function)
-            and "." not in receiver
-        ):
+        is_own = cls is not None and function is not None and first == receiver_name(module, function)
+        if cls is not None and is_own and "." not in receiver:
             method = cls.method(name) if receiver else None
             if method is not None:
                 return not method[1].is_class and self.of_function(*method, depth)
-            return cls.is_module or bool(cls.assignments(name, in_setup=True) or cls.framework)
-        if first in module.outline.imports or first in module.outline.members:
-            resolved = self.project.resolve(module, callee)
-            if isinstance(resolved, Func) and isinstance(resolved.source, Definition):
-                return self.of_function(resolved.module, resolved.source, depth)
-            return resolved is None and not receiver and not isinstance(resolved, External)
+            return name not in _MODULE_METHODS and (cls.is_module or bool(cls.framework) or _holds_model(cls, name))
+        if receiver and (name in _ORDINARY_METHODS or name in _MODULE_METHODS):
+            return False
+        is_named, named = self._named(module, function, callee)
+        if is_named:
+            return (
+                isinstance(named, Func)
+                and isinstance(named.source, Definition)
+                and self.of_function(named.module, named.source, depth)
+            )
         if not receiver:
             # A variable is called. Further down, only one that the caller passed in can be the caller's model.
-            return (
-                depth == 0
-                or function is None
-                or name in module.code[function.header : function.body]
-                or usage.is_used_as_model(name, module, function)
-            )
-        scope = function.parent if cls is not None and function is not None and first == "self" else function
-        if usage.is_used_as_model(receiver, module, scope) or (cls is not None and cls.is_module and first == "self"):
+            is_given = function is not None and name in module.code[function.header : function.body]
+            return depth == 0 or is_given or usage.is_used_as_model(name, module, function)
+        scope = function.parent if is_own and function is not None else function
+        if usage.is_used_as_model(receiver, module, scope) or (cls is not None and cls.is_module and is_own):
             return True
         return any(self.of_function(*method, depth) for method in self._methods_named(module, function, cls, name))
+
+    def _named(self, module: Module, function: Definition | None, callee: str) -> tuple[bool, object]:
+        """Whether the callee is defined or imported rather than held in a variable, and if so what it is."""
+        first = callee.partition(".")[0]
+        scope = function
+        while scope is not None:
+            if not scope.is_class and callee in scope.members:
+                return True, self.project.defined(module, scope.members[callee])
+            scope = scope.parent
+        if first in module.outline.imports or first in module.outline.members:
+            return True, self.project.resolve(module, callee)
+        lines = _LOCAL_IMPORT.findall(module.code, function.body, function.end) if function else []
+        for imported in (name for line in lines for name in parse_import(line) if name.alias == first):
+            return True, self.project.imported(module, imported)
+        return False, None
 
     def _methods_named(
         self, module: Module, function: Definition | None, cls: ClassInfo | None, name: str
