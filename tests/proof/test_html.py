@@ -114,3 +114,11 @@ def test_check_has_findings_and_errors_but_no_chart(script, workspace, opened):
     assert "broken.py" in page.locator(".banner.error").inner_text()
     assert "TML101 graph-in-container" in page.locator("#findings").inner_text()
     assert page.locator("svg").count() == 0
+
+
+def test_a_gpu_capture_shows_reserved_memory_and_varying_batches_are_not_growth(workspace, opened):
+    capture = Path(__file__).parents[2] / "fixtures" / "captures" / "variable_lengths.json"
+    page = opened(workspace.run("report", "--format", "html", capture).out)
+    assert page.locator("rect.reserved").count() == page.locator(".step").count() > 0
+    assert page.locator("rect.optimizer").count() == page.locator(".step").count()
+    assert "grows" not in page.locator("figcaption").inner_text()

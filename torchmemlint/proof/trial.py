@@ -65,4 +65,5 @@ class Trial:
     def overview(self) -> dict[str, Any]:
         """What a report needs to show this run beside another."""
         figures = {name: self.trace[name] for name in ("steps", "warmup", "memory", "loop")}
-        return {**figures, "peak": self.peak, "out_of_memory": self.out_of_memory}
+        grows = any(retention.level for retention in self.retentions)
+        return {**figures, "grows": grows, "peak": self.peak, "out_of_memory": self.out_of_memory}

@@ -32,11 +32,13 @@ def render_html(report: Report, excerpts: Excerpts | None = None) -> str:
     )
     fix = trace.get("fix") if trace else None
     notes = [*trace["notes"], *(fix["notes"] if fix else ())] if trace else []
+    measured = (finding.evidence for finding in report.findings if finding.evidence)
+    grows = any(evidence.bytes_per_step or evidence.host_bytes_per_step for evidence in measured)
     body = [
         _header(report, title),
         *(tag("p", describe_error(error), class_="banner error") for error in report.errors),
         *(tag("p", *prose(note), class_="banner note") for note in notes),
-        memory.by_step(trace) if trace else None,
+        memory.by_step(trace, grows) if trace else None,
         _proof(fix) if fix else None,
         _findings(report, excerpts or Excerpts(), is_left=bool(fix and fix["written"])),
         memory.peak(trace) if trace else None,

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from torchmemlint.evidence.units import size
+from torchmemlint.evidence.series import MIN_SAMPLES
+from torchmemlint.evidence.units import KIB, size
 from torchmemlint.reports.html.markup import Element, prose, tag
 from torchmemlint.reports.wording import place
 
@@ -29,9 +30,10 @@ _MAX_BARS = 24
 _GRID_LINES = 4
 
 
-def by_step(trace: dict[str, Any]) -> Element | None:
+def by_step(trace: dict[str, Any], grows: bool) -> Element | None:
+    """Without a holder that `grows`, a rise is only batches of different sizes."""
     fix = trace.get("fix")
-    runs: dict[str, dict[str, Any]] = {"": trace}
+    runs: dict[str, dict[str, Any]] = {"": {**trace, "grows": grows}}
     if fix and fix["after"]:
         runs = {"Before": fix["before"], "After": fix["after"]}
     rows = [row for run in runs.values() for row in run["memory"]]
@@ -75,9 +77,11 @@ def _caption(name: str, run: dict[str, Any]) -> Element:
         facts.append(
             f"the {loop['kind']} loop" + (f" at {place(loop['path'], None, loop['line'])}" * bool(loop["line"]))
         )
-    if loop:
-        facts.append(f"grows by {size(loop['bytes_per_step'])} a step" if loop["bytes_per_step"] >= 1024 else "flat")
+    if loop and run["grows"]:
+        facts += [f"grows by {size(loop['bytes_per_step'])} a step"] if loop["bytes_per_step"] >= KIB else []
         facts += [f"{loop['nodes_per_step']:,} more graph nodes a step"] if loop["nodes_per_step"] > 0 else []
+    elif loop and abs(loop["bytes_per_step"]) < KIB and len(run["memory"]) >= MIN_SAMPLES:
+        facts.append("flat")
     facts += ["ran out of memory"] if run.get("out_of_memory") else []
     return tag("figcaption", tag("b", name) if name else None, " · ".join(facts))
 
