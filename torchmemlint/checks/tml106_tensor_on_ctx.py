@@ -61,6 +61,9 @@ def check(run: Run) -> Iterator[Candidate]:
             is_tensor = value.is_tensor or (is_input and value is given[0] and _is_computed_with(run, value))
             if kind == "output" or (is_tensor and value.size > Size.SMALL):
                 level, cost = _TEXTS[kind]
+                attribute = write.target.name
+                if cls.mentions(rf"del\s+\w+\.{attribute}\b|\.{attribute}(?:\.pop\(|\s*=\s*None)"):
+                    level = "note"  # Backward lets go of it, so only a pass with no backward keeps it.
                 name = quoted(write.place, write.target)
                 yield Candidate(
                     write.target,

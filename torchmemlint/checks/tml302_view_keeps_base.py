@@ -10,6 +10,8 @@ from torchmemlint.checks.detaching import tensor_parts
 from torchmemlint.checks.retention import is_bounded
 from torchmemlint.checks.stores import graph_free, store_groups
 from torchmemlint.findings import Level
+from torchmemlint.flow.places import LoopKind
+from torchmemlint.flow.reach import class_of
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import Data, Size
 from torchmemlint.syntax import ir
@@ -50,13 +52,15 @@ def check(run: Run) -> Iterator[Candidate]:
             )
             if loop is None or place is None or is_first_of_one:
                 continue
+            cls = class_of(run.project, store.place.module, store.place.function)
+            is_part_of_a_pass = cls is not None and cls.is_module and loop.kind is LoopKind.COUNT
             holder = quoted(store.place, store.target) if store.target else "this comprehension"
             parts = tensor_parts(run, store.source) if place is store.place else []
             yield Candidate(
                 store.place.node,
                 finding(
                     "TML302",
-                    "note" if takes_all or is_bounded(store) else _level(view, base),
+                    "note" if takes_all or is_bounded(store) or is_part_of_a_pass else _level(view, base),
                     place.module,
                     span_of(place),
                     f"{holder} keeps a slice of a model's output, and with it the whole output.",

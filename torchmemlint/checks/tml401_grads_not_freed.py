@@ -6,9 +6,11 @@ from collections.abc import Iterator
 
 from torchmemlint.checks import edits
 from torchmemlint.checks.candidates import Candidate, finding, is_here, quoted
-from torchmemlint.findings import Edit, Fix
+from torchmemlint.findings import Edit, Fix, Level
 from torchmemlint.flow.events import GradientReset
+from torchmemlint.flow.places import GuardKind
 from torchmemlint.flow.run import Run
+from torchmemlint.flow.values import Data, Role, contents, options_of
 from torchmemlint.syntax import ir
 
 _NONE_BY_DEFAULT = (2, 0)
@@ -21,10 +23,12 @@ def check(run: Run) -> Iterator[Candidate]:
         place, call = reset.place, reset.place.node
         if reset.to_none or not is_here(run, place) or not isinstance(call, ir.Call):
             continue
+        level: Level = "warning"
         advice = "Pass `set_to_none=True`."
         if reset.by_hand:
             if not place.iterations or _is_the_choice_of_a_caller(reset):
                 continue
+            level = "warning" if _clears_a_whole_set(reset) else "note"
             message, advice = (
                 f"{quoted(place, call)} zeroes a gradient and keeps its memory.",
                 "Set `.grad = None`, or call `zero_grad(set_to_none=True)`.",
@@ -46,7 +50,18 @@ def check(run: Run) -> Iterator[Candidate]:
         edit = _edit(reset, call) if reset.by_hand or version is None or version >= _HAS_SET_TO_NONE else None
         cost = "A full set of gradients stays through the forward pass, where the activations peak."
         fixes = [Fix(False, "Set the gradients to None", (edit,)) if edit else None]
-        yield Candidate(call, finding("TML401", "warning", place.module, call, message, cost, advice, fixes=fixes))
+        yield Candidate(call, finding("TML401", level, place.module, call, message, cost, advice, fixes=fixes))
+
+
+def _clears_a_whole_set(reset: GradientReset) -> bool:
+    """As opposed to the gradient of one input, or a chosen few that are masked before the step."""
+    iteration, target = reset.place.iterations[-1], reset.target
+    is_element = iteration.element is not None and target in (
+        *options_of(iteration.element),
+        *contents(iteration.element),
+    )
+    is_parameter = isinstance(target, Data) and target.role is Role.PARAMETER
+    return (is_element or is_parameter) and not reset.place.guards_within(iteration.loop) - {GuardKind.ABSENT}
 
 
 def _is_the_choice_of_a_caller(reset: GradientReset) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from torchmemlint.flow import assignments, containers, functions, hints, names, operations, tensors
+from torchmemlint.flow import assignments, containers, functions, hints, models, names, operations, tensors
 from torchmemlint.flow.classes import receiver_name
 from torchmemlint.flow.events import AttributeWrite, GradientReset
 from torchmemlint.flow.graph import Link
@@ -115,7 +115,8 @@ def _of_instance(run: Run, instance: Instance, name: str, at: ir.Node) -> Value:
             return functions.invoke(run, function, Arguments(at))
         return function
     if name == "training" and instance.is_module:
-        return PLAIN
+        evaluating = models.is_evaluating(instance)
+        return PLAIN if evaluating is None else Const(not evaluating)
     if name == "module" and instance.is_module and not cls.assignments(name, in_setup=True):
         return instance
     instance.fields[name] = NOTHING  # Ends a definition in terms of itself.

@@ -175,6 +175,8 @@ def _guard_kind(run: Run, test: ir.Expr, holds: bool) -> GuardKind | None:
     absent = _tests_absence(run, test)
     if absent is not None:
         return GuardKind.ABSENT if absent == holds else None
+    if "requires_grad" in code:
+        return None
     if isinstance(test, ir.Name | ir.Attribute | ir.Unary) and _last_value(run, test).varies:
         return GuardKind.OTHER
     if isinstance(test, ir.Compare):

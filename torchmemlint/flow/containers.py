@@ -244,7 +244,8 @@ def _write_keyed(
             run.write(holder, old, None)
     is_ring = isinstance(at, ir.Subscript) and any("%" in run.frame.module.code_of(index) for index in at.indices)
     growing = [loop for loop in place.loops_outlived_by(holder.born) if loop in key.varies and not is_ring]
-    if growing:
+    # Something unknown that is indexed by something unknown is as likely a preallocated tensor as a dict.
+    if growing and not (isinstance(holder, Data) and isinstance(key, Data)):
         kept: list[Kept] = []
         value = _tapped(run, value, place, kept)
         _record(run, Store(place, holder, target, source, kept, growing, is_keyed=True))

@@ -200,6 +200,14 @@ def _layer(run: Run, name: str, arguments: Arguments) -> Value:
         layer.role = Role.RECURRENT
     elif name in ("Module", "ModuleList", "ModuleDict"):
         layer.role = Role.NONE
+    run.escape(arguments.values)
+    children = [option for value in arguments.values for option in options_of(value)]
+    if (
+        name == "Sequential"
+        and children
+        and all(isinstance(child, Data) and child.role is Role.FUNCTIONAL for child in children)
+    ):
+        layer.role = Role.FUNCTIONAL
     for value in arguments.values:
         for child in [*options_of(value), *contents(value)]:
             if isinstance(child, Holder) and child.is_module and child.owner is None:
@@ -221,6 +229,7 @@ def _distribution(run: Run, name: str, arguments: Arguments) -> Value:
 def _operation(run: Run, dotted: str, name: str, arguments: Arguments) -> Value:
     at = arguments.call
     first = arguments.get(0, "input") or arguments.keywords.get("tensors") or NONE
+    tensors.note_use_as_tensor(arguments.positional[:1])
     if name.endswith("_loss") or name in operations.SCALAR_LOSSES:
         return tensors.derive(run, arguments.values, Link.SAVING, at, _loss_size(arguments), is_tensor=True)
     if name in operations.SUMS and name not in ("add", "sub", "subtract"):

@@ -204,6 +204,7 @@ def repeat(run: Run, loop: Loop, body: Callable[[int], bool], exactly: int | Non
         goes_on = run.meet(continuing, body(number))
         run.guards = outer_guards
         if not goes_on:
+            loop.kind = LoopKind.FIXED if number == 0 and not loop.is_unwritten else loop.kind
             if leaving.paths or exactly:
                 break
             # The loop may also run no time at all.

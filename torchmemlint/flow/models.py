@@ -38,9 +38,9 @@ EVALUATING = "<evaluating>"
 _DEEPEST_MODEL = 3
 
 
-def _is_evaluating(run: Run, model: Holder) -> bool:
+def is_evaluating(model: Holder) -> bool | None:
     flags = (holder.fields[EVALUATING] for holder in model.lineage() if EVALUATING in holder.fields)
-    return truth(next(flags, FALSE)) is True
+    return truth(next(flags, PLAIN))
 
 
 def note_work(run: Run, trains: bool, is_sure: bool = True) -> None:
@@ -66,6 +66,7 @@ def forward(run: Run, model: Holder, arguments: Arguments, is_direct: bool = Tru
         )
     place = run.place(arguments.call)
     is_outermost = not run.models
+    tensors.note_use_as_tensor(arguments.values)
     frozen = any(holder.frozen for outer in (*run.models, model) for holder in outer.lineage())
     hooked: list[Node] = []
     if is_outermost:
@@ -77,13 +78,16 @@ def forward(run: Run, model: Holder, arguments: Arguments, is_direct: bool = Tru
     method = model.cls.method("forward") if isinstance(model, Instance) and is_direct else None
     result = None
     run.models = (*run.models, model)
-    # The outermost model shows the shape of the result. An inner one matters only if it keeps something.
-    if (
-        method
-        and isinstance(model, Instance)
-        and len(run.models) <= _DEEPEST_MODEL
-        and (is_outermost or model.cls.keeps_state or run.root is None)
-    ):
+    # The outermost model shows the shape of the result. Inner ones in other files are for those files' checks.
+    is_wanted = method is not None and (
+        is_outermost
+        or (
+            method[0] is run.project.checked
+            and isinstance(model, Instance)
+            and (model.cls.keeps_state or run.root is None)
+        )
+    )
+    if method and isinstance(model, Instance) and len(run.models) <= _DEEPEST_MODEL and is_wanted:
         function = attributes.bound(run, method, model)
         if isinstance(function, Func) and functions.can_follow(run, function):
             result = functions.invoke(run, function, arguments)
@@ -96,7 +100,7 @@ def forward(run: Run, model: Holder, arguments: Arguments, is_direct: bool = Tru
         result = _opaque_output(run, model, arguments, place, hooked, frozen, is_direct)
     if is_outermost and not frozen:
         run.events.forwards.append(
-            Forward(place, model, arguments.values, result, run.grad, _is_evaluating(run, model), is_direct)
+            Forward(place, model, arguments.values, result, run.grad, is_evaluating(model) is True, is_direct)
         )
     return result
 

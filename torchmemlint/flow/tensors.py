@@ -10,6 +10,7 @@ from torchmemlint.flow.graph import Certainty, Link
 from torchmemlint.flow.places import GuardKind
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import (
+    ITEM,
     Arguments,
     Box,
     Const,
@@ -100,14 +101,14 @@ def integer(run: Run, inputs: Sequence[Value], at: ir.Node, size: Size = Size.SM
 
 def view(run: Run, data: Data, at: ir.Node) -> Data:
     result = derive(run, [data], Link.LIGHT, at, data.size)
-    result.shares, result.sliced = data.shares or data, data.sliced
+    result.shares, result.sliced, result.is_detached = data.shares or data, data.sliced, data.is_detached
     result.role = data.role if data.role in (Role.GRADIENT, Role.CHECKPOINT) else Role.NONE
     return result
 
 
 def detached(run: Run, data: Data, at: ir.Node) -> Data:
     result = view(run, data, at)
-    result.node, result.is_tensor = None, True
+    result.node, result.is_tensor, result.is_detached = None, True, True
     result.owner = data.owner if data.role is Role.GRADIENT else None
     return result
 
@@ -146,7 +147,8 @@ def part(run: Run, data: Data, key: Hashable, at: ir.Node, unpacked: bool = Fals
     place = run.place(at)
     is_field = isinstance(key, str) and key not in operations.OUTPUT_ATTRIBUTES
     is_sure = data.is_tensor or data.role is Role.RECURRENT or not (is_field or unpacked)
-    cap = Certainty.SURE if is_sure else Certainty.LIKELY
+    # After the first, a model's results are as often indices, numbers or a dict for the log.
+    cap = Certainty.SURE if is_sure else Certainty.MAYBE if unpacked and key != (ITEM, 0) else Certainty.LIKELY
     member = run.data(
         place,
         node=run.node(Link.FIELD if key in operations.OUTPUT_ATTRIBUTES else Link.PART, [data.node], place, cap=cap)
@@ -166,6 +168,13 @@ def part(run: Run, data: Data, key: Hashable, at: ir.Node, unpacked: bool = Fals
     member.time, member.born = data.time, data.born
     data.fields[key] = member
     return member
+
+
+def note_use_as_tensor(values: Sequence[Value]) -> None:
+    """What goes into a model or one of torch's functions is not a number or a dict."""
+    for node in nodes_in(values):
+        if node.link is Link.PART and node.cap is Certainty.MAYBE:
+            node.cap = Certainty.LIKELY
 
 
 def parameter(run: Run, at: ir.Node) -> Data:
@@ -191,10 +200,15 @@ def update_in_place(
 ) -> None:
     place = run.place(at)
     added = nodes_in(operands)
-    if added and run.grad is not False:
+    if added and run.grad is not False and data.attribute != "data":
         data.node = run.recorded(link, [*nodes_in([data]), *added], place)
         data.forward = data.forward or next((item.forward for value in operands for item in contents(value)), None)
-        if data.shares is not None and data.node is not None and data.made.statement is run.statement:
+        if (
+            data.shares is not None
+            and data.node is not None
+            and not data.is_detached
+            and data.made.statement is run.statement
+        ):
             data.shares.node = run.recorded(Link.SUM, [*nodes_in([data.shares]), data.node], place)
         if data.node and run.iterations and run.iterations[-1] not in data.born:
             written = at if isinstance(at, ir.Expr) else target
@@ -268,6 +282,8 @@ def apply(run: Run, name: str, data: Data, arguments: Arguments) -> Value | None
     inputs = [data, *arguments.values]
     if name in operations.PYTHON_RESULTS:
         return Plain(varies=data.varies if name in ("item", "tolist", "numpy") else frozenset())
+    if name in operations.SAVING | operations.REDUCTIONS:
+        note_use_as_tensor([data])
     if name in operations.DETACHING:
         return detached(run, data, at)
     if name in operations.FACTORIES:

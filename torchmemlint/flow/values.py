@@ -131,6 +131,8 @@ class Data(Holder):
     """The forward pass that it was computed from, with or without a graph."""
     shares: Data | None = None
     """The tensor whose storage it uses."""
+    is_detached: bool = False
+    """What is written to it does not reach the graph of the tensor that it shares with."""
     sliced: ir.Expr | None = None
     """The expression that made it a small part of that storage."""
     joins: tuple[Value, ...] = ()
