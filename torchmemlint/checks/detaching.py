@@ -85,8 +85,11 @@ def _every_backward_is_explained(run: Run, place: Place) -> bool:
     seen = {
         module.logical_line(event.place.node.start) for event in run.events.backwards if event.place.module is module
     }
-    if any(module.logical_line(call.start()) not in seen for call in _DIFFERENTIATES.finditer(module.code, start, end)):
-        return False
+    for call in _DIFFERENTIATES.finditer(module.code, start, end):
+        # A function that never ran could reach the value only by naming it, which is checked apart.
+        around = module.definition_at(call.start())
+        if (around is None or around in run.visited) and module.logical_line(call.start()) not in seen:
+            return False
     later = [backward for backward in run.events.backwards if backward.place.time > place.time]
     return all(any(root.from_call for root in backward.roots) for backward in later)
 

@@ -10,7 +10,6 @@ from torchmemlint.flow.events import Carry, Concatenation, Deletion
 from torchmemlint.flow.graph import Link, Node
 from torchmemlint.flow.places import GuardKind, Place
 from torchmemlint.flow.run import Run
-from torchmemlint.flow.summaries import is_of_interest
 from torchmemlint.flow.values import (
     ITEM,
     Arguments,
@@ -132,8 +131,7 @@ def write_slot(
     run.write(holder, key, value)
     if isinstance(value, Data) and value.hook is not None and not isinstance(holder, Frame):
         value.hook.handle_is_stored |= isinstance(key, tuple)
-    if holder is not run.frame and isinstance(value, Holder):
-        run.effects += not isinstance(value, Data) or is_of_interest(value)
+    run.effects += holder.time < run.frame.time
     if target is None:
         return
     is_initial = any(guard.kind is GuardKind.ABSENT for guard in run.guards[-1:])
@@ -166,7 +164,6 @@ def _note_replacement(run: Run, holder: Holder, key: Hashable, old: Value, new: 
             for fresh in options_of(new)
         ):
             option.releases.append(place)
-            run.effects += isinstance(option, Box) or is_of_interest(option)
     if not any(node.from_call for node in nodes_in([new])):
         run.events.resets.setdefault(
             (holder, key if not isinstance(key, tuple) or key[0] == ITEM else None), []
