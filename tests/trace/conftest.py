@@ -16,7 +16,7 @@ def write(tmp_path, monkeypatch):
 
     def write(body, name="train.py", prelude=PRELUDE):
         path = tmp_path / name
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(prelude + textwrap.dedent(body))
         return path
 

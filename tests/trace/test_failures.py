@@ -80,7 +80,9 @@ def test_a_model_that_fits_only_in_step_one(run):
 
 
 def test_a_second_failure_inside_the_handler(run):
-    evidence = failure_of(run("retry_in_handler"), "retry_in_handler")
+    result = run("retry_in_handler")
+    evidence = failure_of(result, "retry_in_handler")
+    assert [found.evidence.verdict for found in result.report.findings if found.code == "TML306"] == ["confirmed"]
     assert "inside the handler" in evidence.summary
     assert evidence.details["failures"] == 2
 

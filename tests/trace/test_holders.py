@@ -108,7 +108,7 @@ def test_no_code_of_the_programs_is_run_by_the_walk(traced):
         table = {**{name: spy(name) for name in names}, "__hash__": object.__hash__}
         table.update({name: property(spy(name)) for name in ("__class__", "size", "grad_fn", "shape", "grad")})
         Key, Store, Row = type("Key", (), table), type("Store", (dict,), table), type("Row", (list,), table)
-        odd = torch.zeros(3).as_subclass(type("Odd", (torch.Tensor,), table))
+        odd = torch.Tensor._make_subclass(type("Odd", (torch.Tensor,), table), torch.zeros(3))
         store = Store()
         for i in range(8):
             dict.__setitem__(store, Key(), Row([model(batch()).detach()]))
@@ -126,3 +126,16 @@ def test_a_large_data_set_does_not_slow_the_walk(traced):
             kept.append(model(batch()).detach())
     """)
     assert result.leak.evidence.holder == "kept"
+
+
+def test_a_package_installed_to_a_folder_is_not_the_users(traced, write, monkeypatch):
+    write("kept = []\ndef log(value):\n    kept.append(value)\n", "vendor/tracker/__init__.py", prelude="")
+    monkeypatch.syspath_prepend(write("", "vendor/tracker-1.0.dist-info/RECORD", prelude="").parents[1])
+    result = traced("""
+        import tracker
+        for i in range(20):
+            out = model(batch()).detach()
+            tracker.log(out)
+    """)
+    assert (result.leak.evidence.holder, list(result.record["ran"])[-1]) == ("tracker.kept", "train.py")
+    assert result.line(result.leak) == "out = model(batch()).detach()"

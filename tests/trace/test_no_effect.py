@@ -137,3 +137,17 @@ def test_seeded_runs_have_one_fingerprint_until_an_edit_changes_training(write):
     assert third["losses"][0] == first["losses"][0]
     assert third["parameters"][0] != first["parameters"][0]
     assert helper.read_text() == "def blend(a, b): return a * b\n"
+
+
+def test_a_watched_container_is_freed_when_the_program_drops_it(traced):
+    body = """
+        import weakref
+        late = []
+        for length in range(1, 9):
+            parts = {"inputs": batch(128 * length), "more": [batch() for _ in range(length)], "mask": batch(length)}
+            model(parts["inputs"])
+            if length > 1:
+                late.extend(reference for reference in previous if reference() is not None)
+            previous = [weakref.ref(parts["mask"]), weakref.ref(parts["more"][0])]
+    """
+    assert traced(body, steps=None).variables["late"] == []

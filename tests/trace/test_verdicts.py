@@ -191,3 +191,21 @@ def test_a_failed_host_allocation_that_the_program_survives(traced):
     (finding,) = result.alone
     assert (finding.code, finding.level, finding.evidence.details["requested"]) == ("TML904", "note", 1 << 60)
     assert finding.evidence.details["parts"]["parameters"] == WEIGHTS
+
+
+def test_a_retry_that_fails_inside_the_handler(traced):
+    result = traced("""
+        def attempt(rows):
+            out = model(batch(rows))
+            torch.empty(1 << 60, dtype=torch.uint8)
+        try:
+            attempt(4096)
+        except RuntimeError:
+            try:
+                attempt(128)
+            except RuntimeError:
+                pass
+    """)
+    finding, (failure,) = judged(result, "TML306", "attempt(128)")
+    assert finding.evidence.bytes_held == 3 * 32 * BATCH
+    assert (failure.level, "inside the handler" in failure.evidence.summary) == ("error", True)

@@ -60,10 +60,13 @@ def out_of_memory(record: Record, retentions: list[Retention], source: Source) -
         why = f"the cause is fragmentation: {size(failure['allocator']['stranded'])} is reserved but in pieces"
         advice = f"Set {EXPANDABLE}."
     else:
-        cause = "peak"
+        cause, holder = "peak", None
         why, advice = _peak_in_words(failure)
         lines = [line for line in failure["split"]["lines"][:3] if line["bytes"] * 10 >= total]
-        flow = [_step([line["place"]], f"{size(line['bytes'])} of {line['part']} made here") for line in lines]
+        flow = [
+            _step([line["place"]], f"{size(line['bytes'])} made here ({PART_NAMES.get(line['part'], line['part'])})")
+            for line in lines
+        ]
     summary = (
         f"{size(failure['requested'])} more did not fit on {failure['device']} beside {size(total)} "
         f"({parts_in_words(parts) or 'nothing'}); {why}"
@@ -91,10 +94,17 @@ def _kept_over_steps(record: Record) -> bool:
     )
 
 
+def held_by_the_exception(failure: dict[str, Any] | None) -> int:
+    """What an earlier failure's traceback held when a retry inside its handler failed too."""
+    if failure is None or not failure["in_handler"]:
+        return 0
+    return sum(entry["bytes"] for entry in failure["held"] if "__traceback__" in entry["holder"])
+
+
 def _peak_in_words(failure: dict[str, Any]) -> tuple[str, str]:
     parts, total = failure["split"]["parts"], failure["split"]["bytes"]
-    stuck = sum(entry["bytes"] for entry in failure["held"] if "__traceback__" in entry["holder"])
-    if failure["in_handler"] and stuck * 10 >= total:
+    stuck = held_by_the_exception(failure)
+    if stuck and stuck * 10 >= total:
         return (
             f"the retry ran inside the handler, whose exception still holds {size(stuck)} of the failed attempt",
             "Set a flag in the `except` block and retry after it, when the exception and its frames are gone.",

@@ -16,6 +16,7 @@ from torchmemlint.findings import SEVERITY, FileError, Finding, Report
 from torchmemlint.project.checker import Checker
 from torchmemlint.project.serialize import finding_from_data
 from torchmemlint.project.suppression import Suppressions
+from torchmemlint.tracer.settings import TRACER_FAILED
 
 _VERDICT_ORDER = ("not-run", "not-observed", "confirmed")
 
@@ -128,7 +129,11 @@ def _failures(capture: Capture) -> list[str]:
             f"torch is not installed for {python}. Install it with `{python} -m pip install torch`, "
             "or name the Python that has it with --python"
         ]
-    messages = []
+    crashes = [problem for record in records for problem in record["problems"] if problem.startswith(TRACER_FAILED)]
+    messages = [
+        f"{problem.splitlines()[-1]}: a bug in the tracer, so the measurements are incomplete"
+        for problem in crashes[:1]
+    ]
     for record in records:
         error = record["error"]
         if error is not None:

@@ -106,7 +106,9 @@ def retentions_of(record: Record, source: Source, host_available: int | None) ->
     # Inner loops first: growth is given per iteration of the loop that drives it.
     for loop in sorted(loops, key=lambda loop: (-_depth(loop, record), -len(loop["samples"]))):
         window = Window(loop, record["warmup"])
-        for points in _by_store([point for point in loop["growth"] if _grows(point, window)]):
+        growing = [point for point in loop["growth"] if _grows(point, window)]
+        garbage = [point for point in growing if record["collected"].get(point["holder"])]
+        for points in (*_by_store([point for point in growing if point not in garbage]), *([p] for p in garbage)):
             retention = _retention(record, loop, window, points, source)
             retention.limit = _memory_left(record, host_available)
             key = retention.stores[0] if retention.stores else (retention.holder, retention.place)
@@ -153,16 +155,15 @@ def _rises(values: list[int]) -> int:
 
 def _by_store(points: list[Point]) -> list[list[Point]]:
     groups: dict[object, list[Point]] = defaultdict(list)
-    unseen = [point for point in points if point["holder"] == "<no Python object>"]
+    unseen = [p for p in points if p["orphan"] and p["holder"].startswith("<") and not p["series"]["nodes"][-1]]
     for point in points:
         if point not in unseen:
             groups[places(point["stores"][0]) if point["stores"] else point["holder"]].append(point)
     # Some nodes, such as that of an in-place write to a view, do not show what they saved.
     with_graph = next((group for group in groups.values() if any(p["series"]["nodes"][-1] for p in group)), None)
-    if with_graph is not None:
-        with_graph += unseen
-    elif unseen:
-        groups[None] = unseen
+    if with_graph is None:
+        return [*groups.values(), *([point] for point in unseen)]
+    with_graph += unseen
     return list(groups.values())
 
 

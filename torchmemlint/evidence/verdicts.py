@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from torchmemlint.evidence.allocator import held_by_the_exception
 from torchmemlint.evidence.capture import Record
 from torchmemlint.evidence.retention import WHOLE_TENSORS, WORTH_A_NOTE, Retention
 from torchmemlint.evidence.sentences import evidence_of
@@ -32,6 +33,7 @@ class Judge:
             "TML104": self._unused_graph,
             "TML301": self._release,
             "TML404": self._release,
+            "TML306": self._exception,
             "TML401": self._gradients,
             "TML402": self._gradients,
             "TML403": self._flush,
@@ -130,6 +132,16 @@ class Judge:
                 return self._confirmed(summary, entry["holder"], kept, pattern="constant"), _flat(finding, kept)
         return None
 
+    def _exception(self, finding: Finding) -> Judgement | None:
+        failure = self._record["failure"]
+        kept = held_by_the_exception(failure)
+        if kept and self._lines(finding).intersection(places(failure["stack"])):
+            summary = f"the exception still held {size(kept)} when this retry ran out of memory"
+            return self._confirmed(summary, None, kept, pattern="constant"), "error"
+        # A retry's cost lies within a step, so quiet steps do not clear it.
+        unmeasured = Evidence("not-run", summary="no exception kept memory between steps, and no retry failed")
+        return self._constant(finding) or (unmeasured, finding.level)
+
     def _forwards_at(self, lines: set[Place]) -> list[dict[str, Any]]:
         return [site for site in self._record["forwards"] if lines.intersection(places(site["stack"]))]
 
@@ -211,11 +223,11 @@ class Judge:
         seconds = per_step[0]["seconds"]
         share = min(seconds / per_step[1], 1.0)
         summary = f"this takes {seconds * 1000:.1f} ms each step, {share:.0%} of the step's time"
+        level = "note" if share < _NOTICEABLE_SHARE else finding.level
         if self._record["allocator"] is None and "empty_cache" in self._names(finding):
             summary = "this runs in every step; only a GPU has a cache, so only a run there can show the cost"
-        elif share < _NOTICEABLE_SHARE:
-            return self._nothing(summary, share_of_step=share)
-        return self._confirmed(summary, None, 0, share_of_step=share, seconds_per_step=seconds), finding.level
+            level = finding.level
+        return self._confirmed(summary, None, 0, share_of_step=share, seconds_per_step=seconds), level
 
 
 def _among(lines: set[Place], by_file: dict[str, list[int]]) -> bool:

@@ -97,6 +97,8 @@ class Census:
         self._walk_objects(users, None)
         self.walk(selves)
         self.walk(libraries)
+        handled = sys.exc_info()[1]
+        self.walk([Link(None, OTHER, (LIBRARY_SCOPE, "<the exception being handled>"), handled)])
         for optimizer in optimizers:
             self._mark_optimizer(optimizer)
 
@@ -115,7 +117,7 @@ class Census:
                 count, oldest = 0, self.oldest_node.get(link, 1 << 64)
                 for node in graph_nodes([root], self._seen_nodes, _MAX_NODES):
                     count, oldest = count + 1, min(oldest, _age(node))
-                    kept = saved_by(node)
+                    kept = saved_by(node, self.memory.hooks_used)
                     if kept:
                         self._walk_objects([Link(link, OTHER, "", value) for value in kept], link)
                 if count:
@@ -238,7 +240,7 @@ def _roots(frames: list[FrameType]) -> list[list[Link]]:
     for namespace in namespaces.values():
         module = namespace.get("__name__")
         scope = f"{path_of(namespace.get('__file__') or '<main>')}:<module>"
-        prefix = "" if module in ("__main__", "__mp_main__") else f"{module}."
+        prefix = "" if module in ("__main__", "__mp_main__", None) else f"{module}."
         for name, value in list(namespace.items()):
             if type(name) is str and not name.startswith(("__", "@")):
                 users.append(Link(None, OTHER, (scope, prefix + name), value))

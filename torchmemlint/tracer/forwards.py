@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ from .places import Stack
 from .runs import Run
 from .tensors import gradient_of, graph_nodes, native, saved_by, storages_of, tensors_in
 
-_CALLS_MEASURED = 16
+_CALLS_FOLLOWED = 16
+_CALLS_WEIGHED = 3
 _MAX_SITES = 256
 _MAX_NODES = 10_000
 
@@ -70,15 +71,16 @@ class Forwards:
     def wants(self, stack: Stack) -> bool:
         site = self.sites.get(stack)
         self._stack = stack
-        return len(self.sites) < _MAX_SITES if site is None else bool(site["calls"] < _CALLS_MEASURED)
+        return len(self.sites) < _MAX_SITES if site is None else bool(site["calls"] < _CALLS_FOLLOWED)
 
-    def begin(self, stack: Stack, gradients: int) -> None:
+    def begin(self, stack: Stack, gradients: Callable[[], int]) -> None:
         site = self._current = self.sites.setdefault(
             stack, {"stack": stack, "calls": 0, "graphs": 0, "backpropagated": 0, "bytes": 0, "gradient_bytes": 0}
         )
         site["calls"] += 1
-        site["gradient_bytes"] = max(site["gradient_bytes"], gradients)
-        self._allocated = self._memory.allocated()
+        if site["calls"] <= _CALLS_WEIGHED:
+            site["gradient_bytes"] = max(site["gradient_bytes"], gradients())
+            self._allocated = self._memory.allocated()
 
     def end(self, output: object, runs: list[Run], compiled: bool) -> None:
         site, self._current = self._current, None
@@ -90,8 +92,8 @@ class Forwards:
         if adopting:
             self._adopt(outputs, nodes)
         if site is not None:
-            # The latest call, since the first also makes the workspaces.
-            site["bytes"] = max(self._memory.allocated() - self._allocated, 0)
+            if site["calls"] <= _CALLS_WEIGHED:  # The last of these counts, since the first also makes the workspaces.
+                site["bytes"] = max(self._memory.allocated() - self._allocated, 0)
             site["graphs"] += bool(nodes)
             hook = _Backpropagated(site, runs)
             for node in nodes:
@@ -99,7 +101,9 @@ class Forwards:
 
     def _adopt(self, outputs: list[torch.Tensor], nodes: list[Any]) -> None:
         """Compiled code allocates on the host without running an operation that a mode could see."""
-        saved = [value for node in graph_nodes(nodes, set(), _MAX_NODES) for value in saved_by(node)]
+        saved = [
+            value for node in graph_nodes(nodes, set(), _MAX_NODES) for value in saved_by(node, self._memory.hooks_used)
+        ]
         for tensor in (*outputs, *saved):
             if is_a(tensor, torch.Tensor):
                 self._memory.blocks_of(tensor, self._stack)

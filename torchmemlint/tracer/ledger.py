@@ -20,6 +20,7 @@ class Block:
         "reached",
         "role",
         "saved",
+        "searched",
         "size",
         "slack",
         "stack",
@@ -40,6 +41,8 @@ class Block:
         """Seen to be held by a graph alone."""
         self.reached: bool | None = None
         """Whether a walk found it; None if it lived between two walks."""
+        self.searched = False
+        """No Python object at all was found to hold it, as with a library's workspace."""
         self.carried_at: int | None = None
         """When it first outlived the step that made it."""
 

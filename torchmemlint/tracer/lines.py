@@ -1,4 +1,4 @@
-"""The trace function: follows the user's lines, and notices torch's work without patching torch."""
+"""Follows the user's lines, and notices torch's work without patching torch."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from .frames import stack_of
+from .hooks import Handler, Monitoring, TraceFunction
 from .outline import Loop, outline_of
+from .peak import BACKWARD
 from .places import FOREIGN, USER, owner_of, path_of, torch_folder
 from .probes import Finish
 from .runs import Coverage, Run
@@ -21,12 +23,9 @@ from .runs import Coverage, Run
 if TYPE_CHECKING:
     from .session import Session
 
-Handler = Callable[[FrameType], Any]
-"""Gets a frame that is starting; may return a trace function for it."""
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _IDLE_LINES = 200_000
 """After this many lines of plain Python, such as preparing data, lines are not followed until the next model call."""
-_IGNORED: dict[str, Handler] = {}
 
 
 class FrameWatch:
@@ -104,59 +103,51 @@ class LineTracer:
         self.idle = 0
         self._session = session
         self._thread = threading.get_ident()
-        self._previous: Any = None
         self._handlers = {os.path.join(torch_folder(), *file.split("/")): names for file, names in handlers.items()}
-        files: dict[str, dict[str, Handler] | None] = {}
-        classify, enter = self._classify, self._enter_user_frame
+        self._hook: Monitoring | TraceFunction = (
+            Monitoring(self._choose, self._is_dozing, lambda: BACKWARD in session.phases.running)
+            if hasattr(sys, "monitoring")
+            else TraceFunction(self._choose)
+        )
 
-        def on_call(frame: FrameType, event: str, argument: Any) -> Any:
-            code = frame.f_code
-            try:
-                names = files[code.co_filename]
-            except KeyError:
-                names = files[code.co_filename] = classify(code.co_filename)
-            if names is _IGNORED:
-                return None
-            if names is None:
-                return enter(frame) if self.idle <= _IDLE_LINES or frame.f_trace else None
-            handler = names.get(code.co_name)
-            return None if handler is None else handler(frame)
+    def _choose(self, filename: str) -> dict[str, Handler] | Handler:
+        return self._enter_user_frame if owner_of(filename) is USER else self._handlers.get(path_of(filename), {})
 
-        self._on_call = on_call
+    def _is_dozing(self) -> bool:
+        return self.idle > _IDLE_LINES
 
-    def _classify(self, filename: str) -> dict[str, Handler] | None:
-        return None if owner_of(filename) is USER else self._handlers.get(path_of(filename), _IGNORED)
+    def _own_watch(self, frame: FrameType) -> FrameWatch | None:
+        watch = self._hook.watch_of(frame)
+        return watch if type(watch) is FrameWatch and watch.session is self._session else None
 
     def _enter_user_frame(self, frame: FrameType) -> FrameWatch | None:
         session = self._session
-        if not session.active:
+        if not session.active or (self.idle > _IDLE_LINES and frame.f_trace is None):
             return None
         if session.stores.watches:
             session.guarded(session.stores.check, frame.f_back, None)
-        resumed = frame.f_trace
-        if type(resumed) is FrameWatch and resumed.session is session:
-            return resumed
-        return FrameWatch(session, frame, self.ran.setdefault(path_of(frame.f_code.co_filename), {}))
+        hits = self.ran.setdefault(path_of(frame.f_code.co_filename), {})
+        return self._own_watch(frame) or FrameWatch(session, frame, hits)
 
-    def start(self) -> None:
-        self._previous = sys.gettrace()
+    def _watch_running_frames(self) -> None:
         for frame in stack_of(sys._getframe()):
             if owner_of(frame.f_code.co_filename) is USER:
-                watch = frame.f_trace = self._enter_user_frame(frame)
-                if watch is not None and watch.hits is not None:
-                    watch.hits[frame.f_lineno] = 1
-        sys.settrace(self._on_call)
+                self._hook.attach(frame, self._enter_user_frame(frame))
+                self.ran[path_of(frame.f_code.co_filename)].setdefault(frame.f_lineno, 1)
+
+    def start(self) -> None:
+        self._hook.start()
+        self._watch_running_frames()
 
     def stop(self) -> None:
-        if self.installed:
-            sys.settrace(self._previous)
         for frame in stack_of(sys._getframe()):
-            if type(frame.f_trace) is FrameWatch:
-                frame.f_trace = None
+            if self._own_watch(frame) is not None:
+                self._hook.attach(frame, None)
+        self._hook.stop()
 
     @property
     def installed(self) -> bool:
-        return sys.gettrace() is self._on_call
+        return self._hook.installed
 
     def on_own_thread(self) -> bool:
         return threading.get_ident() == self._thread
@@ -164,25 +155,27 @@ class LineTracer:
     def follow_this_thread(self, _: object = None) -> None:
         """For autograd's device threads, where the user's backward hooks and functions run."""
         if not self.on_own_thread() and self._session.active:
-            sys.settrace(self._on_call)
+            self._hook.join_thread()
 
     def new_loops(self, frame: FrameType) -> list[tuple[FrameWatch, Loop, FrameType]]:
         """The loops that the stack is inside and that have no run yet, outermost first."""
         found: list[tuple[FrameWatch, Loop, FrameType]] = []
-        dozed, self.idle = self.idle > _IDLE_LINES, 0
+        dozed, self.idle = self._is_dozing(), 0
+        if dozed:
+            self._hook.wake()
+            self._watch_running_frames()
         for caller in stack_of(frame):
             code = caller.f_code
-            if dozed and owner_of(code.co_filename) is USER:
-                caller.f_trace, caller.f_trace_lines = self._enter_user_frame(caller), True
             # A generator's iterations are those of the loop that consumes it, if there is one.
             consumed = code.co_flags & inspect.CO_GENERATOR and (found or self._session.runs)
             if owner_of(code.co_filename) is FOREIGN or consumed:
                 continue
             loops = [loop for loop in outline_of(path_of(code.co_filename)).loops if loop.surrounds(caller)]
             if loops:
-                watch = caller.f_trace
-                if type(watch) is not FrameWatch or watch.session is not self._session:
-                    watch = caller.f_trace = FrameWatch(self._session, caller, None)
+                watch = self._own_watch(caller)
+                if watch is None:
+                    watch = FrameWatch(self._session, caller, None)
+                    self._hook.attach(caller, watch)
                 found += [(watch, loop, caller) for loop in loops if all(run.loop != loop for run in watch.runs)]
         return found
 

@@ -16,6 +16,8 @@ from .tensors import storages_of
 
 class Memory:
     def __init__(self, phases: Phases, keep_history: bool, on_out_of_memory: Callable[[int, int, int], None]) -> None:
+        self.hooks_used = False
+        """Whether the program has packed saved tensors, as checkpointing and offloading do."""
         self.host = HostMemory()
         self.cuda = CudaMemory(phases, keep_history, on_out_of_memory, lambda: self.host.elsewhere.add("cuda"))
 

@@ -55,7 +55,7 @@ class Orphans:
             block
             for ledger in census.memory.ledgers
             for block in list(ledger.live.values())
-            if block.born >= since and block not in census.claims and block.role is None
+            if block.born >= since and block not in census.claims and block.role is None and not block.searched
         }
         if sum(block.size for block in lost) < _WORTH_A_SEARCH or not census.complete:
             return
@@ -71,6 +71,8 @@ class Orphans:
         for named in (True, False):
             chosen = [root for root in roots if (root[0] != UNNAMED) == named]
             census.walk([Link(None, OTHER, (ORPHAN_SCOPE, name), tensors[index]) for name, index in chosen])
+        for block in lost:
+            block.searched = block not in census.claims
 
     def _name(self, block: Block, tensors: list[torch.Tensor], index: int) -> str:
         if block.stack not in self._names:

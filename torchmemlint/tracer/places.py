@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import sys
 import sysconfig
@@ -18,7 +19,8 @@ _STACK_DEPTH = 8
 _OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STANDARD_FOLDER = os.path.dirname(os.__file__) + os.sep
 _SCRIPTS_FOLDER = sysconfig.get_path("scripts") + os.sep
-_TOOLS = {"torch", "accelerate", "deepspeed", "lightning", "pytest", "ipykernel", "IPython", "torchmemlint"}
+_FRAMEWORKS = {"accelerate", "deepspeed", "pytorch_lightning", "transformers"}
+_TOOLS = {*_FRAMEWORKS, "torch", "lightning", "pytest", "ipykernel", "IPython", "torchmemlint"}
 _NEVER_TRAINS = ("_pytest", "pluggy", "IPython", "ipykernel", "tornado", "click", "hypothesis")
 
 _owners: dict[str, str] = {}
@@ -55,7 +57,20 @@ def _classify(path: str) -> str:
             if package == _main_package() and package not in _TOOLS:
                 return USER
             return FOREIGN if package in _NEVER_TRAINS else LIBRARY
-    return FOREIGN if path.startswith((_STANDARD_FOLDER, _SCRIPTS_FOLDER)) else USER
+    if path.startswith((_STANDARD_FOLDER, _SCRIPTS_FOLDER)):
+        return FOREIGN
+    return LIBRARY if _is_installed_elsewhere(path) else USER
+
+
+def _is_installed_elsewhere(path: str) -> bool:
+    """A package from `pip install --target`, or a checkout of a training framework."""
+    folder = os.path.dirname(path)
+    top = None
+    while os.path.isfile(os.path.join(folder, "__init__.py")) and folder != os.path.dirname(folder):
+        folder, top = os.path.split(folder)
+    if top is None or (top == _main_package() and top not in _TOOLS):
+        return False
+    return top in _FRAMEWORKS or bool(glob.glob(os.path.join(glob.escape(folder), f"{top}-*.dist-info")))
 
 
 def _main_package() -> str | None:

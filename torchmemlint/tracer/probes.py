@@ -19,7 +19,7 @@ from .outline import Probed
 from .places import Place
 from .tensors import storages_of, tensors_in
 
-_HITS_MEASURED = {"release": 20_000, "zero": 64, "flush": 1 << 62}
+_HITS_MEASURED = {"release": 20_000, "zero": 3, "flush": 1 << 62}
 _SEARCHES_A_LINE = 2
 _MAX_SEARCHES = 12
 _WORTH_A_SEARCH = 1024

@@ -129,6 +129,11 @@ class Run:
         return spaced or self.steps == last_step or self.steps <= _DENSE_STEPS or 0 <= self.steps - warmup <= 2
 
     @property
+    def has_steps(self) -> bool:
+        is_over_layers = self.kind == FORWARD and self.steps == 1 and self.iteration > 1
+        return bool(self.samples) and not is_over_layers
+
+    @property
     def has_unsampled_steps(self) -> bool:
         return self.sampled and len(self.samples) >= MIN_SAMPLES and self.steps > self.samples[-1]["step"]
 

@@ -25,11 +25,11 @@ from .lines import LineTracer
 from .memory import Memory
 from .orphans import Orphans
 from .outline import Loop, outline_of
-from .peak import BACKWARD, OPTIMIZER_STEP, Phases, split
+from .peak import BACKWARD, FORWARD, OPTIMIZER_STEP, Phases, split
 from .places import user_stack
 from .probes import Probes
 from .runs import MIN_SAMPLES, Run
-from .settings import CAPTURE_FORMAT, CAPTURE_VERSION, Settings
+from .settings import CAPTURE_FORMAT, CAPTURE_VERSION, OLDEST_TORCH, TRACER_FAILED, Settings
 from .stopping import is_enough, last_step
 from .stores import StoreWatcher
 from .tensors import unobserved
@@ -50,6 +50,8 @@ class Session:
         on_sample: Callable[[], None] | None = None,
         on_enough: Callable[[], None] | None = None,
     ) -> None:
+        if torch.__version__ < OLDEST_TORCH:
+            raise RuntimeError(f"tracing needs torch {OLDEST_TORCH} or later")
         self.settings = settings
         self.active = False
         self.abandoned = False
@@ -133,7 +135,7 @@ class Session:
                 return action(*arguments)
         except Exception:
             if len(self._problems) < _MAX_PROBLEMS:
-                self._problems.append(f"the tracer failed: {traceback.format_exc(limit=-3)}")
+                self._problems.append(f"{TRACER_FAILED}: {traceback.format_exc(limit=-3)}")
             return None
 
     def paused(self, action: Callable[..., Any], *arguments: Any) -> Any:
@@ -151,6 +153,7 @@ class Session:
         """Every run that work at `frame` belongs to."""
         if not self._run_count and not any(self.work.counts.values()):
             self.paused(self._paused_census, frame)  # Enters the storages that are older than the tracing.
+        self.stores.prune()
         for watch, loop, caller in self.lines.new_loops(frame):
             if self.runs and self.runs[-1].loop is None and self._explicit is None:
                 self.end_run(self.runs[-1], frame)
@@ -230,6 +233,7 @@ class Session:
             self._before_training.append(run)
 
     def _census(self, frames: list[FrameType], since: int | None) -> Census:
+        self.stores.prune()
         self.memory.refresh()
         census = Census(self.memory)
         census.take(frames, self.work.optimizers)
@@ -246,7 +250,8 @@ class Session:
         census = self._census(stack_of(frame), run.started)
         ledger, now = self.memory.main, time.time_ns()
         self._take_peak()
-        for block in list(ledger.live.values()):
+        # The first iteration of a loop that only calls models may be no more than the first layer.
+        for block in list(ledger.live.values()) if run.steps > 1 or run.kind != FORWARD else ():
             if block.born >= run.started and block.carried_at is None:
                 block.carried_at = now
         figures = {
@@ -266,10 +271,10 @@ class Session:
         if self._on_sample is not None:
             self._on_sample()
 
-    def _take_peak(self) -> None:
+    def _take_peak(self, mid_step: bool = False) -> None:
         """Splits the highest point since the last sample, now that the walk has said what each block is."""
         ledger = self.memory.main
-        peak = split(ledger.blocks_at_peak(), ledger.peak_time, self.phases)
+        peak = split(ledger.blocks_at_peak(), ledger.peak_time, self.phases, mid_step)
         if self._peak is None or peak["bytes"] >= self._peak["bytes"] or self._peak["device"] != ledger.device:
             self._peak = {**peak, "device": ledger.device, "trains": bool(self.work.counts[BACKWARD])}
         for run in self.runs:
@@ -286,6 +291,8 @@ class Session:
             frames = stack_of(frame.f_back) + (frames_in(unwound) or [frame])
             census = self.paused(self._census, frames, None)
             self._failures.examine(error, census, frames[-1], self.work.counts[OPTIMIZER_STEP])
+            del census
+            self._take_peak(mid_step=True)
             if self._on_sample is not None:
                 self._on_sample()
 
@@ -312,7 +319,7 @@ class Session:
             "ran": {
                 path: sorted(line for line in list(hits) if line > 0) for path, hits in list(self.lines.ran.items())
             },
-            "loops": [run.record() for run in self._recorded if run.samples],
+            "loops": [run.record() for run in self._recorded if run.has_steps],
             "forwards": list(self.work.forwards.sites.values()),
             "probes": list(self.probes.lines.values()),
             "collected": self._orphans.collected,

@@ -62,7 +62,7 @@ def arm(folder: str) -> None:
             TracedProcess(folder, Settings(**request["settings"]), request["launcher"]).start()
         except Exception as error:
             with contextlib.suppress(OSError), open(os.path.join(folder, "failed"), "w", encoding="utf-8") as file:
-                file.write(f"{error!r} with torch {getattr(sys.modules['torch'], '__version__', '?')}")
+                file.write(f"{error}; this is torch {getattr(sys.modules['torch'], '__version__', '?')}")
 
     if request["overlay"]:
         from .overlay import lay_over

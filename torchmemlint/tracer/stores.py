@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .census import Link, Path
+from .census import LIBRARY_SCOPE, Link, Path
 from .frames import variables_of
 from .objects import ATTRIBUTE, ITEM, attributes_of, is_a, items_of, length_of, value_of
 from .outline import outline_of
@@ -61,19 +61,27 @@ class StoreWatcher:
 
     def watch(self, owner: object, link: Link, sighting: Sighting) -> None:
         is_variable = is_a(link.value, _REPLACED) and (link.parent is None or link.kind not in (ATTRIBUTE, ITEM))
-        if not is_variable and len(self.watches) < _MAX_WATCHES:
+        # A library's local variable can be dropped where no line is followed, and the watch would keep it.
+        is_librarys = link.path[0] == LIBRARY_SCOPE and link.path[1].endswith("()>")
+        if not is_variable and not is_librarys and len(self.watches) < _MAX_WATCHES:
             self.watches.append((owner, _Watch(link, sighting)))
 
     def release(self, owner: object) -> None:
         self.watches = [entry for entry in self.watches if entry[0] is not owner]
 
+    def prune(self) -> None:
+        """Lets go of what the program has let go of. One such container can hold another."""
+        while self.watches:
+            ours = collections.Counter(id(watch.target) for _, watch in self.watches)
+            kept = [entry for entry in self.watches if sys.getrefcount(entry[1].target) > ours[id(entry[1].target)] + 1]
+            if len(kept) == len(self.watches):
+                return
+            self.watches = kept
+
     def check(self, frame: FrameType | None, line: int | None) -> None:
         """Blames any change since the last check on `line` of `frame`, or on the user's line that `frame` is under."""
-        for entry in list(self.watches):
-            watch = entry[1]
-            if sys.getrefcount(watch.target) <= 2:  # The program has let go of it, so the tracer must too.
-                self.watches.remove(entry)
-                continue
+        self.prune()
+        for _, watch in self.watches:
             state = watch.read()
             if state == watch.state:
                 continue

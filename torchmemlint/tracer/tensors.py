@@ -13,6 +13,7 @@ from .objects import attributes_of, edges_of, is_a
 
 _TENSOR: Any = torch._C._TensorBase
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_SHOWS_PACKED = hasattr(torch._C._autograd.SavedTensor, "data")
 _saved_names: dict[type, list[str]] = {}
 
 
@@ -71,15 +72,20 @@ def tensors_in(value: object, depth: int = 3) -> list[torch.Tensor]:
     return [tensor for _, _, child in edges_of(value, 64) for tensor in tensors_in(child, depth - 1)]
 
 
-def saved_by(node: Any) -> list[Any]:
+def saved_by(node: Any, hooks_used: bool) -> list[Any]:
     """What a node keeps for backward, as it was packed: unpacking would recompute a checkpointed block."""
     kind = type(node)
     names = _saved_names.get(kind)
     if names is None:
         names = _saved_names[kind] = [name for name in dir(kind) if name.startswith("_raw_saved_")]
-    kept = []
+    kept: list[Any] = []
+    is_custom = is_a(node, torch.autograd.function.BackwardCFunction)
     for name in names:
         try:
+            if not _SHOWS_PACKED and not hooks_used:  # Then unpacking runs nothing.
+                unpacked = getattr(node, "saved_tensors" if is_custom else name.removeprefix("_raw"))
+                kept.extend(unpacked if type(unpacked) in (tuple, list) else (unpacked,))
+                continue
             slots = getattr(node, name)
             for slot in slots if type(slots) in (tuple, list) else (slots,):
                 packed = getattr(slot, "data", None)
@@ -91,7 +97,7 @@ def saved_by(node: Any) -> list[Any]:
             continue
     if kind.__name__ == "AccumulateGrad":
         kept.append(node.variable)
-    elif is_a(node, torch.autograd.function.BackwardCFunction):
+    elif is_custom:
         kept.extend(node.__dict__.values())
     return kept
 

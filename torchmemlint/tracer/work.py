@@ -13,7 +13,8 @@ import torch
 from .fingerprint import Fingerprint
 from .forwards import Forwards, gradient_bytes, is_model, parameters_of
 from .frames import variables_of
-from .lines import Handler, on_return
+from .hooks import Handler
+from .lines import on_return
 from .objects import attributes_of, is_a
 from .peak import BACKWARD, FORWARD, OPTIMIZER_STEP
 from .places import user_stack
@@ -42,6 +43,7 @@ class Work:
             "nn/modules/module.py": {"_call_impl": self._on_module_call, "__init__": self._on_new_module},
             "_dynamo/eval_frame.py": {"compile_wrapper": self._on_compiled_call},
             "autograd/__init__.py": {"backward": self._on_backward, "grad": self._on_backward},
+            "autograd/graph.py": {"__enter__": self._on_saving_hooks},
             "optim/optimizer.py": {"wrapper": self._on_optimizer_step, "__init__": self._on_new_optimizer},
             "utils/data/_utils/worker.py": {"_worker_loop": lambda _: self._session.abandon()},
         }
@@ -55,7 +57,9 @@ class Work:
         return any(key in self._optimizers for key in self.unstepped)
 
     def gradient_bytes(self) -> int:
-        return gradient_bytes(self._parameters({*self._models, *self._optimizers})) if self.counts[BACKWARD] else 0
+        if not self.counts[BACKWARD]:
+            return 0
+        return gradient_bytes(self._parameters(list(self._optimizers) or list(self._models)))
 
     def fingerprint_parameters(self) -> None:
         """Only those used since the last time, because which models are still alive may be just what a fix changes."""
@@ -115,7 +119,7 @@ class Work:
             run.note_forward(id(module), training)
         stack = user_stack(frame)
         if self.forwards.wants(stack):
-            self.forwards.begin(stack, self.gradient_bytes())
+            self.forwards.begin(stack, self.gradient_bytes)
         return True
 
     def _end_forward(self, frame: FrameType, output: Any) -> None:
@@ -143,6 +147,9 @@ class Work:
             node.register_prehook(self._session.lines.follow_this_thread)
         return True
 
+    def _on_saving_hooks(self, frame: FrameType) -> None:
+        self._session.memory.hooks_used = True
+
     def _on_new_module(self, frame: FrameType) -> None:
         for run in self._session.runs:
             run.note_new_module()
@@ -157,7 +164,9 @@ class Work:
     def _on_optimizer_step(self, frame: FrameType) -> Any:
         if OPTIMIZER_STEP in self._running:
             return None
-        if BACKWARD in self._running:  # Stepped from a hook, perhaps on one of autograd's threads.
+        if (
+            BACKWARD in self._running and self._session.active
+        ):  # Stepped from a hook, perhaps on one of autograd's threads.
             self.counts[OPTIMIZER_STEP] += bool(self._session.guarded(self._note_step, frame))
             return None
         return self._enter(OPTIMIZER_STEP, frame, self._begin_optimizer_step, self._end_optimizer_step)
