@@ -41,6 +41,8 @@ def outcome(before: Trial, after: Trial) -> dict[str, Any]:
     helps = False
     if after.failure and not after.out_of_memory:
         summary = f"with it, {after.failure}"
+    elif before.out_of_memory and not after.out_of_memory and not new["max_reserved"]:
+        helps, summary = True, "no longer out of memory"  # A program that takes no step leaves no figures.
     elif not in_effect:
         summary = "the setting had no effect: the program sets its own, or this platform lacks it"
     elif after.out_of_memory:
