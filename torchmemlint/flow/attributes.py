@@ -146,11 +146,13 @@ def _defined_value(run: Run, instance: Instance, name: str) -> Value:
         module, method, _ = found[0]
         frame = Frame(time=-1, born=(), module=module, function=method, receiver=instance, is_foreign=True)
         frame.fields[receiver_name(module, method)] = instance
-        return names.defined_elsewhere(run, frame, [offset for _, other, offset in found if other is method], instance)
+        return names.defined_elsewhere(
+            run, frame, [offset for _, other, offset in found if other is method], instance, name
+        )
     for ancestor in cls.lineage:
         if name in ancestor.definition.fields:
             frame = Frame(time=-1, born=(), module=ancestor.module, function=ancestor.definition)
-            return names.defined_elsewhere(run, frame, [ancestor.definition.fields[name]], instance)
+            return names.defined_elsewhere(run, frame, [ancestor.definition.fields[name]], instance, name)
     return NOTHING
 
 

@@ -77,7 +77,9 @@ class ClassInfo:
     def _assignments(self) -> dict[str, list[tuple[Module, Definition, int]]]:
         found: dict[str, list[tuple[Module, Definition, int]]] = {}
         for module, method in self.methods():
-            pattern = re.compile(rf"{receiver_name(module, method)}\.(\w+)\s*(?::[^=\n]+)?=(?!=)")
+            pattern = re.compile(
+                rf"{receiver_name(module, method)}\.(\w+)(?=\s*(?::[^=\n]+|(?:,\s*[\w.]+\s*)+)?=(?!=))"
+            )
             for match in pattern.finditer(module.code, method.body, method.end):
                 found.setdefault(match[1], []).append((module, method, match.start()))
         return found

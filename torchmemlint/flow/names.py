@@ -54,7 +54,7 @@ def top_level(run: Run, module: Module, name: str, at: ir.Node) -> Value:
         elif found is module:
             top.fields[name] = NOTHING  # Ends a definition in terms of itself.
             found = defined_elsewhere(
-                run, Frame(time=-1, born=(), module=module), module.outline.assignments[name], top
+                run, Frame(time=-1, born=(), module=module), module.outline.assignments[name], top, name
             )
             if isinstance(found, Holder):
                 usage.learn_from_use(found, name, module, None, freezing=True)
@@ -72,7 +72,7 @@ def outside_value(run: Run, owner: Holder, at: ir.Node) -> Data:
     return data
 
 
-def defined_elsewhere(run: Run, frame: Frame, offsets: list[int], owner: Holder) -> Value:
+def defined_elsewhere(run: Run, frame: Frame, offsets: list[int], owner: Holder, name: str) -> Value:
     """Evaluates the right-hand sides of assignments on their own, as if when the owner was made."""
     module = frame.module
     saved = run.frame, run.iterations, run.guards, run.models, run.modes.fields["grad"]
@@ -86,8 +86,8 @@ def defined_elsewhere(run: Run, frame: Frame, offsets: list[int], owner: Holder)
         except UnanalysableSource:
             statements = []  # The line is only a part of a compound statement.
         assignment = statements[0] if len(statements) == 1 else None
-        if isinstance(assignment, ir.Assign) and not isinstance(assignment.targets[0], ir.Display):
-            values += options_of(expressions.evaluate(run, assignment.value))
+        if isinstance(assignment, ir.Assign) and (source := _source_for(assignment, name)):
+            values += options_of(expressions.evaluate(run, source))
     run.frame, run.iterations, run.guards, run.models, run.modes.fields["grad"] = saved
     for value in values:
         if isinstance(value, Holder) and value.time > owner.time:
@@ -97,3 +97,13 @@ def defined_elsewhere(run: Run, frame: Frame, offsets: list[int], owner: Holder)
                 value.is_open = True
     values = [Const(value.value, is_setting=True) if isinstance(value, Const) else value for value in values]
     return run.join(values) if values else NOTHING
+
+
+def _source_for(assignment: ir.Assign, name: str) -> ir.Expr | None:
+    target, source = assignment.targets[0], assignment.value
+    pairs = [(target, source)]
+    if isinstance(target, ir.Display):
+        pairs = list(zip(target.items, source.items, strict=False)) if isinstance(source, ir.Display) else []
+    elif len(assignment.targets) > 1:
+        return source
+    return next((value for item, value in pairs if (ir.dotted(item) or "").rpartition(".")[2] == name), None)

@@ -156,7 +156,11 @@ def part(run: Run, data: Data, key: Hashable, at: ir.Node, unpacked: bool = Fals
         else None,
         is_tensor=data.is_tensor and not isinstance(key, str),
         role=data.role if data.role in (Role.CHECKPOINT, Role.RECURRENT) else Role.NONE,
-        size=Size.SCALAR if key in ("loss", ("[]", "loss")) else data.size,
+        size=Size.SCALAR
+        if key in ("loss", ("[]", "loss"))
+        else data.size
+        if cap is not Certainty.MAYBE
+        else min(data.size, Size.UNKNOWN),
         device=data.device,
         forward=data.forward,
         shares=(data.shares or data) if data.is_tensor else None,
@@ -173,6 +177,8 @@ def part(run: Run, data: Data, key: Hashable, at: ir.Node, unpacked: bool = Fals
 def note_use_as_tensor(values: Sequence[Value]) -> None:
     """What goes into a model or one of torch's functions is not a number or a dict."""
     for node in nodes_in(values):
+        while node.link in (Link.OUTPUT, Link.SAME) and node.parents:
+            node = node.parents[0]
         if node.link is Link.PART and node.cap is Certainty.MAYBE:
             node.cap = Certainty.LIKELY
 

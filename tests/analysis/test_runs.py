@@ -1,0 +1,93 @@
+"""Options reach the analysis, and it ends on code that is long, deep or circular."""
+
+from textwrap import indent
+
+import pytest
+
+from torchmemlint.analysis import Analyzer
+from torchmemlint.options import AnalysisOptions, Declarations
+
+SETUP = "import torch\nnet = torch.nn.Linear(2, 2)\nkept = []\n"
+LEAK = "kept.append(net(torch.ones(2)))\n"
+
+
+def check(folder, text, **options):
+    (folder / "pyproject.toml").touch()
+    path = folder / "train.py"
+    path.write_text(text, encoding="utf-8")
+    findings = Analyzer(AnalysisOptions(**options)).check(path, text).findings
+    return [(finding.code, finding.level) for finding in findings if finding.level != "note"]
+
+
+@pytest.mark.parametrize(
+    ("version", "expected"), [(None, []), ((2, 0), []), ((1, 13), [("TML401", "warning")])], ids=str
+)
+def test_a_bare_zero_grad_depends_on_the_oldest_torch(tmp_path, version, expected):
+    assert check(tmp_path, "def clear(optimizer):\n    optimizer.zero_grad()\n", torch_version=version) == expected
+
+
+STEP = """\
+import torch
+class Job(Base):
+    def __init__(self):
+        self.net, self.kept = torch.nn.Linear(2, 2), []
+    def on_batch(self, batch):
+        cost = self.net(batch).mean()
+        self.kept.append(cost)
+        return cost
+"""
+LOOP = SETUP + "import house\nfor step in range(99):\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "declared", "without", "with_it"),
+    [
+        (STEP, {"train_steps": ("on_batch",)}, [], [("TML101", "warning")]),
+        (
+            LOOP + "    cost = net(torch.ones(2)).sum()\n    kept.append(cost)\n    house.descend(cost)\n",
+            {"backward_calls": ("house.descend",)},
+            [("TML101", "error")],
+            [("TML101", "warning")],
+        ),
+        (
+            LOOP + "    with house.quiet():\n        " + LEAK,
+            {"no_grad_contexts": ("quiet",)},
+            [("TML101", "error")],
+            [],
+        ),
+        (
+            "import torch\ndef score(net: torch.nn.Module, batches):\n    net.eval()\n"
+            "    for batch in batches:\n        print(net(batch))\n",
+            {"eval_steps": ("score",)},
+            [("TML104", "warning")],
+            [],
+        ),
+        (
+            SETUP + "def log(value):\n    kept.append(value)\nfor step in range(99):\n    log(net(torch.ones(2)))\n",
+            {"detaching_calls": ("log",)},
+            [("TML101", "error")],
+            [],
+        ),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
+)
+def test_a_declared_framework_changes_the_verdict(tmp_path, text, declared, without, with_it):
+    assert check(tmp_path, text) == without
+    assert check(tmp_path, text, declarations=Declarations(**declared)) == with_it
+
+
+def test_a_leak_at_the_end_of_a_very_long_loop_is_found(tmp_path):
+    body = "value = net(torch.ones(2))\n" + "value = value * 2 + 1\n" * 3000 + "kept.append(value)\n"
+    assert check(tmp_path, SETUP + "for step in range(99):\n" + indent(body, "    ")) == [("TML101", "error")]
+
+
+def test_deeply_nested_loops_end(tmp_path):
+    loops = "".join(" " * depth + f"for i{depth} in range(99):\n" for depth in range(18))
+    assert check(tmp_path, SETUP + loops + " " * 18 + LEAK) == [("TML101", "error")]
+
+
+def test_recursion_and_import_cycles_end(tmp_path):
+    (tmp_path / "ping.py").write_text("from pong import *\nfrom pong import back\ndef forth(x):\n    return back(x)\n")
+    (tmp_path / "pong.py").write_text("from ping import *\nclass A(A): pass\ndef back(x):\n    return forth(x)\n")
+    text = SETUP + "from ping import forth, missing, A\nfor step in range(99):\n    forth(A()), missing()\n    " + LEAK
+    assert check(tmp_path, text) == [("TML101", "error")]
