@@ -145,6 +145,7 @@ def test_no_configuration_switches_the_assertion_off(workspace, assert_no_leak):
         assert_no_leak(variables["step"])
 
 
+@pytest.mark.skipif(hasattr(sys, "monitoring"), reason="nothing can displace the tracer there")
 def test_the_assertion_does_not_pass_when_it_could_not_measure(assert_no_leak):
     trainer, previous = Trainer(), sys.gettrace()
     try:

@@ -43,7 +43,7 @@ def by_step(trace: dict[str, Any], grows: bool) -> Element | None:
     top = _round_up(max(max(row["peak"], row["reserved"] or 0) for row in rows))
     width = _WIDE if len(runs) == 1 else _NARROW
     figures = [tag("figure", _caption(name, run), _chart(name, run, steps, top, width)) for name, run in runs.items()]
-    parts = [part for part in _PARTS if any(row[part] * 200 >= top for row in rows)]
+    parts = [part for part in _PARTS if any(row[part] for row in rows)]
     keys = [(part, _PARTS[part]) for part in parts]
     keys += [("reserved", "reserved by the allocator")] if any(row["reserved"] for row in rows) else []
     tables = [_table(name, run["memory"]) for name, run in runs.items() if run["memory"]]
