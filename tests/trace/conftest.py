@@ -33,8 +33,8 @@ def traced(write):
     pytest.importorskip("torch")
     from torchmemlint.tracer.session import Session
 
-    def traced(body, **settings):
-        path = write(body)
+    def traced(body, prelude=PRELUDE, **settings):
+        path = write(body, prelude=prelude)
         previous = sys.gettrace()
         captures = []
 

@@ -317,3 +317,16 @@ def test_lines_are_followed_again_after_long_plain_python(traced):
         main()
     """)
     assert result.line(result.leak) == "kept.append(model(batch()).detach())"
+
+
+def test_evaluation_with_bare_tensors(traced):
+    body = """
+        import torch
+        weight = torch.randn(128, 128, requires_grad=True)
+        scores = []
+        for i in range(20):
+            hidden = (torch.randn(128, 128) @ weight).tanh()
+            scores.append(hidden.mean())
+    """
+    result = traced(body, prelude="")
+    assert (result.leak.evidence.holder, result.leak.evidence.bytes_per_step) == ("scores", near(2 * BATCH))

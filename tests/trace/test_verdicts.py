@@ -118,7 +118,7 @@ def test_gradient_bytes(traced, to_none, verdict, kept):
     result = traced(f"""
         for i in range(20):
             model.zero_grad(set_to_none={to_none})
-            model(batch()).mean().backward()
+            sum([model(batch()) for _ in range(20)]).mean().backward()
     """)
     for code, text in (("TML401", "set_to_none"), ("TML402", "mean().backward")):
         evidence = judged(result, code, text)[0].evidence

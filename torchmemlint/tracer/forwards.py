@@ -15,6 +15,7 @@ from .tensors import gradient_of, graph_nodes, native, saved_by, storages_of, te
 
 _CALLS_FOLLOWED = 16
 _CALLS_WEIGHED = 3
+_GRADIENT_COUNTS = 2
 _MAX_SITES = 256
 _MAX_NODES = 10_000
 
@@ -67,20 +68,27 @@ class Forwards:
         self._current: dict[str, Any] | None = None
         self._stack: Stack = ()
         self._allocated = 0
+        self._counted: dict[Stack, tuple[int, int]] = {}
 
     def wants(self, stack: Stack) -> bool:
         site = self.sites.get(stack)
         self._stack = stack
         return len(self.sites) < _MAX_SITES if site is None else bool(site["calls"] < _CALLS_FOLLOWED)
 
-    def begin(self, stack: Stack, gradients: Callable[[], int]) -> None:
+    def begin(self, stack: Stack) -> None:
         site = self._current = self.sites.setdefault(
             stack, {"stack": stack, "calls": 0, "graphs": 0, "backpropagated": 0, "bytes": 0, "gradient_bytes": 0}
         )
         site["calls"] += 1
         if site["calls"] <= _CALLS_WEIGHED:
-            site["gradient_bytes"] = max(site["gradient_bytes"], gradients())
             self._allocated = self._memory.allocated()
+
+    def count_gradients(self, stack: Stack, backwards: int, gradients: Callable[[], int]) -> None:
+        """At the first call after each of the first backward passes, which is when stale gradients would show."""
+        site, (times, counted_at) = self.sites.get(stack), self._counted.get(stack, (0, 0))
+        if site is not None and backwards != counted_at and times < _GRADIENT_COUNTS:
+            self._counted[stack] = (times + 1, backwards)
+            site["gradient_bytes"] = max(site["gradient_bytes"], gradients())
 
     def end(self, output: object, runs: list[Run], compiled: bool) -> None:
         site, self._current = self._current, None

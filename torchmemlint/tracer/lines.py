@@ -31,7 +31,19 @@ _IDLE_LINES = 200_000
 class FrameWatch:
     """The trace function of one frame. It holds no reference to the frame."""
 
-    __slots__ = ("closing", "entered", "hits", "line", "loop_lines", "path", "probe", "probed", "runs", "session")
+    __slots__ = (
+        "closing",
+        "entered",
+        "hits",
+        "line",
+        "loop_lines",
+        "path",
+        "probe",
+        "probed",
+        "products",
+        "runs",
+        "session",
+    )
 
     def __init__(self, session: Session, frame: FrameType, hits: dict[int, int] | None) -> None:
         self.session = session
@@ -40,6 +52,7 @@ class FrameWatch:
         """None in a library's frame, where only the loops matter."""
         self.probed = {} if hits is None else outline_of(self.path).probed
         self.loop_lines = set() if hits is None else outline_of(self.path).loop_lines
+        self.products = set() if hits is None else outline_of(self.path).products
         self.entered: dict[int, int] = {}
         """When each loop last began an iteration. A loop becomes a run only at its first call into a model."""
         self.closing = False
@@ -73,6 +86,8 @@ class FrameWatch:
         self.closing = False
         if line in self.loop_lines:
             self.entered[line] = time.time_ns()
+        if line in self.products:
+            session.work.on_product(frame)
         if line in self.probed and self.probe is None and session.probes.wants(self.path, self.probed[line]):
             statement = self.probed[line]
             finish = session.guarded(session.probes.begin, self.path, statement, frame)

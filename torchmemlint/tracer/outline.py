@@ -19,6 +19,8 @@ _COMPREHENSIONS = {
 }
 _STORING_METHODS = {"append", "appendleft", "add", "extend", "insert", "setdefault", "update", "put", "push"}
 _JOINING_CALLS = {"cat", "concat", "concatenate", "stack", "vstack", "hstack", "dstack", "append", "nested_concat"}
+_PRODUCTS = {"matmul", "mm", "bmm", "einsum", "linear", "conv1d", "conv2d", "conv3d", "scaled_dot_product_attention"}
+_MODEL_MAKERS = {"Sequential", "Linear", "from_pretrained", "load_state_dict", "parameters"}
 _PROBED_CALLS = {"empty_cache": "flush", "collect": "flush", "zero_grad": "zero", "zero_": "zero"}
 
 
@@ -72,7 +74,10 @@ class Outline:
     limits: list[tuple[str, ast.expr]] = field(default_factory=list)
     """(container, expression) for each `len(container) > limit` and `container[-limit:]`."""
     loop_lines: set[int] = field(default_factory=set)
+    products: set[int] = field(default_factory=set)
+    """Lines with a matrix product or the like. They stand in for model calls in a program of bare tensors."""
     trains: bool = False
+    has_models: bool = False
 
 
 @functools.lru_cache(maxsize=2048)
@@ -91,8 +96,7 @@ def outline_of(path: str) -> Outline:
         _note_stores(outline, node, scope)
         _note_probed(outline, node)
         _note_limit(outline, node)
-        if isinstance(node, ast.Attribute) and node.attr in ("backward", "optim", "fit"):
-            outline.trains = True
+        _note_work(outline, node)
         if isinstance(node, ast.Lambda):
             scope = "<lambda>"
         elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
@@ -100,11 +104,23 @@ def outline_of(path: str) -> Outline:
         pending.extend((child, scope) for child in ast.iter_child_nodes(node))
     outline.loops.sort(key=lambda loop: (loop.line, -loop.end))
     outline.loop_lines = {loop.line for loop in outline.loops}
+    if outline.trains or outline.has_models:
+        outline.products.clear()
     return outline
 
 
 def _last_line(node: ast.expr | ast.stmt) -> int:
     return node.end_lineno or node.lineno
+
+
+def _note_work(outline: Outline, node: ast.AST) -> None:
+    if isinstance(node, ast.Attribute):
+        outline.trains |= node.attr in ("backward", "optim", "fit")
+        outline.has_models |= node.attr in _MODEL_MAKERS
+        if node.attr in _PRODUCTS:
+            outline.products.add(node.lineno)
+    elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult):
+        outline.products.add(node.lineno)
 
 
 def _note_loop(outline: Outline, node: ast.AST, scope: str) -> None:

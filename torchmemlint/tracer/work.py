@@ -102,6 +102,14 @@ class Work:
             return None
         return self._enter(FORWARD, frame, self._begin_forward, self._end_forward)
 
+    def on_product(self, frame: FrameType) -> None:
+        session = self._session
+        if not self._models and not self._optimizers and not self._running and session.lines.on_own_thread():
+            session.before_work()
+            for run in session.guarded(session.enter_loops, frame) or ():
+                run.note_forward(frame.f_lineno, False)
+            self.counts[FORWARD] += 1
+
     def _on_compiled_call(self, frame: FrameType) -> Any:
         self.compiled = True
         return None if OPTIMIZER_STEP in self._running else self._on_module_call(frame)
@@ -119,7 +127,8 @@ class Work:
             run.note_forward(id(module), training)
         stack = user_stack(frame)
         if self.forwards.wants(stack):
-            self.forwards.begin(stack, self.gradient_bytes)
+            self.forwards.begin(stack)
+        self.forwards.count_gradients(stack, self.counts[BACKWARD], self.gradient_bytes)
         return True
 
     def _end_forward(self, frame: FrameType, output: Any) -> None:
