@@ -92,11 +92,16 @@ def _unary(run: Run, expr: ir.Unary) -> Value:
 def _conditional(run: Run, expr: ir.Conditional) -> Value:
     results: list[Value] = []
 
-    def arm(chosen: ir.Expr) -> bool:
-        results.append(evaluate(run, chosen))
+    def arm(chosen: ir.Expr, other: ir.Expr) -> bool:
+        value = evaluate(run, chosen)
+        # In `x.item() if c else x`, the test tells whether x is a tensor, however it is spelled.
+        code_of = run.frame.module.code_of
+        plain = [option for option in options_of(value) if isinstance(option, Const | Plain)]
+        is_converted = code_of(other).startswith((f"{code_of(chosen)}.item(", f"{code_of(chosen)}.detach("))
+        results.append(run.join(plain) if plain and is_converted else value)
         return True
 
-    conditions.branch(run, expr.test, lambda: arm(expr.body), lambda: arm(expr.orelse))
+    conditions.branch(run, expr.test, lambda: arm(expr.body, expr.orelse), lambda: arm(expr.orelse, expr.body))
     return run.join(results)
 
 
