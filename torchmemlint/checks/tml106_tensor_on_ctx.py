@@ -44,6 +44,7 @@ def check(run: Run) -> Iterator[Candidate]:
         for write in run.events.attribute_writes
         if write.place.function is root and (write.holder is context or isinstance(write.holder, Instance))
     ]
+    has_note = False
     for write in writes:
         for value in contents(write.value) if not isinstance(write.value, Instance) else ():
             is_input = any(value is other or (root.name != "forward" and value.owner is other) for other in given)
@@ -64,6 +65,9 @@ def check(run: Run) -> Iterator[Candidate]:
                 attribute = write.target.name
                 if cls.mentions(rf"del\s+\w+\.{attribute}\b|\.{attribute}(?:\.pop\(|\s*=\s*None)"):
                     level = "note"  # Backward lets go of it, so only a pass with no backward keeps it.
+                if level == "note" and has_note and kind == "tensor" and write.value is not value:
+                    continue
+                has_note |= level == "note"
                 name = quoted(write.place, write.target)
                 yield Candidate(
                     write.target,

@@ -9,26 +9,28 @@ from torchmemlint.checks.candidates import Candidate, by_route, finding, quoted,
 from torchmemlint.checks.detaching import tensor_parts
 from torchmemlint.checks.retention import growing_loops, is_bounded, releases_of
 from torchmemlint.checks.stores import store_groups, taps_of
-from torchmemlint.findings import Fix, Level
+from torchmemlint.findings import SEVERITY, Fix, Level
 from torchmemlint.flow.events import Store
 from torchmemlint.flow.graph import Certainty
 from torchmemlint.flow.places import GuardKind, Loop, LoopKind, Place
 from torchmemlint.flow.run import Run
-from torchmemlint.flow.values import Data, Device, Role, Size
+from torchmemlint.flow.values import Data, Device, Holder, Role, Size
 from torchmemlint.syntax import ir
 
 _ADVICE = "Reduce it inside the hook, or keep `.detach().cpu()` of it and clear the store; remove the hook when done."
 
 
 def check(run: Run) -> Iterator[Candidate]:
+    noted: set[Holder] = set()
     for group in store_groups(run, in_hooks=True):
         taps = taps_of(group)
         if not any(tap.backwards for tap in taps):
             found = [verdict for store in group for verdict in _judge(run, store)]
-            if found:
-                yield max(
-                    found, key=lambda candidate: candidate.finding is not None and candidate.finding.level == "error"
-                )
+            worst = max(found, key=_severity, default=None)
+            # Many hooks that feed one store need only one note between them.
+            if worst is not None and (_severity(worst) or group[0].container not in noted):
+                noted.add(group[0].container)
+                yield worst
     writes = (write for write in run.events.attribute_writes if write.place.hook and write.tap)
     for same in by_route(run, writes, lambda write: write.place):
         write = same[-1]
@@ -41,6 +43,10 @@ def check(run: Run) -> Iterator[Candidate]:
                 "Where no backward pass follows, as in evaluation, the activations behind it stay until the next call."
             )
             yield from _report(run, write.place, "note", message, cost, write.source, has_graph=True)
+
+
+def _severity(candidate: Candidate) -> int:
+    return SEVERITY[candidate.finding.level] if candidate.finding else 0
 
 
 def _judge(run: Run, store: Store) -> Iterator[Candidate]:

@@ -50,9 +50,7 @@ def _is_one_off_surgery(run: Run, write: AttributeWrite) -> bool:
         write.source
     )
     is_repeated = any(loop.over_data or loop.is_unwritten or loop.over_parameters for loop in place.loops)
-    is_named_layer = (
-        isinstance(holder.owner, Data) and holder.owner.is_module and not isinstance(holder.owner.owner, Instance)
-    )
+    is_named_layer = any(found.is_module and found in run.parameters.values() for found in holder.lineage())
     return (
         run.root is not None
         and not is_named_layer

@@ -9,6 +9,7 @@ from torchmemlint.checks import edits
 from torchmemlint.checks.candidates import Candidate, finding, is_here, quoted
 from torchmemlint.findings import Fix
 from torchmemlint.flow.events import Deletion
+from torchmemlint.flow.graph import Link
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import Data, Size
 
@@ -28,12 +29,22 @@ def _is_read_later(deletion: Deletion) -> bool:
     return later is not None or is_carried
 
 
+def _is_known_well(deletion: Deletion) -> bool:
+    """Whether the run saw the memory being made. What came from outside has other holders anyway."""
+    value = deletion.value
+    if not isinstance(value, Data) or value.is_module:
+        return not value.is_foreign
+    storage = value.shares or value
+    is_derived = storage.node is not None and storage.node.link in (Link.SOURCE, Link.PART, Link.UNKNOWN, Link.SAME)
+    return storage.forward is not None or (storage.is_tensor and not is_derived and storage.owner is None)
+
+
 def check(run: Run) -> Iterator[Candidate]:
     for deletion in run.events.deletions:
         place, value = deletion.place, deletion.value
         if not is_here(run, place) or (isinstance(value, Data) and not value.is_module and value.size <= Size.SMALL):
             continue
-        is_wanted = _is_read_later(deletion)
+        is_wanted = _is_read_later(deletion) or not _is_known_well(deletion)
         hopes_for_memory = any(0 < released.time - place.time < 40 for released, _ in run.events.cache_releases)
         is_loop_variable = any(
             loop.start and place.module.code_of(loop.start.node) == place.module.code_of(deletion.target)

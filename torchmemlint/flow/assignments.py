@@ -275,5 +275,7 @@ def _reaches(held: Value, value: Holder) -> bool:
         return True
     if isinstance(held, Frame) or not isinstance(value, Data):
         return False
+    if isinstance(held, Data) and held.owner is value:
+        return False  # One entry of something unknown is not the whole of it.
     storage = value.shares or value
     return any(data.made is value.made or data.shares is storage or data is storage for data in contents(held))

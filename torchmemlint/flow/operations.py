@@ -55,6 +55,8 @@ DETACHING = _names("detach")
 KEEPS_GRAPH = VIEWS | SLICES | SPLITS | CONVERSIONS | SUMS | LIGHT | SAVING | RANKED
 KNOWN = KEEPS_GRAPH | INTEGER | PYTHON_RESULTS | FACTORIES | DETACHING
 
+IN_PLACE_ONLY = _names("copy fill zero requires_grad index_add index_copy scatter scatter_add")
+"""Written with a final `_`, like the in-place forms of the operations above."""
 ONLY_ON_TENSORS = _names(
     "detach detach_ backward unsqueeze numel nelement data_ptr view_as expand_as type_as masked_fill copy_ zero_ "
     "index_select log_softmax retain_grad untyped_storage element_size contiguous"

@@ -328,7 +328,8 @@ def apply(run: Run, name: str, data: Data, arguments: Arguments) -> Value | None
         result = derive(run, [data] if name in operations.REDUCTIONS and not is_pairwise else inputs, link, at, size)
         result.role = data.role if name == "clone" and data.role is Role.GRADIENT else Role.NONE
         return result
-    if name.endswith("_") and not name.startswith("_"):
+    is_in_place = data.is_tensor or name[:-1] in operations.KNOWN | operations.IN_PLACE_ONLY
+    if name.endswith("_") and not name.startswith("_") and is_in_place:
         return _apply_in_place(run, name[:-1], data, arguments)
     return None
 
