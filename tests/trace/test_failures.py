@@ -127,3 +127,14 @@ def test_a_bad_capture_gets_a_clear_error(workspace, change, message):
     workspace.write("run.json", change((CAPTURES / "leak.json").read_text()))
     result = workspace.run("report", "run.json")
     assert (result.code, message in result.err, "Traceback" in result.err) == (2, True, False)
+
+
+@pytest.mark.parametrize("capture", sorted((CAPTURES / "stacks").glob("*.json")), ids=lambda path: path.stem)
+def test_a_stacks_leak_as_it_was_captured_on_cuda(capture):
+    result = Traced(load([str(capture)]))
+    (finding,) = warnings(result.report.findings)
+    assert (finding.code, finding.evidence.verdict, result.trace["device"]) == ("TML101", "confirmed", "cuda:0")
+    assert "# LEAK" in result.capture["sources"][finding.path].splitlines()[finding.line - 1]
+    assert result.leak.line == finding.line
+    assert finding.evidence.bytes_per_step == pytest.approx(result.trace["loop"]["bytes_per_step"], rel=0.02)
+    assert result.trace["peak"]["unexplained"] < 0.05 * result.trace["peak"]["bytes"]

@@ -330,3 +330,10 @@ def test_evaluation_with_bare_tensors(traced):
     """
     result = traced(body, prelude="")
     assert (result.leak.evidence.holder, result.leak.evidence.bytes_per_step) == ("scores", near(2 * BATCH))
+
+
+def test_a_graph_too_large_to_walk_is_judged_on_its_first_steps(traced, monkeypatch):
+    monkeypatch.setattr("torchmemlint.tracer.census._MAX_NODES", 60)
+    result = traced("total = 0\nfor i in range(40):\n    total = total + model(batch()).mean()\n", steps=None)
+    assert result.leak.evidence.bytes_per_step == near(2 * BATCH)
+    assert len(result.trace["memory"]) < 10

@@ -34,6 +34,8 @@ class Run:
         self.number, self.path, self.loop, self.stack, self.parent = number, path, loop, stack, parent
         self.started = started
         self.sampled = True
+        self.outgrown = False
+        """It holds more than a walk visits, so it is judged on the samples that it has."""
         self.kind = FORWARD
         """The most telling work seen in it: forward, then backward, then optimizer."""
         self.iteration = 0
@@ -123,7 +125,7 @@ class Run:
 
     def is_due(self, last_step: int | None, warmup: int) -> bool:
         """Every step at first, then ever more rarely, so that a long run costs little time and memory."""
-        if not self.sampled:
+        if not self.sampled or self.outgrown:
             return False
         spaced = not self.samples or self.steps >= self.samples[-1]["step"] * _SPACING
         return spaced or self.steps == last_step or self.steps <= _DENSE_STEPS or 0 <= self.steps - warmup <= 2
@@ -135,7 +137,7 @@ class Run:
 
     @property
     def has_unsampled_steps(self) -> bool:
-        return self.sampled and len(self.samples) >= MIN_SAMPLES and self.steps > self.samples[-1]["step"]
+        return not self.outgrown and len(self.samples) >= MIN_SAMPLES and self.steps > self.samples[-1]["step"]
 
     def add_sample(self, census: Census, figures: dict[str, Any], ran: Coverage, watcher: StoreWatcher) -> None:
         holdings = Holdings(census, self.started)

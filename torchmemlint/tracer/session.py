@@ -39,6 +39,7 @@ _RUNS_JUDGED_A_LOOP = 2
 _RUNS_TRIED_A_LOOP = 4
 _MAX_RUNS = 200
 _MAX_PROBLEMS = 5
+_TOO_MUCH = "The program holds more objects or graph nodes than one walk visits, so growth may be missed."
 
 
 class Session:
@@ -107,7 +108,7 @@ class Session:
     def conclude(self) -> None:
         """Takes the last measurements."""
         if self.active and self.lines.on_own_thread() and not self.lines.installed and not self._pause_depth:
-            self._problems.append("another trace function, such as a debugger's, replaced the tracer's")
+            self._problems.append("Another trace function, such as a debugger's, replaced the tracer's.")
         if not self._pause_depth and any(self.work.counts.values()):
             self.paused(self._conclude, sys._getframe())
 
@@ -261,11 +262,11 @@ class Session:
             "nodes": sum(census.nodes.values()),
             "probes": self.probes.totals(),
         }
-        if census.complete or len(run.samples) < MIN_SAMPLES:
+        run.outgrown = not census.complete and len(run.samples) >= MIN_SAMPLES
+        if not run.outgrown:
             run.add_sample(census, figures, self.lines.ran, self.stores)
-        if not census.complete and len(run.samples) <= MIN_SAMPLES:
-            problem = "the program holds more objects or graph nodes than one walk visits, so growth may be missed"
-            self._problems += [problem] if problem not in self._problems else []
+            if not census.complete and _TOO_MUCH not in self._problems:
+                self._problems.append(_TOO_MUCH)
         del census
         self.work.fingerprint_parameters()
         if self._on_sample is not None:
