@@ -15,6 +15,8 @@ from .objects import attributes_of
 from .tensors import native
 
 _MAX_ENTRIES = 2000
+_PIECE = 1 << 17
+"""Elements to take at a time, so that the copies stay in the processor's cache."""
 
 
 def seed_everything(seed: int) -> None:
@@ -39,9 +41,9 @@ class Fingerprint:
                 if native(tensor, "layout") is not torch.strided or tensor.is_meta or tensor.is_quantized:
                     continue
                 values = tensor.detach().cpu().resolve_conj().contiguous()
-                digest.update(ctypes.string_at(values.data_ptr(), values.numel() * values.element_size()))
-                real = (torch.view_as_real(values) if values.is_complex() else values).double()
-                real = real.nan_to_num(0.0, 0.0, 0.0)
-                total += real.sum().item()
-                magnitude += real.abs().sum().item()
+                for piece in (torch.view_as_real(values) if values.is_complex() else values).view(-1).split(_PIECE):
+                    digest.update(ctypes.string_at(piece.data_ptr(), piece.numel() * piece.element_size()))
+                    real = piece.to(torch.float64, copy=True).nan_to_num_(0.0, 0.0, 0.0)
+                    total += real.sum().item()
+                    magnitude += real.abs_().sum().item()
         self.entries[kind].append({"digest": digest.hexdigest()[:16], "sum": total, "magnitude": magnitude})

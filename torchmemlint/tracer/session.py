@@ -109,7 +109,7 @@ class Session:
         """Takes the last measurements."""
         if self.active and self.lines.on_own_thread() and not self.lines.installed and not self._pause_depth:
             self._problems.append("Another trace function, such as a debugger's, replaced the tracer's.")
-        if not self._pause_depth and any(self.work.counts.values()):
+        if not self._pause_depth and (any(self.work.counts.values()) or self.memory.cuda.recording):
             self.paused(self._conclude, sys._getframe())
 
     def _conclude(self, frame: FrameType) -> None:
