@@ -91,3 +91,11 @@ def test_recursion_and_import_cycles_end(tmp_path):
     (tmp_path / "pong.py").write_text("from ping import *\nclass A(A): pass\ndef back(x):\n    return forth(x)\n")
     text = SETUP + "from ping import forth, missing, A\nfor step in range(99):\n    forth(A()), missing()\n    " + LEAK
     assert check(tmp_path, text) == [("TML101", "error")]
+
+
+def test_a_repository_that_imports_itself_is_followed_under_another_name(tmp_path):
+    (tmp_path / "__init__.py").touch()
+    (tmp_path / "tools").mkdir()
+    (tmp_path / "tools" / "log.py").write_text("def remember(where, what):\n    where.append(what)\n")
+    text = SETUP + "from speech.tools.log import remember\nfor step in range(99):\n    remember(kept, net(step))\n"
+    assert check(tmp_path, text) == [("TML101", "error")]

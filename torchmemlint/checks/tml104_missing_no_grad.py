@@ -16,12 +16,12 @@ from torchmemlint.checks.candidates import (
     step,
 )
 from torchmemlint.findings import Level
+from torchmemlint.flow.entries import is_named_for_inference
 from torchmemlint.flow.events import Forward
 from torchmemlint.flow.graph import Certainty, Node, ancestors
 from torchmemlint.flow.places import Loop, LoopKind, Place
 from torchmemlint.flow.reach import class_of
 from torchmemlint.flow.run import Run
-from torchmemlint.flow.values import nodes_in
 
 
 def _is_kept(run: Run, nodes: list[Node]) -> bool:
@@ -41,6 +41,14 @@ def _is_kept(run: Run, nodes: list[Node]) -> bool:
 def _level(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -> Level | None:
     returned, escapes = any(node.returned for node in nodes), any(node.escapes for node in nodes)
     is_sure = forward.is_direct and any(node.certainty >= Certainty.LIKELY for node in nodes)
+    if (
+        not forward.evaluating
+        and run.root is not None
+        and is_named_for_inference(run.root)
+        and not run.events.backwards
+    ):
+        is_plain_loop = loop is not None and loop.kind is LoopKind.LOADER and is_sure and not (returned or escapes)
+        return "warning" if is_plain_loop else "note" if is_sure else None
     if not forward.is_direct and (loop is None or not loop.over_data):
         return None
     if loop is None or loop.trains:
@@ -70,7 +78,7 @@ def check(run: Run) -> Iterator[Candidate]:
     recording = (forward for forward in run.events.forwards if forward.grad and not forward.place.hook)
     for group in by_route(run, recording, lambda forward: forward.place):
         forward = group[-1]
-        nodes = nodes_in(other.result for other in group)
+        nodes = [node for other in group for node in other.nodes]
         if not nodes or not nodes[-1].certainty or _is_backpropagated(run, forward, nodes):
             continue
         repeating = (loop for loop in reversed(forward.place.loops) if loop.is_long and not loop.builds_model)
@@ -83,7 +91,10 @@ def check(run: Run) -> Iterator[Candidate]:
         frames = frames_of(forward.place, depth)
         outside_model = (frame for frame in frames if not _is_method_of_model(run, frame))
         place = next((frame for frame in outside_model if frame.module is run.project.checked), frames[-1])
-        group_key = loop.start.node if loop is not None and loop.start and not loop.trains else forward.place.function
+        group_key: object = (
+            loop.start.node if loop is not None and loop.start and not loop.trains else forward.place.function
+        )
+        group_key = run.root if level == "note" and run.root and is_named_for_inference(run.root) else group_key
         if frames[-1].module is not run.project.checked or (group_key, level) in reported:
             continue
         reported.add((group_key, level))

@@ -40,16 +40,19 @@ def check(run: Run) -> Iterator[Candidate]:
 def _needless_retain(run: Run, backward: Backward, call: ir.Call, argument: ir.Argument) -> Iterator[Candidate]:
     place = backward.place
     iteration = next((found for found in reversed(place.iterations) if found.loop.is_long), None)
-    if iteration is None:
-        yield Candidate(call, ask_callers=run.root is not None)
+    if iteration is None and run.root is None:
         return
+    # A function on its own may be called on every step, or be one of several passes; only its callers can tell.
+    began = iteration.began if iteration else 0
     past = list(ancestors(backward.roots))
     graph = [node for node in past if node.link is not Link.SOURCE and node.certainty]
-    if not any(node.place.time > iteration.began and node.link in (Link.FORWARD, Link.UNKNOWN) for node in graph):
+    if not any(node.place.time > began and node.link in (Link.FORWARD, Link.UNKNOWN) for node in graph):
         return
     # Another backward pass in the step may share a part of the graph in a way that cannot be seen.
     has_company = any(
-        other.place.node is not call and other.place.within(iteration.loop) and other.place.time > place.time
+        other.place.node is not call
+        and (iteration is None or other.place.within(iteration.loop))
+        and other.place.time > place.time
         for other in run.events.backwards[-200:]
     )
     is_visible = any(node.link is Link.FORWARD for node in graph) and not any(root.returned for root in backward.roots)
@@ -57,7 +60,7 @@ def _needless_retain(run: Run, backward: Backward, call: ir.Call, argument: ir.A
         call,
         finding(
             "TML105",
-            "warning" if is_visible and not has_company else "note",
+            "warning" if iteration and is_visible and not has_company else "note",
             place.module,
             call,
             "`retain_graph=True` keeps a graph that no later backward pass is seen to use.",
@@ -65,4 +68,5 @@ def _needless_retain(run: Run, backward: Backward, call: ir.Call, argument: ir.A
             "Drop `retain_graph=True`. If backward then raises, some state crosses steps and needs `.detach()`.",
             fixes=[Fix(False, "Remove `retain_graph=True`", (edits.remove_argument(place.module, call, argument),))],
         ),
+        ask_callers=iteration is None,
     )

@@ -20,6 +20,7 @@ from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import Data, Func, Instance, Role
 from torchmemlint.syntax import ir
 
+_COST = "Each hook keeps what its function refers to, and all of them run on every pass."
 _ADVICE = "Register it once, or keep the handle and call its `.remove()`."
 
 
@@ -58,11 +59,15 @@ def check(run: Run) -> Iterator[Candidate]:
                     place.module,
                     place.node,
                     f"Every iteration registers another hook on {target}, and none is removed.",
-                    "Each hook keeps what its function refers to, and all of them run on every pass.",
+                    _COST,
                     _ADVICE,
                     [*calls_towards(hook.place, loop.call_depth), step(hook.place, "the hook is registered here")],
                 ),
             )
+        elif is_discarded and is_here(run, hook.place) and run.root is not None and _is_added_by_each_call(run, hook):
+            message = f"Each call of `{run.root.name}` registers another hook on {target}, and discards the handle."
+            flow = [*calls_towards(hook.place, 0), step(hook.place, "the hook is registered here")]
+            yield Candidate(call, finding("TML202", "note", hook.place.module, call, message, _COST, _ADVICE, flow))
         elif is_discarded and is_here(run, hook.place) and _pins_its_wrapper(run, hook):
             yield Candidate(
                 call,
@@ -76,6 +81,19 @@ def check(run: Run) -> Iterator[Candidate]:
                     _ADVICE,
                 ),
             )
+
+
+def _is_added_by_each_call(run: Run, hook: Hook) -> bool:
+    """The root hooks a model that outlives it in order to run it, which is not a one-off set-up."""
+    is_lasting = hook.kind != "tensor" and any(holder.is_foreign for holder in hook.target.lineage())
+    later = [forward for forward in run.events.forwards if forward.place.time > hook.place.time]
+    is_guarded = any(guard.kind is GuardKind.ABSENT for guard in hook.place.guards)
+    return (
+        is_lasting
+        and bool(later)
+        and not is_guarded
+        and not any(loop.trains for found in later for loop in found.place.loops)
+    )
 
 
 def _pins_its_wrapper(run: Run, hook: Hook) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from torchmemlint.checks import edits
 from torchmemlint.checks.candidates import Candidate, calls_towards, finding, in_checked_file, quoted, step
 from torchmemlint.findings import Fix
-from torchmemlint.flow.places import GuardKind, Loop, LoopKind, Place
+from torchmemlint.flow.places import Loop, LoopKind, Place
 from torchmemlint.flow.run import Run
 from torchmemlint.syntax import ir
 
@@ -25,10 +25,15 @@ _TEXTS = {
 }
 
 
-def _batch_loop(place: Place) -> Loop | None:
-    """The loop whose every batch gets here."""
+def _goes_with_the_step(run: Run, place: Place) -> bool:
+    """Under gradient accumulation, the test that picks every Nth batch picks every optimizer step."""
+    return bool(place.guards) and any(stepped.guards == place.guards for stepped, _ in run.events.optimizer_steps)
+
+
+def _batch_loop(run: Run, place: Place) -> Loop | None:
+    """The loop whose every batch or every step gets here."""
     loop = next((loop for loop in reversed(place.loops) if loop.is_long), None)
-    if loop is None or place.guards_within(loop) & set(GuardKind):
+    if loop is None or (place.guards_within(loop) and not _goes_with_the_step(run, place)):
         return None
     is_batch = loop.kind in (LoopKind.LOADER, LoopKind.STEP, LoopKind.CALLS) or loop.steps_optimizer
     return loop if is_batch or (loop.surely_runs_model and not loop.has_inner_work and not loop.builds_model) else None
@@ -37,12 +42,13 @@ def _batch_loop(place: Place) -> Loop | None:
 def check(run: Run) -> Iterator[Candidate]:
     reported: set[tuple[ir.Node, object]] = set()
     for released, name in run.events.cache_releases:
-        loop = _batch_loop(released) if released.time < run.finished else None
+        loop = _batch_loop(run, released) if released.time < run.finished else None
         place = in_checked_file(run, released, loop.call_depth) if loop else None
         if loop is None or place is None:
             continue
         if (
             place.calls[loop.call_depth :]
+            and not place.inside_model
             and place.function is not None
             and len(run.visited.get(place.function, ())) > 1
         ):
@@ -58,15 +64,16 @@ def check(run: Run) -> Iterator[Candidate]:
             if is_alone and place is released
             else None
         )
+        is_guarded = bool(released.guards_within(loop))
         through = "" if place is released else f", through {quoted(place, place.node)}"
         yield Candidate(
             released.node,
             finding(
                 "TML403",
-                "warning",
+                "note" if is_guarded else "warning",
                 place.module,
                 place.node,
-                f"`{name}()` runs on every batch{through}.",
+                f"`{name}()` runs on every {'optimizer step' if is_guarded else 'batch'}{through}.",
                 *_TEXTS[name],
                 [*calls_towards(released, loop.call_depth), step(released, f"`{name}()` is called here")]
                 if released.calls[loop.call_depth :]

@@ -36,12 +36,18 @@ _RELEASE = re.compile(r"empty_cache\(|gc\.collect\(")
 _DELETION = re.compile(r"del\s+\w+\s*(?:[,;\n]|$)")
 _LOOP = re.compile(r"for\s([^:\n]*?)\bin\b([^:\n]*)|while\b")
 _SHORT_ITERABLE = re.compile(r"\.(?:items|keys|values|(?:named_)?(?:parameters|modules|children|buffers))\(")
+_INFERENCE = re.compile(r"_*(?:inference|infer|predict|evaluate|validate)(?:_batch|_model|_one)?")
 _WORD = re.compile(r"[^\W\d]\w*")
 _ALIASED = frozenset({"empty_cache", "collect", "backward", "Engine", "gc", "OutOfMemoryError"})
 _STEP_NAMES = frozenset(name for framework in FRAMEWORKS for name in framework.steps)
 FULL_EFFORT = 8_000
 _SOME_EFFORT = 600
 FORWARD_METHODS = ("forward", "__call__")
+
+
+def is_named_for_inference(function: Definition) -> bool:
+    """A name alone is worth a note at most."""
+    return _INFERENCE.fullmatch(function.name) is not None
 
 
 def step_of(project: Project, module: Module, function: Definition, declared: Declarations) -> Step | None:
@@ -103,7 +109,12 @@ class _Gate:
         is_deleting = "del " in code and _DELETION.search(code) is not None
         if is_deleting and ("torch." in code or function is None):
             return True
-        if (is_deleting or ".eval(" in code) and self.reach.of_code(self.module, function, start, end):
+        may_infer = (
+            function is not None
+            and is_named_for_inference(function)
+            and not any("grad" in name or "inference" in name for name in function.decorators)
+        )
+        if (is_deleting or may_infer or ".eval(" in code) and self.reach.of_code(self.module, function, start, end):
             return True
         if (
             "self." in code
@@ -131,7 +142,11 @@ class _Gate:
             or (has_loop and self._loops_over_model(function, function.header, function.end))
         ):
             return FULL_EFFORT
-        return _SOME_EFFORT if any(word in code for word in ("_hook", ".eval(", "load_state_dict")) else 0
+        return (
+            _SOME_EFFORT
+            if is_named_for_inference(function) or any(word in code for word in ("_hook", ".eval(", "load_state_dict"))
+            else 0
+        )
 
     def _long_loops(self, start: int, end: int) -> Iterator[tuple[int, int]]:
         """The range of each loop that is not plainly over layers, parameters or the entries of a dict."""

@@ -78,7 +78,8 @@ class Forward:
     place: Place
     model: Holder
     inputs: list[Value]
-    result: Value
+    nodes: list[Node]
+    """Of its results or, where those have no graph, of the layers that computed them."""
     grad: bool | None
     evaluating: bool
     is_direct: bool

@@ -165,13 +165,9 @@ def _grad_mode(run: Run, name: str, arguments: Arguments) -> Value:
 
 
 def _load(run: Run, arguments: Arguments, location: Value | None) -> Value:
-    device = (
-        Device.UNKNOWN
-        if location is None
-        else Device.HOST
-        if isinstance(location, Func)
-        else tensors.device_of(location)
-    )
+    device = Device.UNKNOWN if location is None else tensors.device_of(location)
+    if isinstance(location, Func) and "cuda" not in location.module.text[location.source.start : location.source.end]:
+        device = Device.HOST
     checkpoint = run.unknown(arguments.call, role=Role.CHECKPOINT, device=device, varies=varying(arguments.values))
     checkpoint.varies |= {iteration.loop for iteration in run.iterations}
     run.events.loads.append(Load(checkpoint.made, checkpoint, explicit_device=device is Device.ACCELERATOR))

@@ -69,6 +69,7 @@ def forward(run: Run, model: Holder, arguments: Arguments, is_direct: bool = Tru
     tensors.note_use_as_tensor(arguments.values)
     frozen = any(holder.frozen for outer in (*run.models, model) for holder in outer.lineage())
     hooked: list[Node] = []
+    known_nodes = len(run.nodes)
     if is_outermost:
         note_work(run, trains=False, is_sure=is_direct)
         for iteration in set(list(model.lineage())[-1].born) & set(run.iterations):
@@ -99,8 +100,10 @@ def forward(run: Run, model: Holder, arguments: Arguments, is_direct: bool = Tru
     else:
         result = _opaque_output(run, model, arguments, place, hooked, frozen, is_direct)
     if is_outermost and not frozen:
+        nodes = [node for node in nodes_in([result]) if node.from_call]
+        nodes = nodes or [node for node in run.nodes[known_nodes:] if node.link is Link.FORWARD and node.own]
         run.events.forwards.append(
-            Forward(place, model, arguments.values, result, run.grad, is_evaluating(model) is True, is_direct)
+            Forward(place, model, arguments.values, nodes, run.grad, is_evaluating(model) is True, is_direct)
         )
     return result
 

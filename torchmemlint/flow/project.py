@@ -66,6 +66,7 @@ class Project:
         self._classes: dict[Definition, ClassInfo] = {}
         self._names: dict[tuple[Module, str], Value | Module | None] = {}
         self._packages: dict[tuple[Module, str], Package | None] = {}
+        self._tops: dict[Path, Path] = {}
         self._roots: dict[Path, list[Path]] = {}
 
     def load(self, path: Path) -> Module | None:
@@ -169,12 +170,25 @@ class Project:
                 continue
             if Path(f"{stem}.py") != module.path and self._is_importable(stem):
                 return Package(stem)
+        # A repository that is itself the package may have been cloned under another name.
+        top = self._top(module.path.parent) if len(parts) > 2 and not dots else None
+        if (
+            top is not None
+            and self._exists(top / "__init__.py")
+            and self._exists(Path(f"{top.joinpath(*parts[1:])}.py"))
+        ):
+            return Package(top.joinpath(*parts[1:]))
         return None
+
+    def _top(self, folder: Path) -> Path:
+        if folder not in self._tops:
+            self._tops[folder] = project_root(folder / "__init__.py")
+        return self._tops[folder]
 
     def _import_roots(self, folder: Path) -> list[Path]:
         """Scripts put any folder between themselves and the project's root on the path."""
         if folder not in self._roots:
-            top = project_root(folder / "__init__.py")
+            top = self._top(folder)
             between = [parent for parent in (folder, *folder.parents) if parent.is_relative_to(top)]
             outside_packages = [parent for parent in between if not self._exists(parent / "__init__.py")]
             above = [top.parent] if top not in outside_packages else []
