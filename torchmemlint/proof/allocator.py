@@ -41,14 +41,13 @@ def outcome(before: Trial, after: Trial) -> dict[str, Any]:
     helps = False
     if after.failure and not after.out_of_memory:
         summary = f"with it, {after.failure}"
-    elif before.out_of_memory and not after.out_of_memory and not new["max_reserved"]:
-        helps, summary = True, "no longer out of memory"  # A program that takes no step leaves no figures.
+    elif before.out_of_memory and not after.out_of_memory:
+        figures = f"; {reserved} for {size(new['max_allocated'])} of tensors" if new["max_reserved"] else ""
+        helps, summary = True, f"no longer out of memory{figures}"
     elif not in_effect:
         summary = "the setting had no effect: the program sets its own, or this platform lacks it"
     elif after.out_of_memory:
         summary = "it still runs out of memory" if before.out_of_memory else "with it, it ran out of memory"
-    elif before.out_of_memory:
-        helps, summary = True, f"no longer out of memory; {reserved} for {size(new['max_allocated'])} of tensors"
     else:
         helps = saved >= old["max_reserved"] * _WORTH_SETTING
         summary = f"{reserved}, which saves {size(saved) if helps else 'too little to matter'}"
