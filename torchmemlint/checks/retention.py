@@ -13,7 +13,7 @@ from torchmemlint.flow.graph import Certainty, Cost, Link, Node, ancestors, cost
 from torchmemlint.flow.interpret import named_attribute
 from torchmemlint.flow.places import GuardKind, Loop, LoopKind, Place
 from torchmemlint.flow.run import Run
-from torchmemlint.flow.values import Box, Const, Holder
+from torchmemlint.flow.values import Box, Const, Data, Holder
 from torchmemlint.syntax import ir
 
 SMALL_CAPACITY = 32
@@ -64,7 +64,8 @@ def judge(
     is_endless: bool = False,
 ) -> Retention | None:
     """`node` is kept by `holder` on each iteration of `loops`, and no backward pass is known to need it."""
-    if node.certainty is Certainty.NONE:
+    # What is set on a model whose code is unseen may be read by its next forward pass.
+    if node.certainty is Certainty.NONE or (isinstance(holder, Data) and holder.is_module):
         return None
     for loop in reversed(loops):
         if (

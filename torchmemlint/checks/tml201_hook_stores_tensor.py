@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torchmemlint.checks import edits
 from torchmemlint.checks.candidates import Candidate, by_route, finding, quoted, span_of, step
@@ -116,12 +117,11 @@ def _report(
         if "cpu()" not in at.module.code_of(place.statement)
         else None
     )
-    if hook.place.module is at.module and isinstance(hook.place.statement, ir.Evaluate):
-        fixes.append(
-            Fix(False, "Do not register the hook", (edits.remove_statement(at.module, hook.place.statement),))
-            if any(fixes)
-            else None
-        )
     flow = [step(hook.place, "the hook is registered here")]
     flow += [step(place, "it keeps the tensor here")] if place.node is not hook.place.node else []
-    yield Candidate(place.node, finding("TML201", level, at.module, span_of(at), message, cost, _ADVICE, flow, fixes))
+    found = finding("TML201", level, at.module, span_of(at), message, cost, _ADVICE, flow, fixes)
+    if hook.place.module is at.module and isinstance(hook.place.statement, ir.Evaluate):
+        # Only a run can show that nothing needs the hook, so this is never the finding's own fix.
+        removal = Fix(False, "Do not register the hook", (edits.remove_statement(at.module, hook.place.statement),))
+        found = replace(found, alternatives=(*found.alternatives, removal))
+    yield Candidate(place.node, found)

@@ -29,6 +29,7 @@ from torchmemlint.flow.values import (
     ClassRef,
     Const,
     Data,
+    Either,
     External,
     Func,
     GradMode,
@@ -68,6 +69,12 @@ def evaluate_call(run: Run, expr: ir.Call) -> Value:
             return NONE
         if is_declared(run, declared.detaching_calls, name):
             return Plain()
+    if not isinstance(target, Either | Const):
+        return (
+            call_method(run, target, func.name, arguments)
+            if isinstance(func, ir.Attribute)
+            else call(run, target, arguments)
+        )
     options = [option for option in options_of(target) if not (isinstance(option, Const) and option.value is None)]
     if isinstance(func, ir.Attribute):
         return _each(run, [partial(call_method, run, option, func.name, arguments) for option in options], arguments)

@@ -294,6 +294,8 @@ class Run:
     def join(self, values: Sequence[Value]) -> Value:
         if len(values) == 1:
             return values[0]
+        if len(values) == 2 and values[0] is values[1]:
+            return values[0]
         options: dict[Hashable, Value] = {}
         for value in values:
             for option in options_of(value):
