@@ -52,7 +52,9 @@ def test_a_safe_fix_changes_no_loss_and_no_parameter():
     @for_generated_loops(EXAMPLES)
     def compare(source):
         if (fixed := with_safe_fixes(source)) != source:
-            assert measure.outcome(fixed) == measure.outcome(source)
+            # As a bool, since pytest would take minutes to show how two lists of parameters differ.
+            is_unchanged = measure.outcome(fixed) == measure.outcome(source)
+            assert is_unchanged
             assert with_safe_fixes(fixed) == fixed
             compared.append(source)
 

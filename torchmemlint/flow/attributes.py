@@ -81,7 +81,7 @@ def bound(run: Run, member: tuple[Module, Definition], through: Instance | Class
 def _of_data(run: Run, data: Data, name: str, at: ir.Node) -> Value:
     if name in operations.TENSOR_ATTRIBUTES and not data.is_module and name != "grad_fn":
         data.is_tensor |= name != "requires_grad" or data.role is Role.PARAMETER
-    if name in operations.TENSOR_ATTRIBUTES and data.node is not None:
+    if (name in operations.TENSOR_ATTRIBUTES or name == "backward") and data.node is not None:
         data.node.exposed = True  # Detaching it would change what this reads.
     if name in operations.PLAIN_ATTRIBUTES:
         return PLAIN

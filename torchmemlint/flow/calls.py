@@ -135,6 +135,9 @@ def call(run: Run, callee: Value, arguments: Arguments) -> Value:
         return Func(wrapped.module, wrapped.source, wrapped.closure, wrapped.receiver, callee.enabled is False)
     if isinstance(callee, Instance) and (method := callee.cls.method("__call__")):
         return call(run, attributes.bound(run, method, callee), arguments)
+    if isinstance(callee, Data) and isinstance(owner := callee.owner, Data) and callee.attribute and owner.forward:
+        # A tensor's method that was looked up first and is called now.
+        return _method_of_data(run, owner, callee.attribute, arguments)
     if isinstance(callee, Data) and not callee.is_module and isinstance(arguments.call, ir.Call):
         name = ir.dotted(arguments.call.func)
         if name:
@@ -171,6 +174,8 @@ def call_unknown(run: Run, arguments: Arguments, receiver: Value | None = None, 
     # A layer, a criterion or a library's function is called for its result.
     is_for_effect = isinstance(run.statement, ir.Evaluate) and run.statement.value is arguments.call
     run.escape(arguments.values, is_likely_pure=(is_function or bool(run.models)) and not is_for_effect)
+    if isinstance(receiver, Data) and receiver.node is not None:
+        receiver.node.exposed = True
     place = run.place(arguments.call)
     parents = nodes_in([*arguments.values, *([receiver] if isinstance(receiver, Data) and receiver.forward else [])])
     varies = varying([*arguments.values, receiver or NONE])

@@ -43,7 +43,7 @@ def derive(
     place = run.place(at)
     sizes = [data.size for data in operands if data.is_tensor or data.forward or (data.node and data.node.proof)]
     largest = max(sizes or [data.size for data in operands], default=Size.UNKNOWN)
-    if link is Link.SAVING and largest is Size.SCALAR:
+    if link is Link.SAVING and largest <= Size.SMALL:
         link = Link.LIGHT
     devices = {data.device for data in operands} - {Device.UNKNOWN}
     return run.data(
