@@ -21,7 +21,7 @@ _STANDARD_FOLDER = os.path.dirname(os.__file__) + os.sep
 _SCRIPTS_FOLDER = sysconfig.get_path("scripts") + os.sep
 _FRAMEWORKS = {"accelerate", "deepspeed", "pytorch_lightning", "transformers"}
 _TOOLS = {*_FRAMEWORKS, "torch", "lightning", "pytest", "ipykernel", "IPython", "torchmemlint"}
-_NEVER_TRAINS = ("_pytest", "pluggy", "IPython", "ipykernel", "tornado", "click", "hypothesis")
+_NEVER_TRAINS = ("_pytest", "pluggy", "xdist", "execnet", "IPython", "ipykernel", "tornado", "click", "hypothesis")
 
 _owners: dict[str, str] = {}
 _paths: dict[str, str] = {}
