@@ -74,6 +74,8 @@ def check(run: Run) -> Iterator[Candidate]:
             and not _NO_VALUES.search(place.module.code_of(place.statement))
         ):
             is_placeholder = False
+        # A buffer that starts out as a placeholder itself is for transfers, and is not a model's weight.
+        is_placeholder &= not (isinstance(write.holder, Data) and write.holder.role is Role.PLACEHOLDER)
         if not (_is_tensor(write) or (is_placeholder and isinstance(write.holder, Data) and _borrows_type(write))):
             continue
         if not is_placeholder and _is_one_off_surgery(run, write):
@@ -87,8 +89,7 @@ def check(run: Run) -> Iterator[Candidate]:
                 place.statement,
                 f"Assigning a placeholder to the `.data` of {tensor} frees nothing while a graph has saved that "
                 "tensor.",
-                "A graph holds the old storage itself, so the memory stays until backward has run or the graph "
-                "is dropped.",
+                "A linear layer's graph does, so the memory stays until backward has run or the graph is dropped.",
                 "Have the graph save a reference instead, with `torch.autograd.graph.saved_tensors_hooks`.",
             )
         else:

@@ -49,13 +49,13 @@ def _cached_model(project: Project, function: Definition) -> str | None:
     module = project.checked
     cls = class_of(project, module, function)
     if cls and cls.is_module and not {"staticmethod", "classmethod"} & set(function.decorators):
-        return f"every `{cls.definition.name}`"
+        return f"the `{cls.definition.name}` objects"
     for name in re.findall(r"[(,]\s*(\w+)", module.code[function.header : function.body]):
         is_annotated = any(
             hints.is_model_type(found) for found in hints.annotated_types(project, module, function, name)
         )
         if is_annotated or usage.is_used_as_model(name, module, function):
-            return f"every `{name}`"
+            return f"the `{name}` arguments"
     return None
 
 
