@@ -99,3 +99,24 @@ def test_a_repository_that_imports_itself_is_followed_under_another_name(tmp_pat
     (tmp_path / "tools" / "log.py").write_text("def remember(where, what):\n    where.append(what)\n")
     text = SETUP + "from speech.tools.log import remember\nfor step in range(99):\n    remember(kept, net(step))\n"
     assert check(tmp_path, text) == [("TML101", "error")]
+
+
+def training(optimizer, before="", inside=""):
+    return (
+        f"{SETUP}optimizer = torch.optim.{optimizer}(net.parameters())\n{before}\nfor step in range(99):\n"
+        f"    {inside}\n    net(torch.ones(2)).sum().backward()\n    optimizer.step()\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "is_reported"),
+    [
+        (training("Adam", inside="optimizer.zero_grad()"), True),
+        (training("SparseAdam", inside="optimizer.zero_grad()"), False),
+        (training("Adam", before="net.zero_grad()"), False),
+        (training("Adam") + "net.zero_grad()\n", True),
+    ],
+    ids=["dense", "sparse", "just built", "after training"],
+)
+def test_zeroing_is_reported_only_where_there_are_gradients_to_keep(tmp_path, text, is_reported):
+    assert (("TML401", "warning") in check(tmp_path, text, torch_version=(1, 13))) is is_reported

@@ -51,7 +51,7 @@ def _level(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -> 
         return "warning" if is_plain_loop else "note" if is_sure else None
     if not forward.is_direct and (loop is None or not loop.over_data):
         return None
-    if loop is None or loop.trains:
+    if loop is None:
         return "note" if forward.evaluating and is_sure and not returned and not escapes else None
     if forward.evaluating:
         return "warning" if is_sure and not returned else "note"
@@ -83,17 +83,17 @@ def check(run: Run) -> Iterator[Candidate]:
             continue
         repeating = (loop for loop in reversed(forward.place.loops) if loop.is_long and not loop.builds_model)
         loop = next((loop for loop in repeating if loop.kind is not LoopKind.CALLS), None)
+        if loop is not None and any(backward.place.within(loop) for backward in run.events.backwards):
+            loop = None  # Grad cannot be turned off for all of it, so the forward pass stands alone.
         level = _level(run, forward, nodes, loop)
         if level is None or _is_kept(run, nodes):
             continue
         # The place to turn grad off is the function that has the loop, so that has to be in this file.
-        depth = loop.call_depth if loop is not None and not loop.trains else len(forward.place.calls)
+        depth = loop.call_depth if loop is not None else len(forward.place.calls)
         frames = frames_of(forward.place, depth)
         outside_model = (frame for frame in frames if not _is_method_of_model(run, frame))
         place = next((frame for frame in outside_model if frame.module is run.project.checked), frames[-1])
-        group_key: object = (
-            loop.start.node if loop is not None and loop.start and not loop.trains else forward.place.function
-        )
+        group_key: object = loop.start.node if loop is not None and loop.start else forward.place.function
         group_key = run.root if level == "note" and run.root and is_named_for_inference(run.root) else group_key
         if frames[-1].module is not run.project.checked or (group_key, level) in reported:
             continue

@@ -10,7 +10,7 @@ from torchmemlint.findings import Edit, Fix, Level
 from torchmemlint.flow.events import GradientReset
 from torchmemlint.flow.places import GuardKind
 from torchmemlint.flow.run import Run
-from torchmemlint.flow.values import Data, Role, contents, options_of
+from torchmemlint.flow.values import Data, Holder, Instance, Role, contents, options_of
 from torchmemlint.syntax import ir
 
 _NONE_BY_DEFAULT = (2, 0)
@@ -22,6 +22,8 @@ def check(run: Run) -> Iterator[Candidate]:
     for reset in run.events.gradient_resets:
         place, call = reset.place, reset.place.node
         if reset.to_none or not is_here(run, place) or not isinstance(call, ir.Call):
+            continue
+        if not reset.by_hand and _has_nothing_to_keep(run, reset):
             continue
         level: Level = "warning"
         advice = "Pass `set_to_none=True`."
@@ -51,6 +53,26 @@ def check(run: Run) -> Iterator[Candidate]:
         cost = "A full set of gradients stays through the forward pass, where the activations peak."
         fixes = [Fix(False, "Set the gradients to None", (edit,)) if edit else None]
         yield Candidate(call, finding("TML401", level, place.module, call, message, cost, advice, fixes=fixes))
+
+
+def _has_nothing_to_keep(run: Run, reset: GradientReset) -> bool:
+    """The gradients are sparse, or what owns them was only just built."""
+    target, place = reset.target, reset.place
+    if isinstance(target, Data) and target.has_sparse_gradients:
+        return True
+    if not isinstance(target, Holder) or target.is_foreign or target.escaped or place.loops_outlived_by(target.born):
+        return False
+    model = target.owner if isinstance(target, Data) and target.role is Role.OPTIMIZER else target
+    is_built_here = (isinstance(model, Instance) and model.is_module and model.initialised) or (
+        isinstance(model, Data) and model.role is Role.LAYER
+    )
+    return (
+        model is not None
+        and is_built_here
+        and not (model.escaped or place.loops_outlived_by(model.born))
+        and not any(holder.is_foreign for holder in model.lineage())
+        and not any(model.time < backward.place.time < place.time for backward in run.events.backwards)
+    )
 
 
 def _clears_a_whole_set(reset: GradientReset) -> bool:

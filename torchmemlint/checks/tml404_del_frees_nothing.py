@@ -39,12 +39,20 @@ def _is_known_well(deletion: Deletion) -> bool:
     return storage.forward is not None or (storage.is_tensor and not is_derived and storage.owner is None)
 
 
+def _is_held_by_caller(deletion: Deletion) -> bool:
+    """The holder is a parameter, so dropping it too may free nothing."""
+    module, function = deletion.place.module, deletion.place.function
+    return function is not None and any(
+        parameter.name == deletion.holder for parameter in module.function(function).parameters
+    )
+
+
 def check(run: Run) -> Iterator[Candidate]:
     for deletion in run.events.deletions:
         place, value = deletion.place, deletion.value
         if not is_here(run, place) or (isinstance(value, Data) and not value.is_module and value.size <= Size.SMALL):
             continue
-        is_wanted = _is_read_later(deletion) or not _is_known_well(deletion)
+        is_wanted = _is_read_later(deletion) or not _is_known_well(deletion) or _is_held_by_caller(deletion)
         hopes_for_memory = any(0 < released.time - place.time < 40 for released, _ in run.events.cache_releases)
         is_loop_variable = any(
             loop.start and place.module.code_of(loop.start.node) == place.module.code_of(deletion.target)

@@ -22,9 +22,10 @@ def report(captures: tuple[str, ...], output: Output) -> None:
     """
     try:
         capture = load(captures)
-        result, sources = build_report(capture), sources_for(capture)
+        # Rendering is the first to read some fields. Nothing is written until all of it is done.
+        code = write_report(build_report(capture), output, sources_for(capture))
     except CaptureError as error:
         raise CommandError(str(error)) from None
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise CommandError(f"{', '.join(captures)}: the capture is damaged ({error!r})") from None
-    sys.exit(write_report(result, output, sources))
+    sys.exit(code)

@@ -300,6 +300,11 @@ def _method_of_data(run: Run, data: Data, name: str, arguments: Arguments) -> Va
             models.note_work(run, trains=False)
         if not arguments.values or name in ("generate", "save_pretrained", "save", "load"):
             return run.unknown(arguments.call) if not arguments.values else run.data(run.place(arguments.call))
+        if isinstance(run.statement, ir.Evaluate) and run.statement.value is arguments.call:
+            # A model that is given a loss and gives nothing back learns from it.
+            losses = (item for value in arguments.values for item in contents(value) if item.forward)
+            for node in nodes_in(losses):
+                node.returned = True
         return models.forward(run, data, arguments, is_direct=False)
     data.is_tensor |= name in operations.ONLY_ON_TENSORS
     if not data.is_tensor and not data.is_module:

@@ -123,7 +123,8 @@ def _call_torch(run: Run, dotted: str, name: str, arguments: Arguments) -> Value
             for data in contents(value)
             if data.role in (Role.PARAMETERS, Role.PARAMETER)
         ]
-        return run.data(run.place(at), role=Role.OPTIMIZER, owner=owners[0] if len(owners) == 1 else None)
+        owner = owners[0] if len(owners) == 1 else None
+        return run.data(run.place(at), role=Role.OPTIMIZER, owner=owner, has_sparse_gradients=name == "SparseAdam")
     if name == "Parameter":
         parameter = tensors.parameter(run, at)
         if truth(arguments.get(1, "requires_grad") or TRUE) is not True:

@@ -139,6 +139,8 @@ class Data(Holder):
     """What it is the concatenation of."""
     hook: Hook | None = None
     """The hook that it is the handle of."""
+    has_sparse_gradients: bool = False
+    """Of an optimizer. Zeroing a sparse gradient drops its values."""
 
 
 @dataclass(eq=False, slots=True, repr=False, kw_only=True)
