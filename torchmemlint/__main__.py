@@ -6,6 +6,6 @@ if __name__ == "__main__":
     if sys.path and sys.path[0] in ("", os.getcwd()):
         del sys.path[0]
 
-    from torchmemlint.cli import main
+    from torchmemlint.cli import run
 
-    main()
+    run()

@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from torchmemlint.project.collector import collect_rarely
 from torchmemlint.project.errors import ConfigurationError
 from torchmemlint.version import __version__
 
@@ -64,3 +65,9 @@ class _LazyGroup(click.Group):
 @click.version_option(__version__, "-V", "--version", prog_name="torchmemlint", message="%(prog)s %(version)s")
 def main() -> None:
     """The linter for PyTorch memory."""
+
+
+def run() -> None:
+    """The command as a process of its own."""
+    collect_rarely()
+    main()

@@ -101,7 +101,7 @@ def unpack(run: Run, value: Value, target: ir.Display) -> list[Value]:
     has_star = any(isinstance(item, ir.Starred) for item in target.items)
     columns: list[list[Value]] = [[] for _ in range(count)]
     for option in options_of(value):
-        items = items_of(option) if isinstance(option, Box | Instance) else []
+        items = items_of(option) if isinstance(option, (Box, Instance)) else []
         if items and (
             isinstance(option, Instance)
             or (isinstance(option, Box) and option.kind != "dict" and containers.is_exact(option))
@@ -160,7 +160,7 @@ def _note_replacement(run: Run, holder: Holder, key: Hashable, old: Value, new: 
     place = run.place(target)
     for option in olds:
         if all(
-            isinstance(fresh, Const) or (isinstance(fresh, Box | Instance) and fresh.time > option.time)
+            isinstance(fresh, Const) or (isinstance(fresh, (Box, Instance)) and fresh.time > option.time)
             for fresh in options_of(new)
         ):
             option.releases.append(place)

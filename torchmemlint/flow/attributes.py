@@ -44,7 +44,7 @@ def read(run: Run, value: Value, name: str, at: ir.Node) -> Value:
     if isinstance(value, Either):
         present = [option for option in value.options if not (isinstance(option, Const) and option.value is None)]
         return run.join([read(run, option, name, at) for option in present] or [NOTHING])
-    if isinstance(value, Const | Plain):
+    if isinstance(value, (Const, Plain)):
         return Plain(varies=value.varies)
     if isinstance(value, Holder) and name in value.fields and not (isinstance(value, Data) and name == "data"):
         return value.fields[name]

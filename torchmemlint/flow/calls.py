@@ -69,7 +69,7 @@ def evaluate_call(run: Run, expr: ir.Call) -> Value:
             return NONE
         if is_declared(run, declared.detaching_calls, name):
             return Plain()
-    if not isinstance(target, Either | Const):
+    if not isinstance(target, (Either, Const)):
         return (
             call_method(run, target, func.name, arguments)
             if isinstance(func, ir.Attribute)
@@ -187,7 +187,7 @@ def call_method(run: Run, receiver: Value, name: str, arguments: Arguments) -> V
     entered = arguments.get(0) if name == "enter_context" else receiver if name == "__enter__" else None
     if entered is not None and any(isinstance(option, GradMode) for option in options_of(entered)):
         run.set_grad(entered.enabled if isinstance(entered, GradMode) else None)
-    if isinstance(receiver, Const | Plain):
+    if isinstance(receiver, (Const, Plain)):
         return Plain(is_text=name in ("format", "join"), varies=varying([receiver, *arguments.values]))
     if isinstance(receiver, Box) and name not in receiver.fields:
         return containers.call_method(run, receiver, name, arguments)
@@ -218,7 +218,7 @@ def _inherited_method(run: Run, receiver: Instance, name: str, arguments: Argume
     if result is not None:
         return result
     run.met_abstract_method |= receiver is run.frame.receiver and receiver.is_foreign
-    if name in containers.ADDING | containers.REMOVING | containers.READING and not receiver.is_module:
+    if name in containers.METHODS and not receiver.is_module:
         return containers.call_method(run, receiver, name, arguments)
     if (
         receiver.is_module
@@ -295,7 +295,7 @@ def _method_of_data(run: Run, data: Data, name: str, arguments: Arguments) -> Va
         return functions.invoke(
             run, Func(module, method, receiver=functions.foreign_receiver(run, module, method)), arguments
         )
-    if data.is_module and name not in containers.ADDING | containers.READING:
+    if data.is_module and name not in containers.ADDING and name not in containers.READING:
         if name == "generate":
             models.note_work(run, trains=False)
         if not arguments.values or name in ("generate", "save_pretrained", "save", "load"):
@@ -308,7 +308,7 @@ def _method_of_data(run: Run, data: Data, name: str, arguments: Arguments) -> Va
         return models.forward(run, data, arguments, is_direct=False)
     data.is_tensor |= name in operations.ONLY_ON_TENSORS
     if not data.is_tensor and not data.is_module:
-        if name in containers.ADDING | containers.REMOVING | containers.READING and len(arguments.positional) <= 1 + (
+        if name in containers.METHODS and len(arguments.positional) <= 1 + (
             name in ("insert", "get", "pop", "setdefault")
         ):
             return containers.call_method(run, data, name, arguments)

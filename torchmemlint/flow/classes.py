@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from torchmemlint.flow.frameworks import FRAMEWORKS, Framework
 from torchmemlint.flow.values import ClassRef, External, Value
@@ -18,6 +18,7 @@ _STORES = re.compile(r"self\.\w+(?:\[[^\n=]*\])*(?:\s*[-+*/]?=(?!=)|\.(?:append|
 _SETUP_METHODS = ("__init__", "__post_init__", "setup")
 
 
+@lru_cache(maxsize=256)
 def receiver_name(module: Module, method: Definition) -> str:
     match = re.search(r"\(\s*(\w+)", module.code[method.header : method.body])
     return match[1] if match else "self"

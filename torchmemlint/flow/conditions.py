@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from functools import lru_cache
 
 from torchmemlint.flow import expressions, names, tensors
 from torchmemlint.flow.places import Guard, GuardKind
@@ -67,7 +68,7 @@ def _same(left: Value, right: Value) -> bool | None:
     if isinstance(left, Data):
         is_known = left.is_tensor or left.is_module or left.role is Role.OPTIMIZER
         return False if is_known and left.role is not Role.GRADIENT else None
-    return False if isinstance(left, Box | Instance | Func | ClassRef) else None
+    return False if isinstance(left, (Box, Instance, Func, ClassRef)) else None
 
 
 def type_names(types: Value) -> set[str]:
@@ -86,7 +87,7 @@ def _is_instance(value: Value, types: set[str]) -> bool | None:
         if types & _TENSOR_TYPES:
             return True
         return False if types <= _CONTAINERS | _PLAIN_TYPES else None
-    if isinstance(value, Const | Plain | Instance) and types <= _TENSOR_TYPES:
+    if isinstance(value, (Const, Plain, Instance)) and types <= _TENSOR_TYPES:
         return False
     return None
 
@@ -177,7 +178,7 @@ def _guard_kind(run: Run, test: ir.Expr, holds: bool) -> GuardKind | None:
         return GuardKind.ABSENT if absent == holds else None
     if "requires_grad" in code:
         return None
-    if isinstance(test, ir.Name | ir.Attribute | ir.Unary) and _last_value(run, test).varies:
+    if isinstance(test, (ir.Name, ir.Attribute, ir.Unary)) and _last_value(run, test).varies:
         return GuardKind.OTHER
     if isinstance(test, ir.Compare):
         sides = [_last_value(run, test.left), _last_value(run, test.right)]
@@ -186,8 +187,13 @@ def _guard_kind(run: Run, test: ir.Expr, holds: bool) -> GuardKind | None:
             return GuardKind.LIMIT
         if varying(sides):
             return GuardKind.OTHER
+    return None if _tests_device(code) or _type_test(run, test) else GuardKind.OTHER
+
+
+@lru_cache(maxsize=4096)
+def _tests_device(code: str) -> bool:
     is_threshold = "<" in code or ">" in code
-    return None if (_DEVICE_TEST.search(code) and not is_threshold) or _type_test(run, test) else GuardKind.OTHER
+    return not is_threshold and _DEVICE_TEST.search(code) is not None
 
 
 def branch(run: Run, test: ir.Expr, if_true: Callable[[], bool], if_false: Callable[[], bool]) -> bool:

@@ -37,6 +37,7 @@ _MOST_KEPT = 64
 ADDING = frozenset({"append", "appendleft", "extend", "extendleft", "insert", "put", "put_nowait"})
 REMOVING = frozenset({"pop", "popleft", "popitem", "clear", "remove", "discard"})
 READING = frozenset({"items", "values", "keys", "get", "setdefault"})
+METHODS = ADDING | REMOVING | READING
 
 
 def sequence(run: Run, values: Iterable[Value], kind: str = "tuple") -> Box:
@@ -64,7 +65,7 @@ def copy_items(run: Run, box: Box, source: Value, token: Hashable) -> None:
         elif box.kind == "dict":
             box.is_open = True
             run.write(box, (LOOSE, (token, position)), read_item(run, option, Plain(), run.statement))
-        elif not isinstance(option, Const | Plain) and (not isinstance(option, Box) or option.fields):
+        elif not isinstance(option, (Const, Plain)) and (not isinstance(option, Box) or option.fields):
             run.write(box, (LOOSE, (token, position)), loops.any_element(run, option, run.statement))
 
 
@@ -82,7 +83,7 @@ def read_item(run: Run, container: Value, key: Value, at: ir.Node) -> Value:
     if isinstance(container, Either):
         present = [option for option in container.options if not isinstance(option, Const)]
         return run.join([read_item(run, option, key, at) for option in present] or [NOTHING])
-    if isinstance(container, Const | Plain):
+    if isinstance(container, (Const, Plain)):
         return Plain(varies=varying([container, key]))
     if isinstance(container, Instance) and container.cls.method("__getitem__") and not container.is_module:
         return calls.call_method(run, container, "__getitem__", Arguments(at, [key]))
@@ -166,7 +167,7 @@ def _tapped(run: Run, value: Value, place: Place, kept: list[Kept], depth: int =
         return replace(value, node=tap, shares=value.shares or value, fields={})
     if isinstance(value, Either):
         return Either(tuple(_tapped(run, option, place, kept, depth) for option in value.options), varies=value.varies)
-    if depth and isinstance(value, Box | Instance) and len(kept) < _MOST_KEPT and not value.is_module:
+    if depth and isinstance(value, (Box, Instance)) and len(kept) < _MOST_KEPT and not value.is_module:
         inside = contents(value)
         if any(
             data.forward

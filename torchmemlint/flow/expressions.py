@@ -25,10 +25,21 @@ from torchmemlint.syntax import ir
 
 
 def evaluate(run: Run, expr: ir.Expr) -> Value:
-    run.work += len(run.calls) > 1 or len(run.iterations) > 3
-    run.setup_work += not run.iterations and run.frame.module is not run.root_module
-    value = _EVALUATORS[type(expr)](run, expr)
-    run.seen.setdefault(expr, []).append(value)
+    if len(run.calls) > 1 or len(run.iterations) > 3:
+        run.work += 1
+    if not run.iterations and run.frame.module is not run.root_module:
+        run.setup_work += 1
+    # Four in five expressions are of these kinds, and this is the interpreter's hottest function.
+    if type(expr) is ir.Name:
+        value = run.frame.fields.get(expr.id) if not run.frame.declared else None
+        value = value or names.read(run, expr)
+    elif type(expr) is ir.Attribute:
+        value = attributes.read(run, evaluate(run, expr.value), expr.name, expr)
+    elif type(expr) is ir.Call:
+        value = calls.evaluate_call(run, expr)
+    else:
+        value = _EVALUATORS[type(expr)](run, expr)
+    run.seen[expr].append(value)
     return value
 
 
@@ -96,7 +107,7 @@ def _conditional(run: Run, expr: ir.Conditional) -> Value:
         value = evaluate(run, chosen)
         # In `x.item() if c else x`, the test tells whether x is a tensor, however it is spelled.
         code_of = run.frame.module.code_of
-        plain = [option for option in options_of(value) if isinstance(option, Const | Plain)]
+        plain = [option for option in options_of(value) if isinstance(option, (Const, Plain))]
         is_converted = code_of(other).startswith((f"{code_of(chosen)}.item(", f"{code_of(chosen)}.detach("))
         results.append(run.join(plain) if plain and is_converted else value)
         return True
@@ -141,13 +152,10 @@ def _yield(run: Run, expr: ir.Yield) -> Value:
 
 
 _EVALUATORS: dict[type, Callable[[Run, Any], Value]] = {
-    ir.Name: lambda run, expr: names.read(run, expr),
     ir.Literal: lambda run, expr: Const(expr.value),
     ir.Formatted: _formatted,
-    ir.Attribute: lambda run, expr: attributes.read(run, evaluate(run, expr.value), expr.name, expr),
     ir.Subscript: _subscript,
     ir.Slice: _slice,
-    ir.Call: lambda run, expr: calls.evaluate_call(run, expr),
     ir.Binary: _binary,
     ir.Logical: _logical,
     ir.Compare: lambda run, expr: conditions.compare(run, expr),

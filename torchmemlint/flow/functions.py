@@ -76,6 +76,8 @@ def _decorated_mode(run: Run, module: Module, function: ir.Function) -> GradMode
 
 @lru_cache(maxsize=1024)
 def _is_generator(module: Module, definition: Definition) -> bool:
+    if module.code.find("yield", definition.body, definition.end) < 0:
+        return False
     found = _YIELDS.finditer(module.code, definition.body, definition.end)
     return any(module.definition_at(match.start()) is definition for match in found)
 

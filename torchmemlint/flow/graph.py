@@ -127,7 +127,10 @@ def _prove(root: Node) -> None:
 def settle(nodes: list[Node]) -> None:
     """Spreads what is known along the graph. `nodes` has parents before their children."""
     for node in nodes:
-        inherited = max((parent.certainty for parent in node.parents), default=Certainty.NONE)
+        inherited, proven = Certainty.NONE, bool(node.proof)
+        for parent in node.parents:
+            inherited = max(inherited, parent.certainty)
+            proven |= parent.proven
         if node.link is Link.UNKNOWN:
             inherited = Certainty.NONE
         elif node.link is Link.OUTPUT and inherited is Certainty.MAYBE:
@@ -135,7 +138,7 @@ def settle(nodes: list[Node]) -> None:
         elif node.link is Link.PART and _is_unknown_whole(node.parents[0]):
             inherited = min(inherited, Certainty.MAYBE)
         node.certainty = max(node.proof, min(node.cap, max(node.own, inherited)))
-        node.proven = node.proof > Certainty.NONE or any(parent.proven for parent in node.parents)
+        node.proven = proven
     for node in reversed(nodes):
         for parent in node.parents:
             parent.escapes |= node.escapes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 
 from torchmemlint.flow.project import Project
 from torchmemlint.flow.run import Run
@@ -12,6 +13,7 @@ from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition
 
+_ANNOTATED = re.compile(r"[(,]\s*(\w+)\s*:")
 _MODEL_TYPE = re.compile(r"torch\.(nn|jit)\.(?!\w*(Parameter|Loss))|(transformers|peft)\..*Model$|.*\.LightningModule$")
 
 
@@ -22,18 +24,22 @@ def learn_from_class(holder: Holder, instance: Instance, attribute: str) -> None
 
 def annotated_types(project: Project, module: Module, function: Definition, parameter: str) -> list[Value]:
     """What a parameter's annotation admits. Containers of things count as nothing."""
-    match = re.compile(rf"[(,]\s*{parameter}\s*:").search(module.code, function.header, function.body)
-    if match is None:
-        return []
-    depth, end = 0, match.end()
-    while end < function.body and (depth or module.code[end] not in ",=)"):
-        depth += (module.code[end] in "[(") - (module.code[end] in "])")
-        end += 1
-    annotation = re.sub(r"(?:\w+\.)?(?:Optional|Union)\[", "", module.text[match.end() : end])
-    if "[" in annotation:
-        return []
-    resolved = (project.resolve(module, name) for name in re.findall(r"[^\W\d][\w.]*", annotation))
+    resolved = (project.resolve(module, name) for name in _annotations(module, function).get(parameter, ()))
     return [found for found in resolved if found is not None]
+
+
+@lru_cache(maxsize=256)
+def _annotations(module: Module, function: Definition) -> dict[str, list[str]]:
+    """The names in each parameter's annotation."""
+    found: dict[str, list[str]] = {}
+    for match in _ANNOTATED.finditer(module.code, function.header, function.body):
+        depth, end = 0, match.end()
+        while end < function.body and (depth or module.code[end] not in ",=)"):
+            depth += (module.code[end] in "[(") - (module.code[end] in "])")
+            end += 1
+        annotation = re.sub(r"(?:\w+\.)?(?:Optional|Union)\[", "", module.text[match.end() : end])
+        found.setdefault(match[1], [] if "[" in annotation else re.findall(r"[^\W\d][\w.]*", annotation))
+    return found
 
 
 def is_model_type(annotation: Value) -> bool:

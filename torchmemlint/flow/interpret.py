@@ -119,10 +119,10 @@ def _hand_back(run: Run, result: Value) -> None:
 def _backpropagates_once(module: Module, block: list[ir.Stmt]) -> bool:
     """Whether there is a backward pass outside every loop, which makes the function a training step."""
     for statement in block:
-        if isinstance(statement, ir.If | ir.With | ir.Try):
+        if isinstance(statement, (ir.If, ir.With, ir.Try)):
             if _backpropagates_once(module, [*statement.body, *getattr(statement, "orelse", [])]):
                 return True
-        elif isinstance(statement, ir.Evaluate | ir.Assign) and _BACKWARD.search(module.code_of(statement)):
+        elif isinstance(statement, (ir.Evaluate, ir.Assign)) and _BACKWARD.search(module.code_of(statement)):
             return True
     return False
 

@@ -89,7 +89,7 @@ def _element(run: Run, iterable: Value, at: ir.Node, loop: Loop | None, varies: 
         items = [_as_element(item, varies) for stored in items_of(iterable) for item in options_of(stored)]
         if any(contents(item) or isinstance(item, Holder) for item in items) or (items and not iterable.is_open):
             return run.join(items)
-    elif isinstance(iterable, Const | Plain):
+    elif isinstance(iterable, (Const, Plain)):
         return Plain(varies=varies)
     elif isinstance(iterable, Data):
         if iterable.role in (Role.PARAMETERS, Role.LAYERS) or iterable.is_module:
@@ -107,7 +107,7 @@ def _as_element(item: Value, varies: frozenset[Loop]) -> Value:
     """One stored value stands for all the items that its line stored, so it differs from iteration to iteration."""
     if isinstance(item, Data) and varies and not (item.forward or item.is_module or item.hook or item.fields):
         return replace(item, varies=item.varies | varies, fields={})
-    return Plain(varies=varies) if isinstance(item, Const | Plain) else item
+    return Plain(varies=varies) if isinstance(item, (Const, Plain)) else item
 
 
 def _varied(value: Value, varies: frozenset[Loop]) -> Value:

@@ -149,7 +149,7 @@ def _as_output(run: Run, value: Value, place: Place, hooked: list[Node], is_oute
         return run.join(
             [_as_output(run, option, place, hooked, is_outermost, depth) for option in value.options] or [value]
         )
-    if depth and isinstance(value, Box | Instance) and value.time > place.time and not value.is_module:
+    if depth and isinstance(value, (Box, Instance)) and value.time > place.time and not value.is_module:
         value.fields = {
             key: _as_output(run, item, place, hooked, is_outermost, depth - 1) for key, item in value.fields.items()
         }

@@ -9,13 +9,14 @@ from __future__ import annotations
 import builtins
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
 from torchmemlint.flow import operations, usage
 from torchmemlint.flow.classes import ClassInfo, receiver_name
 from torchmemlint.flow.project import Project
 from torchmemlint.flow.values import ClassRef, Func
 from torchmemlint.syntax.module import Module
-from torchmemlint.syntax.outline import Definition, parse_import
+from torchmemlint.syntax.outline import Definition, ImportedName, parse_import
 
 _CALL = re.compile(r"(?<![\w.])([^\W\d][\w.]*)(?:\[[^][()]*\])?\(")
 _CLASS_NAME = re.compile(r"(?<![\w.])(?:[a-z_][\w]*\.)*[A-Z]\w*")
@@ -64,6 +65,19 @@ _DEEPEST = 4
 def class_of(project: Project, module: Module, function: Definition | None) -> ClassInfo | None:
     parent = function and function.parent
     return project.class_info(module, parent) if parent is not None and parent.is_class else None
+
+
+@lru_cache(maxsize=256)
+def _local_imports(module: Module, function: Definition) -> list[ImportedName]:
+    if module.code.find("import ", function.body, function.end) < 0:
+        return []
+    lines = _LOCAL_IMPORT.findall(module.code, function.body, function.end)
+    return [name for line in lines for name in parse_import(line)]
+
+
+@lru_cache(maxsize=256)
+def _class_names(module: Module, start: int, end: int) -> list[str]:
+    return list(dict.fromkeys(_CLASS_NAME.findall(module.code, start, end)))
 
 
 def _holds_model(cls: ClassInfo, attribute: str) -> bool:
@@ -134,9 +148,9 @@ class Reach:
             scope = scope.parent
         if first in module.outline.imports or first in module.outline.members:
             return True, self.project.resolve(module, callee)
-        lines = _LOCAL_IMPORT.findall(module.code, function.body, function.end) if function else []
-        for imported in (name for line in lines for name in parse_import(line) if name.alias == first):
-            return True, self.project.imported(module, imported)
+        for imported in _local_imports(module, function) if function else ():
+            if imported.alias == first:
+                return True, self.project.imported(module, imported)
         return False, None
 
     def _methods_named(
@@ -145,9 +159,7 @@ class Reach:
         """Of the classes that the function or its object's constructor mentions."""
         constructor = cls.definition.members.get("__init__") if cls else None
         ranges = [(part.start, part.end) for part in (function, constructor) if part] or module.outline.statements
-        mentioned = dict.fromkeys(
-            word for start, end in ranges for word in _CLASS_NAME.findall(module.code, start, end)
-        )
+        mentioned = dict.fromkeys(word for start, end in ranges for word in _class_names(module, start, end))
         own = (found.name for found in module.outline.members.values() if name in found.members)
         for word in (*own, *mentioned):
             resolved = self.project.resolve(module, word)

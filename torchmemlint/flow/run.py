@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -90,7 +91,7 @@ class Run:
         self.executed: dict[ir.Node, Module] = {}
         self.finished = 0
         """When the root ended. What ran later only serves to show who else uses its objects."""
-        self.seen: dict[ir.Expr, list[Value]] = {}
+        self.seen: defaultdict[ir.Expr, list[Value]] = defaultdict(list)
         """The values that each name, attribute, subscript and call had."""
         self.time = 0
         self.entered = False
@@ -173,7 +174,7 @@ class Run:
         own: Certainty = Certainty.NONE,
         cap: Certainty = Certainty.SURE,
     ) -> Node:
-        node = Node(link, tuple(parents), place, own, cap, from_call=own > Certainty.NONE)
+        node = Node(link, tuple(parents), place, own, cap, bool(own))
         for parent in parents:
             parent.last_use = place.time
             node.from_call |= parent.from_call
@@ -240,6 +241,8 @@ class Run:
         self._trailed_before = outer
 
     def changes(self, mark: int) -> Changes:
+        if mark == len(self._trail):
+            return {}
         return {(holder, key): holder.fields.get(key) for holder, key, _ in self._trail[mark:]}
 
     def earlier_values(self, mark: int) -> Changes:
@@ -256,7 +259,8 @@ class Run:
     def merge(self, paths: Sequence[Changes]) -> None:
         for slot in dict.fromkeys(slot for path in paths for slot in path):
             holder, key = slot
-            values = [path.get(slot, holder.fields.get(key)) for path in paths]
+            unchanged = holder.fields.get(key)
+            values = [path.get(slot, unchanged) for path in paths]
             present = [value for value in values if value is not None]
             if len(present) < len(values) and any(isinstance(value, Const) for value in present):
                 present.append(PLAIN)
@@ -274,7 +278,8 @@ class Run:
             self.rewind(mark)
         self.fork_depth -= 1
         self.end_trail(outer)
-        self.merge(paths)
+        if any(paths):
+            self.merge(paths)
         return outcomes
 
     def leave_for(self, kind: str) -> None:
@@ -306,7 +311,7 @@ class Run:
         return found[0] if len(found) == 1 else Either(tuple(found), varies=varying(found))
 
     def _narrowed(self, options: list[Value]) -> list[Value]:
-        plain = [option for option in options if isinstance(option, Const | Plain)]
+        plain = [option for option in options if isinstance(option, (Const, Plain))]
         data = [option for option in options if isinstance(option, Data) and not option.is_module and not option.hook]
         others = [option for option in options if option not in plain and option not in data]
         # What is dropped can no longer be followed.

@@ -164,7 +164,7 @@ def _copy(run: Run, value: Value, at: ir.Node) -> Value:
     if isinstance(value, Box):
         return replace(value, time=run.tick(), born=run.iterations, fields=dict(value.fields), releases=[], owner=None)
     run.escape([value])
-    return value if isinstance(value, Const | Plain) else run.unknown(at)
+    return value if isinstance(value, (Const, Plain)) else run.unknown(at)
 
 
 def _zip(run: Run, name: str, arguments: Arguments) -> Value:
@@ -173,7 +173,7 @@ def _zip(run: Run, name: str, arguments: Arguments) -> Value:
     if arguments.spread and not arguments.positional:
         # `zip(*rows)` turns rows into columns.
         row = loops.any_element(run, arguments.spread[0], arguments.call)
-        rows = [option for option in options_of(row) if isinstance(option, Box | Instance) and items_of(option)]
+        rows = [option for option in options_of(row) if isinstance(option, (Box, Instance)) and items_of(option)]
         if rows and len({len(items_of(option)) for option in rows}) == 1:
             columns = [run.box("tuple", is_open=True) for _ in items_of(rows[0])]
             for position, column in enumerate(columns):
@@ -206,7 +206,7 @@ def _sequence(run: Run, name: str, arguments: Arguments) -> Value:
     box.capacity = None if isinstance(capacity, Const) and capacity.value is None else capacity
     if isinstance(first, Generator):
         first = first.produce()
-    if isinstance(first, Const | Plain):
+    if isinstance(first, (Const, Plain)):
         box.fields[LOOSE, None] = Plain()
     elif first is not None:
         containers.copy_items(run, box, first, arguments.call)

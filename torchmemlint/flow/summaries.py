@@ -75,9 +75,9 @@ class Summaries:
     def learn(self, function: Definition, result: Value) -> None:
         """From an idle call that had no effect."""
         options = options_of(result)
-        if all(isinstance(option, Const | Plain) for option in options):
+        if all(isinstance(option, (Const, Plain)) for option in options):
             self.inert[function] = NONE if options == (NONE,) else Plain()
         elif not is_of_interest(result) and not any(
-            isinstance(option, Box | Instance) or not isinstance(option, Holder | Const | Plain) for option in options
+            isinstance(option, (Box, Instance)) or not isinstance(option, (Holder, Const, Plain)) for option in options
         ):
             self.inert[function] = None

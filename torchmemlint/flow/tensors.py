@@ -288,7 +288,7 @@ def apply(run: Run, name: str, data: Data, arguments: Arguments) -> Value | None
     inputs = [data, *arguments.values]
     if name in operations.PYTHON_RESULTS:
         return Plain(varies=data.varies if name in ("item", "tolist", "numpy") else frozenset())
-    if name in operations.SAVING | operations.REDUCTIONS:
+    if name in operations.SAVING or name in operations.REDUCTIONS:
         note_use_as_tensor([data])
     if name in operations.DETACHING:
         return detached(run, data, at)
@@ -328,7 +328,7 @@ def apply(run: Run, name: str, data: Data, arguments: Arguments) -> Value | None
         result = derive(run, [data] if name in operations.REDUCTIONS and not is_pairwise else inputs, link, at, size)
         result.role = data.role if name == "clone" and data.role is Role.GRADIENT else Role.NONE
         return result
-    is_in_place = data.is_tensor or name[:-1] in operations.KNOWN | operations.IN_PLACE_ONLY
+    is_in_place = data.is_tensor or name[:-1] in operations.KNOWN or name[:-1] in operations.IN_PLACE_ONLY
     if name.endswith("_") and not name.startswith("_") and is_in_place:
         return _apply_in_place(run, name[:-1], data, arguments)
     return None

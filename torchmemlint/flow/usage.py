@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from functools import lru_cache
 
 from torchmemlint.flow import operations
@@ -11,25 +12,30 @@ from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition
 
 _WITH_ARGUMENTS = "|".join(sorted(operations.MODULE_EVIDENCE - {"eval", "train"}))
-_USED_AS_MODEL = re.compile(rf"(?<![\w.])([\w.]+)\.(?:(?:eval|train)\(\s*\)|(?:{_WITH_ARGUMENTS})\()")
+# Each pattern starts with a literal, which is many times quicker to search for than the name before it.
+_USED_AS_MODEL = re.compile(rf"\.(?:(?:eval|train)\(\s*\)|(?:{_WITH_ARGUMENTS})\()")
 _FROZEN = re.compile(
-    r"(?<![\w.])([\w.]+)\.(?:eval\(\)\.)?(?:requires_grad_\(\s*(?:requires_grad\s*=\s*)?False|freeze\(\)"
+    r"\.(?:eval\(\)\.)?(?:requires_grad_\(\s*(?:requires_grad\s*=\s*)?False|freeze\(\)"
     r"|(?:named_)?parameters\(\s*\)\s*:\s*(?:[^\n]*\n\s*){0,2}?\w+\.(?:requires_grad(?:\s*=\s*|_\(\s*)False|detach_\())"
-    r"|freeze\w*\(\s*([\w.]+)"
 )
+_GIVEN_TO_FREEZE = re.compile(r"freeze\w*\(\s*([\w.]+)")
+
+
+def _receivers(method: re.Pattern[str], code: str) -> Iterator[str]:
+    for match in method.finditer(code):
+        start = match.start()
+        while start and (code[start - 1].isalnum() or code[start - 1] in "_."):
+            start -= 1
+        if start < match.start():
+            yield code[start : match.start()]
 
 
 @lru_cache(maxsize=256)
 def _usage(module: Module, start: int, end: int) -> tuple[frozenset[str], frozenset[str]]:
     """The dotted names that a range of code uses as models, and those that it freezes."""
     code = module.code[start:end]
-    models = (
-        frozenset(_USED_AS_MODEL.findall(code))
-        if re.search(r"parameters\(|\.(eval|train|forward|named_)", code)
-        else frozenset()
-    )
-    may_freeze = "requires_grad" in code or "freeze" in code or "detach_" in code
-    return models, frozenset(first or second for first, second in _FROZEN.findall(code)) if may_freeze else frozenset()
+    frozen = frozenset([*_receivers(_FROZEN, code), *_GIVEN_TO_FREEZE.findall(code)])
+    return frozenset(_receivers(_USED_AS_MODEL, code)), frozen
 
 
 def learn_from_use(holder: Holder, name: str, module: Module, scope: Definition | None, freezing: bool) -> None:

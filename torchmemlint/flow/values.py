@@ -270,7 +270,7 @@ def contents(value: Value) -> list[Data]:
     """The tensors and unknowns in a value, through containers and plain objects but not through models."""
     if isinstance(value, Data):
         return [value]
-    if isinstance(value, Const | Plain):
+    if not isinstance(value, (Box, Instance, Either, Zipped)):
         return []
     found: list[Data] = []
     reached, seen = [value], {value}
@@ -289,7 +289,7 @@ def contents(value: Value) -> list[Data]:
                 found.append(item)
             elif (
                 len(reached) < _MOST_CONTAINERS
-                and isinstance(item, Box | Instance | Either | Zipped)
+                and isinstance(item, (Box, Instance, Either, Zipped))
                 and item not in seen
             ):
                 seen.add(item)
@@ -298,8 +298,12 @@ def contents(value: Value) -> list[Data]:
 
 
 def nodes_in(values: Iterable[Value]) -> list[Node]:
-    found = (data.node for value in values for data in contents(value))
-    return list(dict.fromkeys(node for node in found if node is not None))
+    found: dict[Node, None] = {}
+    for value in values:
+        for data in contents(value):
+            if data.node is not None:
+                found[data.node] = None
+    return list(found)
 
 
 def truth(value: Value) -> bool | None:

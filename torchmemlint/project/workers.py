@@ -19,6 +19,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import import_module
 from queue import SimpleQueue
 
+from torchmemlint.project.collector import collect_rarely
 from torchmemlint.project.errors import cause
 from torchmemlint.project.tasks import Outcome, Task
 
@@ -63,6 +64,7 @@ def run_in_workers(
 def serve(examiner: str) -> None:
     """A worker's life: it ends when its input does, so it cannot outlive its parent."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    collect_rarely()
     requests, replies = sys.stdin.buffer, sys.stdout.buffer
     sys.stdout = sys.stderr
     module, _, name = examiner.partition(":")

@@ -177,7 +177,7 @@ class ExpressionLowerer:
     def _unary(self, node: cst.UnaryOperation) -> ir.Expr:
         operator, start = self._operator(node.operator)
         value = self.expression(node.expression)
-        if operator == "Minus" and isinstance(value, ir.Literal) and isinstance(value.value, int | float):
+        if operator == "Minus" and isinstance(value, ir.Literal) and isinstance(value.value, (int, float)):
             return ir.Literal(start, value.end, -value.value)
         return ir.Unary(start, value.end, operator, value)
 

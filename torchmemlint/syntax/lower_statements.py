@@ -120,11 +120,11 @@ class StatementLowerer(ExpressionLowerer):
             target = self.expression(node.target)
             return ir.Delete(start, target.end, target.items if isinstance(target, ir.Display) else [target])
         end = self._end_of_statement(start)
-        if isinstance(node, cst.Break | cst.Continue | cst.Raise):
+        if isinstance(node, (cst.Break, cst.Continue, cst.Raise)):
             return ir.Jump(start, end, type(node).__name__.lower())
-        if isinstance(node, cst.Global | cst.Nonlocal):
+        if isinstance(node, (cst.Global, cst.Nonlocal)):
             return ir.Declare(start, end, [item.name.value for item in node.names], isinstance(node, cst.Global))
-        if isinstance(node, cst.Import | cst.ImportFrom):
+        if isinstance(node, (cst.Import, cst.ImportFrom)):
             return ir.Import(start, end, parse_import(self.code[start:end]))
         return None
 
@@ -151,7 +151,7 @@ class StatementLowerer(ExpressionLowerer):
             items = [(self.expression(item.item), self._alias(item.asname)) for item in node.items]
             body = self._suite(node.body)
             return ir.With(start, self.position, items, body)
-        if isinstance(node, cst.Try | cst.TryStar):
+        if isinstance(node, (cst.Try, cst.TryStar)):
             body = self._suite(node.body)
             handlers = [self._handler(handler) for handler in node.handlers]
             orelse, final = self._else(node.orelse), self._else(node.finalbody)
