@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -132,14 +133,21 @@ def install_peer(downloads: Path) -> Path:
     return program
 
 
-def against_peers(bench: Bench, peer: Path, package: Path) -> Iterator[Row]:
-    theirs = bench.run([str(peer), "check", "--jobs", "1", "--format", "json", str(package)], package)
-    ours, parse = bench.medians(
-        lambda: bench.cold(package), lambda: bench.run([sys.executable, "-c", BARE_PARSE, str(package)], package)
-    )
-    work = f"{package.name} ({count_lines(package):,} lines), cold, CPU time"
-    yield ratio(f"{work}: torch-preflight / ours", theirs.cpu, ours.cpu, 15, higher_is_better=True)
-    yield ratio(f"{work}: ours / libcst parse", ours.cpu, parse.cpu, 1.3)
+def against_peers(bench: Bench, peer: Path, packages: list[Path]) -> Iterator[Row]:
+    def rows(work: str, theirs: float, ours: float, parse: float) -> Iterator[Row]:
+        yield ratio(f"{work}, cold, CPU time: torch-preflight / ours", theirs, ours, 15, higher_is_better=True)
+        yield ratio(f"{work}, cold, CPU time: ours / libcst parse", ours, parse, 1.3)
+
+    times = []
+    for package in packages:
+        theirs = bench.run([str(peer), "check", "--jobs", "1", "--format", "json", str(package)], package)
+        bare_parse = [sys.executable, "-c", BARE_PARSE, str(package)]
+        ours, parse = bench.medians(partial(bench.cold, package), partial(bench.run, bare_parse, package))
+        times.append((theirs.cpu, ours.cpu, parse.cpu))
+        yield from rows(f"{package.name} ({count_lines(package):,} lines)", *times[-1])
+    if len(packages) > 1:
+        lines = sum(map(count_lines, packages))
+        yield from rows(f"all {len(packages)} ({lines:,} lines)", *map(sum, zip(*times, strict=True)))
 
 
 def cached(bench: Bench, package: Path) -> Iterator[Row]:
@@ -212,15 +220,16 @@ def main() -> None:
 
     # The peer skips any path through a folder named like an environment, so all inputs are copied to a plain one.
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(Path(folder).resolve(), repeats=1 if options.quick else 5)
+        bench = Bench(Path(folder).resolve(), repeats=1 if options.quick else 3)
 
         def copy(name: str) -> Path:
             shutil.rmtree(bench.scratch / name, ignore_errors=True)
             return copy_as_project(fetch(name, options.downloads), bench.scratch / name)
 
         def peers() -> Iterator[Row]:
-            for name in options.peers_on or dict.fromkeys([small, middle]):
-                yield from against_peers(bench, install_peer(options.downloads), copy(name))
+            # The peer alone would take half an hour on the largest.
+            names = options.peers_on or ([small] if options.quick else [name for name in RELEASES if name != large])
+            return against_peers(bench, install_peer(options.downloads), [copy(name) for name in dict.fromkeys(names)])
 
         parts = {
             "peers": peers,
