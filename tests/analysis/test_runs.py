@@ -120,3 +120,22 @@ def training(optimizer, before="", inside=""):
 )
 def test_zeroing_is_reported_only_where_there_are_gradients_to_keep(tmp_path, text, is_reported):
     assert (("TML401", "warning") in check(tmp_path, text, torch_version=(1, 13))) is is_reported
+
+
+EVALUATION = f"""{SETUP}other = torch.nn.Linear(2, 2)
+def run_epoch(loader, mode):
+    for x in loader:
+        loss = net(x).sum()
+        if mode == "train":
+            loss.backward()
+net.eval()
+other.eval()
+run_epoch(torch.utils.data.DataLoader(kept), "test")
+"""
+
+
+def test_lines_that_train_in_another_mode_get_no_edit_and_the_flow_names_the_right_model(tmp_path):
+    (tmp_path / "pyproject.toml").touch()
+    (finding,) = Analyzer(AnalysisOptions()).check(tmp_path / "train.py", EVALUATION).findings
+    assert (finding.code, finding.fix) == ("TML104", None)
+    assert EVALUATION.splitlines()[finding.flow[0].line - 1] == "net.eval()"

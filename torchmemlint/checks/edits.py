@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import re
+
 from torchmemlint.findings import Edit, Fix
 from torchmemlint.flow.places import Loop, Place
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
+
+_DIFFERENTIATES = re.compile(r"backward\(|autograd\.grad\(")
 
 
 def replace(module: Module, start: int, end: int, text: str) -> Edit:
@@ -91,6 +95,8 @@ def under_no_grad(place: Place, loop: Loop | None) -> Fix | None:
     name, margin = no_grad_name(module), indentation(module, statement)
     if name is None or margin is None or module is not place.module or not isinstance(statement, ir.Stmt):
         return None
+    if _DIFFERENTIATES.search(module.code, statement.start, statement.end):
+        return None  # The same lines train in another mode.
     unit = indent_unit(module)
     edits = [replace(module, statement.start, statement.start, f"with {name}():\n{margin}{unit}")]
     # Line breaks inside strings are masked, so strings keep their content.

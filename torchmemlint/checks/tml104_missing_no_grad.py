@@ -99,11 +99,11 @@ def check(run: Run) -> Iterator[Candidate]:
             continue
         reported.add((group_key, level))
         verb = "records" if forward.is_direct else "may record"
-        evaluations = (
-            [found for found in run.events.evaluations if found.time < forward.place.time][-1:]
-            if forward.evaluating
-            else []
-        )
+        evaluations = [
+            found
+            for found, model in run.events.evaluations
+            if forward.evaluating and found.time < forward.place.time and model in forward.model.lineage()
+        ][-1:]
         yield Candidate(
             forward.place.node,
             finding(

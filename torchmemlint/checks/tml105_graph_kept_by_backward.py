@@ -24,7 +24,7 @@ def check(run: Run) -> Iterator[Candidate]:
                 place.node,
                 finding(
                     "TML105",
-                    "warning",
+                    "note" if _is_cleared_for_the_real_pass(run, backward) else "warning",
                     place.module,
                     place.node,
                     "`backward(create_graph=True)` ties each parameter to a gradient whose graph holds that parameter.",
@@ -35,6 +35,18 @@ def check(run: Run) -> Iterator[Candidate]:
             )
         elif backward.retain_argument is not None and place.node not in needed and backward.roots:
             yield from _needless_retain(run, backward, place.node, backward.retain_argument)
+
+
+def _is_cleared_for_the_real_pass(run: Run, backward: Backward) -> bool:
+    """The gradients only feed a penalty, and are dropped before the step's own backward pass."""
+    place = backward.place
+    following = next((other.place for other in run.events.backwards if other.place.time > place.time), None)
+    if following is None or following.node is place.node or following.iterations != place.iterations:
+        return False
+    return any(
+        reset.to_none is not False and place.time < reset.place.time < following.time
+        for reset in run.events.gradient_resets
+    )
 
 
 def _needless_retain(run: Run, backward: Backward, call: ir.Call, argument: ir.Argument) -> Iterator[Candidate]:

@@ -62,17 +62,10 @@ def _has_nothing_to_keep(run: Run, reset: GradientReset) -> bool:
         return True
     if not isinstance(target, Holder) or target.is_foreign or target.escaped or place.loops_outlived_by(target.born):
         return False
-    model = target.owner if isinstance(target, Data) and target.role is Role.OPTIMIZER else target
-    is_built_here = (isinstance(model, Instance) and model.is_module and model.initialised) or (
-        isinstance(model, Data) and model.role is Role.LAYER
+    is_built_here = (isinstance(target, Instance) and target.is_module and target.initialised) or (
+        isinstance(target, Data) and target.role in (Role.LAYER, Role.OPTIMIZER)
     )
-    return (
-        model is not None
-        and is_built_here
-        and not (model.escaped or place.loops_outlived_by(model.born))
-        and not any(holder.is_foreign for holder in model.lineage())
-        and not any(model.time < backward.place.time < place.time for backward in run.events.backwards)
-    )
+    return is_built_here and not any(target.time < other.place.time < place.time for other in run.events.backwards)
 
 
 def _clears_a_whole_set(reset: GradientReset) -> bool:

@@ -275,11 +275,13 @@ def _is_optimizer(run: Run, receiver: Holder, argument: Value | None) -> bool:
         isinstance(value, Data) and (value.role is Role.OPTIMIZER or value in zeroed) for value in (receiver, argument)
     ):
         return True
-    return (
-        argument is None
-        and bool(run.events.backwards)
-        and run.events.backwards[-1].place.iterations[:1] == run.iterations[:1]
-    )
+    if argument is not None or not run.events.backwards:
+        return False
+    backward = run.events.backwards[-1].place
+    # Once an inner loop has stepped the optimizer, what steps after that loop is a scheduler.
+    if any(iteration.loop.steps_optimizer for iteration in backward.iterations[len(run.iterations) :]):
+        return False
+    return backward.iterations[:1] == run.iterations[:1]
 
 
 def _method_of_data(run: Run, data: Data, name: str, arguments: Arguments) -> Value:

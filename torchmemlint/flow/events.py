@@ -166,8 +166,8 @@ class Events:
     backwards: list[Backward] = field(default_factory=list)
     gradient_resets: list[GradientReset] = field(default_factory=list)
     optimizer_steps: list[tuple[Place, Value]] = field(default_factory=list)
-    evaluations: list[Place] = field(default_factory=list)
-    """Calls of `.eval()`."""
+    evaluations: list[tuple[Place, Holder]] = field(default_factory=list)
+    """Calls of `.eval()`, each with its model."""
     cache_releases: list[tuple[Place, str]] = field(default_factory=list)
     hooks: list[Hook] = field(default_factory=list)
     loads: list[Load] = field(default_factory=list)

@@ -287,7 +287,7 @@ def call_method(run: Run, model: Holder, name: str, arguments: Arguments) -> Val
         decided = truth(training)
         run.write(model, EVALUATING, PLAIN if decided is None else Const(not decided))
         if decided is False:
-            run.events.evaluations.append(run.place(at))
+            run.events.evaluations.append((run.place(at), model))
     elif name in ("requires_grad_", "freeze", "unfreeze"):
         model.frozen = name == "freeze" or (
             name != "unfreeze" and truth(arguments.get(0, "requires_grad") or TRUE) is not True

@@ -66,7 +66,7 @@ def arithmetic(run: Run, operator: str, operands: list[Value], at: ir.Node) -> V
     if not tensors or any(isinstance(option, Plain) and option.is_text for option in options):
         return Plain(varies=varying(operands))
     # Scaling by a number saves nothing.
-    weighty = [data for data in tensors if data.size is not Size.SCALAR and (data.is_tensor or data.forward)]
+    weighty = [operand for operand in operands if any(map(_is_weighty, options_of(operand)))]
     link: Link | None = Link.SAVING
     if operator in ("BitAnd", "BitOr", "BitXor", "BitInvert", "FloorDivide", "Modulo"):
         link = None
@@ -81,6 +81,10 @@ def arithmetic(run: Run, operator: str, operands: list[Value], at: ir.Node) -> V
     if link is None:
         run.escape(operands, is_likely_pure=True)
     return result
+
+
+def _is_weighty(value: Value) -> bool:
+    return isinstance(value, Data) and value.size is not Size.SCALAR and bool(value.is_tensor or value.forward)
 
 
 def _is_surely_tensor(value: Value) -> bool:
