@@ -139,3 +139,18 @@ def test_lines_that_train_in_another_mode_get_no_edit_and_the_flow_names_the_rig
     (finding,) = Analyzer(AnalysisOptions()).check(tmp_path / "train.py", EVALUATION).findings
     assert (finding.code, finding.fix) == ("TML104", None)
     assert EVALUATION.splitlines()[finding.flow[0].line - 1] == "net.eval()"
+
+
+@pytest.mark.parametrize(
+    ("body", "should_move"),
+    [("net.zero_grad(False); loss = net(x).sum()", False), ("loss = net(x).sum(); net.zero_grad(False)", True)],
+)
+def test_zeroing_after_the_forward_pass_is_told_to_move(tmp_path, body, should_move):
+    text = f"{SETUP}for x in range(99):\n    {body}\n    loss.backward()\n"
+    (finding,) = Analyzer(AnalysisOptions()).check(tmp_path / "train.py", text).findings
+    assert (finding.code, "move it" in finding.advice) == ("TML401", should_move)
+
+
+def test_an_entry_for_each_name_is_not_taken_for_one_for_each_batch(tmp_path):
+    assert check(tmp_path, SETUP + "import house\nkept = {name: net(x) for name, x in house.parts()}\n") == []
+    assert check(tmp_path, SETUP + "import house\nkept = [net(x) for name, x in house.parts()]\n") != []

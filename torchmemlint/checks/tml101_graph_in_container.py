@@ -10,6 +10,7 @@ from torchmemlint.checks.detaching import detach_fix, tensor_parts
 from torchmemlint.checks.retention import COSTS, blame, flow_of, is_bounded
 from torchmemlint.checks.stores import store_groups, taps_of, worst_graph
 from torchmemlint.flow.graph import Certainty, Cost, Node, ancestors, cost_of, origin_of
+from torchmemlint.flow.places import LoopKind
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import Box, Const, Instance
 from torchmemlint.syntax import ir
@@ -49,6 +50,8 @@ def check(run: Run) -> Iterator[Candidate]:
             level = at_most(level, "warning" if is_known else "note")
         if sums and not sums.isdisjoint(ancestors([retention.node], retention.origin.place.time)):
             level = "note"  # The sum that it stores is the cause, and is reported itself.
+        if isinstance(site, ir.Comprehension) and site.key and retention.loop.kind is LoopKind.UNKNOWN:
+            level = "note"  # One entry for each name: more likely parameters or tasks than batches.
         holder = quoted(store.place, store.target) if store.target else "this comprehension"
         value = quoted(store.place, store.source) if store.source else "a value"
         is_sum = isinstance(site, ir.Comprehension) and site.kind == "generator"

@@ -54,6 +54,8 @@ def check(run: Run) -> Iterator[Candidate]:
         )
         target = _written_name(carry)
         holder = quoted(carry.place, target)
+        helper = carry.place.function if place is not carry.place else None
+        subject = f"In `{helper.name}`, {holder}" if helper else holder
         nodes = [other.node for other in group]
         fixes = [detach_fix(run, carry.place, carry.source, nodes, carry.holder, target)]
         if retention.cost is Cost.ACTIVATIONS and not retention.loop.trains:
@@ -65,7 +67,7 @@ def check(run: Run) -> Iterator[Candidate]:
                 level,
                 place.module,
                 span_of(place),
-                f"{holder} is updated from a value with an autograd graph, so it chains the graphs of all iterations.",
+                f"{subject} is updated from a value with an autograd graph, so it chains the graphs of all iterations.",
                 COSTS[retention.cost],
                 "Update it from `.detach()` of the value, or from `.item()` of a single number.",
                 flow_of(carry.place, retention, f"{holder} takes in the graph here"),

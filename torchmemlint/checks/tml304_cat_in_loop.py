@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from torchmemlint.checks.candidates import Candidate, by_route, finding, in_checked_file, quoted, span_of
-from torchmemlint.flow.places import LoopKind
+from torchmemlint.flow.places import GuardKind, LoopKind
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import Size, contents
 
@@ -31,6 +31,8 @@ def check(run: Run) -> Iterator[Candidate]:
             or result.made.node in inputs
             or any(other.result.node and other.result.node.backwards for other in group)
         ):
+            continue
+        if loop is not None and GuardKind.LIMIT in event.place.guards_within(loop):
             continue
         # A loop inside the batch loop is over the few items of one batch.
         around = event.place.loops[: event.place.loops.index(loop)] if loop else []

@@ -49,6 +49,8 @@ def check(run: Run) -> Iterator[Candidate]:
             )
         else:
             continue
+        if _follows_the_forward_pass(run, reset):
+            advice += " It saves most before the forward pass, so move it there too."
         edit = _edit(reset, call) if reset.by_hand or version is None or version >= _HAS_SET_TO_NONE else None
         cost = "A full set of gradients stays through the forward pass, where the activations peak."
         fixes = [Fix(False, "Set the gradients to None", (edit,)) if edit else None]
@@ -66,6 +68,13 @@ def _has_nothing_to_keep(run: Run, reset: GradientReset) -> bool:
         isinstance(target, Data) and target.role in (Role.LAYER, Role.OPTIMIZER)
     )
     return is_built_here and not any(target.time < other.place.time < place.time for other in run.events.backwards)
+
+
+def _follows_the_forward_pass(run: Run, reset: GradientReset) -> bool:
+    following = next((other for other in run.events.backwards if other.place.time > reset.place.time), None)
+    return following is not None and any(
+        root.from_call and root.place.time < reset.place.time for root in following.roots
+    )
 
 
 def _clears_a_whole_set(reset: GradientReset) -> bool:

@@ -71,6 +71,8 @@ def call(run: Run, dotted: str, arguments: Arguments) -> Value:
         run.callbacks.append((first, STEP_CALLBACKS[dotted]))
     if dotted == "deepspeed.initialize" and (model := arguments.get(1, "model")):
         return containers.sequence(run, [model, *(run.unknown(arguments.call) for _ in range(3))])
+    if "_Weights" in dotted:
+        return run.unknown(arguments.call)  # Describes a model's weights and transforms, and is not one.
     if dotted.startswith(operations.MODEL_SOURCES) or (_HUB_MODEL.match(dotted) and "Output" not in name):
         return run.data(run.place(arguments.call), is_module=True)
     if name.endswith("DataLoader"):

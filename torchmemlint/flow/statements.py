@@ -6,12 +6,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torchmemlint.flow import assignments, conditions, expressions, functions, loops, models, names, operations
+from torchmemlint.flow import assignments, calls, conditions, expressions, functions, loops, models, names, operations
 from torchmemlint.flow.events import Attempt
 from torchmemlint.flow.frameworks import EVERY_BATCH
 from torchmemlint.flow.places import Guard, GuardKind, Loop
 from torchmemlint.flow.run import Run
-from torchmemlint.flow.values import NONE, Arguments, Func, GradMode, Holder, Role, options_of
+from torchmemlint.flow.values import NONE, Arguments, Func, GradMode, Holder, Instance, Role, options_of
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition
@@ -137,6 +137,7 @@ def _match(run: Run, statement: ir.Match) -> bool:
 
 def _with(run: Run, statement: ir.With) -> bool:
     outer_grad, changed = run.grad, False
+    closing: list[tuple[Instance, ir.Expr]] = []
     for manager, target in statement.items:
         value = expressions.evaluate(run, manager)
         modes = {functions.grad_mode_of(run, option, manager) for option in options_of(value)}
@@ -145,10 +146,14 @@ def _with(run: Run, statement: ir.With) -> bool:
             run.set_grad(enabled.pop() if len(enabled) == 1 else None)
             changed = True
         changed |= "ExitStack" in run.frame.module.code_of(manager)
+        if isinstance(value, Instance) and modes == {None} and value.cls.method("__exit__"):
+            closing.append((value, manager))
         if target is not None:
             assignments.assign(run, target, value, None)
     paths = [(junction, len(junction.paths)) for junction in run.junctions.values()]
     carries_on = execute(run, statement.body)
+    for instance, manager in reversed(closing):
+        calls.call_method(run, instance, "__exit__", Arguments(manager, [NONE, NONE, NONE]))
     if changed:
         run.set_grad(outer_grad)
         for junction, known in paths:

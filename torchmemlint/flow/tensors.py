@@ -260,9 +260,8 @@ def _convert(run: Run, name: str, data: Data, arguments: Arguments) -> Data:
 
 def create(run: Run, name: str, arguments: Arguments) -> Data:
     place = run.place(arguments.call)
-    shape = [
-        item for value in arguments.positional for item in (items_of(value) if isinstance(value, Box) else [value])
-    ]
+    given = [*arguments.positional, *(arguments.keywords[key] for key in ("size", "data") if key in arguments.keywords)]
+    shape = [item for value in given for item in (items_of(value) if isinstance(value, Box) else [value])]
     numbers = [item.value for item in shape if isinstance(item, Const)]
     is_literal = name in ("tensor", "new_tensor", "as_tensor") or (
         name.endswith("Tensor") and any(isinstance(v, Box) for v in arguments.positional)
