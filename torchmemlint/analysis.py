@@ -109,6 +109,9 @@ class _FileCheck:
             outer = self._try(start)
             if outer is not None and run.root in outer.visited:
                 found = [candidate for candidate in checks.check_run(outer) if candidate.site in open_sites]
+                if outer.is_exhausted and run.root in outer.called_with_grad:
+                    # Its work gave out on the way, but not before it had shown the grad mode.
+                    found += [each for each in candidates if each.asks_only_for_grad and each.site not in outer.seen]
                 answers += self._settled(outer, found, depth + 1)
                 answered += 1
         if not answered:

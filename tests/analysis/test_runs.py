@@ -154,3 +154,62 @@ def test_zeroing_after_the_forward_pass_is_told_to_move(tmp_path, body, should_m
 def test_an_entry_for_each_name_is_not_taken_for_one_for_each_batch(tmp_path):
     assert check(tmp_path, SETUP + "import house\nkept = {name: net(x) for name, x in house.parts()}\n") == []
     assert check(tmp_path, SETUP + "import house\nkept = [net(x) for name, x in house.parts()]\n") != []
+
+
+@pytest.mark.parametrize(("version", "expected"), [(None, [("TML104", "warning")]), ((0, 3), [])], ids=str)
+def test_volatile_turns_grad_off_only_on_the_torch_that_had_it(tmp_path, version, expected):
+    loop = "for x in torch.utils.data.DataLoader(kept):\n    net(torch.autograd.Variable(x, volatile=True))\n"
+    assert check(tmp_path, f"{SETUP}net.eval()\n{loop}", torch_version=version) == expected
+
+
+def test_a_list_that_lasts_for_one_batch_does_not_hide_the_missing_no_grad(tmp_path):
+    text = f"""{SETUP}
+def best(rows):
+    chosen = []
+    for row in rows:
+        chosen.append(row * 2)
+    return torch.stack(chosen).detach()
+net.eval()
+for x in torch.utils.data.DataLoader(kept):
+    print(best(net(x)))
+"""
+    assert check(tmp_path, text) == [("TML104", "warning")]
+
+
+TIRING = "def prepare(model):\n" + "    size = len(str(1 + 2 + 3))\n" * 1200
+
+
+@pytest.mark.parametrize(("mode", "expected"), [("enable_grad", [("TML104", "warning")]), ("no_grad", [])])
+def test_a_caller_whose_work_gives_out_still_shows_the_grad_mode(tmp_path, mode, expected):
+    (tmp_path / "launch.py").write_text(
+        f"import torch, train\n{TIRING}def set_up(model):\n    prepare(model)\n"
+        f"def main():\n    model = torch.nn.Linear(2, 2)\n    set_up(model)\n"
+        f"    with torch.{mode}():\n        train.score(model, [])\n"
+    )
+    text = """import torch
+def one(model, x):
+    return model(x).sum().item()
+def score(model: torch.nn.Module, batches: torch.utils.data.DataLoader):
+    model.eval()
+    for x in batches:
+        print(one(model, x))
+"""
+    assert check(tmp_path, text) == expected
+
+
+def test_a_hook_is_not_called_unremoved_when_the_work_gave_out(tmp_path):
+    text = f"""{SETUP}{TIRING}
+class Tap:
+    def __init__(self, layer):
+        self.handle = layer.register_forward_hook(print)
+        prepare(layer)
+    def finish(self):
+        self.close()
+    def close(self):
+        self.handle.remove()
+for x in range(99):
+    tap = Tap(net)
+    net(x).sum().backward()
+    tap.finish()
+"""
+    assert check(tmp_path, text) == []

@@ -24,6 +24,8 @@ class Candidate:
     """It rests on an assumption about the root's callers: that grad is on, or what becomes of the result."""
     graph_is_needed: bool = False
     """On this route the site is correct code, and detaching there would change training."""
+    asks_only_for_grad: bool = False
+    """All that it needs to know of a caller is that grad is on."""
 
 
 def at_most(level: Level, ceiling: Level) -> Level:

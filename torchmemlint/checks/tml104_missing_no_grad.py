@@ -24,16 +24,17 @@ from torchmemlint.flow.reach import class_of
 from torchmemlint.flow.run import Run
 
 
-def _is_kept(run: Run, nodes: list[Node]) -> bool:
+def _is_kept(run: Run, group: list[Forward], nodes: list[Node]) -> bool:
     """Then TML101, TML102 or TML103 has the more telling report."""
+    around = {loop for forward in group for loop in forward.place.loops}
     kept = [
         kept.tap
         for store in run.events.stores
-        if any(loop.is_long for loop in store.loops)
+        if any(loop.is_long and loop in around for loop in store.loops)
         for kept in store.kept
         if kept.tap
     ]
-    kept += [carry.node for carry in run.events.carries if not carry.through_unknown]
+    kept += [carry.node for carry in run.events.carries if not carry.through_unknown and carry.loop in around]
     past = ancestors((node for node in kept if node.certainty >= Certainty.LIKELY), since=nodes[0].place.time)
     return not set(nodes).isdisjoint(past)
 
@@ -86,7 +87,7 @@ def check(run: Run) -> Iterator[Candidate]:
         if loop is not None and any(backward.place.within(loop) for backward in run.events.backwards):
             loop = None  # Grad cannot be turned off for all of it, so the forward pass stands alone.
         level = _level(run, forward, nodes, loop)
-        if level is None or _is_kept(run, nodes):
+        if level is None or _is_kept(run, group, nodes):
             continue
         # The place to turn grad off is the function that has the loop, so that has to be in this file.
         depth = loop.call_depth if loop is not None else len(forward.place.calls)
@@ -122,4 +123,5 @@ def check(run: Run) -> Iterator[Candidate]:
                 [edits.under_no_grad(place, loop)],
             ),
             ask_callers=assumes_grad(run),
+            asks_only_for_grad=level == "warning",
         )

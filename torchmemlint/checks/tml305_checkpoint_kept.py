@@ -19,7 +19,7 @@ def check(run: Run) -> Iterator[Candidate]:
         place = load.place
         if not load.restored or not is_here(run, place) or not isinstance(place.node, ir.Call):
             continue
-        if _is_replaced(run, load):
+        if _is_loaded_again(load):
             continue
         on_host = load.checkpoint.device is Device.HOST
         if load.training is None:
@@ -52,23 +52,15 @@ def check(run: Run) -> Iterator[Candidate]:
             yield Candidate(place.node, found)
 
 
-def _is_replaced(run: Run, load: Load) -> bool:
-    """A later load from the same source takes over the name, usually under the same condition."""
-    code_of = load.place.module.code_of
-    return load.bound_as is not None and any(
-        other.place.node.start > load.place.node.start
-        and other.place.function is load.place.function
-        and other.place.module is load.place.module
-        and other.restored
-        and code_of(other.place.statement) == code_of(load.place.statement)
-        and not _are_alternatives(load, other)
-        for other in run.events.loads
+def _is_loaded_again(load: Load) -> bool:
+    """The same statement, repeated further down, takes over its name; that one is reported instead."""
+    code_of, first = load.place.module.code_of, load.place.statement
+    return any(
+        found.module is load.place.module
+        and found.statement is not first
+        and code_of(found.statement) == code_of(first)
+        for found in load.checkpoint.releases
     )
-
-
-def _are_alternatives(first: Load, second: Load) -> bool:
-    between = first.place.module.code[first.place.statement.end : second.place.statement.start]
-    return re.search(r"(?m)^\s*(?:else|elif)\b", between) is not None
 
 
 def _note_attribute(run: Run, load: Load) -> None:

@@ -160,7 +160,9 @@ def _note_replacement(run: Run, holder: Holder, key: Hashable, old: Value, new: 
     place = run.place(target)
     for option in olds:
         if all(
-            isinstance(fresh, Const) or (isinstance(fresh, (Box, Instance)) and fresh.time > option.time)
+            isinstance(fresh, Const)
+            or (isinstance(fresh, (Box, Instance)) and fresh.time > option.time)
+            or (isinstance(fresh, Data) and fresh.role is Role.CHECKPOINT and fresh.owner is None)
             for fresh in options_of(new)
         ):
             option.releases.append(place)

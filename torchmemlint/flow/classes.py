@@ -93,6 +93,10 @@ class ClassInfo:
             _STORES.search(module.code, method.body, method.end) for module, method in methods if module is self.module
         )
 
+    @cached_property
+    def removes_something(self) -> bool:
+        return self.mentions(r"\.remove\(\)")
+
     def assignments(self, attribute: str, in_setup: bool) -> list[tuple[Module, Definition, int]]:
         """Where the attribute is assigned, either in the methods that set an object up or in the others."""
         return [

@@ -29,6 +29,7 @@ from torchmemlint.flow.values import (
     Plain,
     Role,
     Value,
+    contents,
     options_of,
     varying,
 )
@@ -123,10 +124,21 @@ def can_follow(run: Run, function: Func, is_idle: bool = False) -> bool:
     return True
 
 
+def _let_handles_escape(method: Func) -> None:
+    """A method that is not followed may be the one that removes its object's hooks."""
+    receiver = method.receiver
+    if isinstance(receiver, Instance) and receiver.cls.removes_something:
+        for value in receiver.fields.values():
+            for data in contents(value):
+                if data.hook is not None:
+                    data.hook.handle_escapes = True
+
+
 def invoke(run: Run, function: Func, arguments: Arguments) -> Value:
     source, summaries = function.source, run.summaries
     is_idle = _is_idle(run, function, arguments)
     if not can_follow(run, function, is_idle):
+        _let_handles_escape(function)
         summary = summaries.inert.get(source) if is_idle and isinstance(source, Definition) else None
         if isinstance(summary, Plain):
             return Plain(varies=varying(arguments.values))
@@ -180,6 +192,8 @@ def run_body(run: Run, function: Func, arguments: Arguments, is_root: bool = Fal
         run.calls = (*run.calls, invocation)
     if definition is not None:
         run.visited.setdefault(definition, set()).add(arguments.call)
+        if run.grad:
+            run.called_with_grad.add(definition)
         run.summaries.runs[definition] = run.summaries.runs.get(definition, 0) + 1
     _bind(run, function, body, arguments)
     outer_grad = run.grad

@@ -44,6 +44,7 @@ _NO_TENSORS = (
     "torch.nn.utils.clip",
     "torch.onnx.",
 )
+_IGNORES_VOLATILE = (0, 4)
 _NO_TENSOR_NAMES = frozenset({"save", "manual_seed", "set_num_threads", "finfo", "Size", "save_image", "autocast"})
 
 
@@ -134,7 +135,7 @@ def _call_torch(run: Run, dotted: str, name: str, arguments: Arguments) -> Value
         return parameter
     if name == "Variable" and isinstance(first, Data):
         variable = tensors.detached(run, first, at)
-        if "volatile" in arguments.keywords:
+        if "volatile" in arguments.keywords and (run.options.torch_version or _IGNORES_VOLATILE) < _IGNORES_VOLATILE:
             run.set_grad(None)
         if truth(arguments.keywords.get("requires_grad", NONE)):
             tensors.set_requires_grad(run, variable, True, at)

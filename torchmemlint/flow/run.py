@@ -88,6 +88,7 @@ class Run:
         self.nodes: list[Node] = []
         self.visited: dict[Definition, set[ir.Node]] = {}
         """The functions that were run, each with the calls that led to it."""
+        self.called_with_grad: set[Definition] = set()
         self.executed: dict[ir.Node, Module] = {}
         self.finished = 0
         """When the root ended. What ran later only serves to show who else uses its objects."""
