@@ -40,11 +40,11 @@ def check(run: Run) -> Iterator[Candidate]:
 def _is_cleared_for_the_real_pass(run: Run, backward: Backward) -> bool:
     """The gradients only feed a penalty, and are dropped before the step's own backward pass."""
     place = backward.place
-    following = next((other.place for other in run.events.backwards if other.place.time > place.time), None)
-    if following is None or following.node is place.node or following.iterations != place.iterations:
+    following = run.events.backward_after(place)
+    if following is None or following.place.node is place.node or following.place.iterations != place.iterations:
         return False
     return any(
-        reset.to_none is not False and place.time < reset.place.time < following.time
+        reset.to_none is not False and place.time < reset.place.time < following.place.time
         for reset in run.events.gradient_resets
     )
 

@@ -46,7 +46,7 @@ def check(run: Run) -> Iterator[Candidate]:
         call = hook.place.node
         if group[0].removals or any(other.handle_escapes for other in group) or not isinstance(call, ir.Call):
             continue
-        is_discarded = isinstance(hook.place.statement, ir.Evaluate) and hook.place.statement.value is call
+        is_discarded = ir.is_discarded(call, hook.place.statement)
         target = quoted(hook.place, call.func.value) if isinstance(call.func, ir.Attribute) else "every module"
         loop = _repeating_loop(hook) if len(group) > 1 else None
         place = in_checked_file(run, hook.place, loop.call_depth) if loop else None

@@ -24,7 +24,9 @@ def check(run: Run) -> Iterator[Candidate]:
             ),
             None,
         )
-        place = in_checked_file(run, event.place, loop.call_depth) if loop else None
+        if loop is None or GuardKind.LIMIT in event.place.guards_within(loop):
+            continue
+        place = in_checked_file(run, event.place, loop.call_depth)
         # What is fed back into the model is a context that has to grow; what is backpropagated is needed whole.
         if (
             place is None
@@ -32,17 +34,15 @@ def check(run: Run) -> Iterator[Candidate]:
             or any(other.result.node and other.result.node.backwards for other in group)
         ):
             continue
-        if loop is not None and GuardKind.LIMIT in event.place.guards_within(loop):
-            continue
         # A loop inside the batch loop is over the few items of one batch.
-        around = event.place.loops[: event.place.loops.index(loop)] if loop else []
+        around = event.place.loops[: event.place.loops.index(loop)]
         name, module = re.escape(event.place.module.code_of(event.target)), event.place.module
         if re.search(
             rf"{name}\s*=\s*{name}\[[^]]*:",
             module.code_of(event.place.function) if event.place.function else module.code,
         ):
             continue  # A window that is cut back to its length.
-        is_whole_pass = (loop is not None and loop.kind is LoopKind.LOADER) or not any(
+        is_whole_pass = loop.kind is LoopKind.LOADER or not any(
             outer.feeds_model and not outer.trains for outer in around
         )
         is_large = any(data.size is Size.BATCH for part in result.joins for data in contents(part))

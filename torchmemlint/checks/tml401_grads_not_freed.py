@@ -23,8 +23,6 @@ def check(run: Run) -> Iterator[Candidate]:
         place, call = reset.place, reset.place.node
         if reset.to_none or not is_here(run, place) or not isinstance(call, ir.Call):
             continue
-        if not reset.by_hand and _has_nothing_to_keep(run, reset):
-            continue
         level: Level = "warning"
         advice = "Pass `set_to_none=True`."
         if reset.by_hand:
@@ -49,6 +47,8 @@ def check(run: Run) -> Iterator[Candidate]:
             )
         else:
             continue
+        if not reset.by_hand and _has_nothing_to_keep(run, reset):
+            continue
         if _follows_the_forward_pass(run, reset):
             advice += " It saves most before the forward pass, so move it there too."
         edit = _edit(reset, call) if reset.by_hand or version is None or version >= _HAS_SET_TO_NONE else None
@@ -71,7 +71,7 @@ def _has_nothing_to_keep(run: Run, reset: GradientReset) -> bool:
 
 
 def _follows_the_forward_pass(run: Run, reset: GradientReset) -> bool:
-    following = next((other for other in run.events.backwards if other.place.time > reset.place.time), None)
+    following = run.events.backward_after(reset.place)
     return following is not None and any(
         root.from_call and root.place.time < reset.place.time for root in following.roots
     )
@@ -103,6 +103,6 @@ def _edit(reset: GradientReset, call: ir.Call) -> Edit | None:
     gradient = call.func
     while isinstance(gradient, ir.Attribute) and gradient.name != "grad":
         gradient = gradient.value
-    if isinstance(gradient, ir.Attribute) and isinstance(statement, ir.Evaluate) and statement.value is call:
+    if isinstance(gradient, ir.Attribute) and ir.is_discarded(call, statement):
         return edits.replace(module, gradient.end, call.end, " = None")
     return None

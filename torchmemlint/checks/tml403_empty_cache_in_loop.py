@@ -58,7 +58,7 @@ def check(run: Run) -> Iterator[Candidate]:
             continue
         reported.add((place.node, name))
         statement = place.statement
-        is_alone = isinstance(statement, ir.Evaluate) and statement.value is place.node
+        is_alone = ir.is_discarded(place.node, statement)
         removal = (
             Fix(False, "Remove the call", (edits.remove_statement(place.module, statement),))
             if is_alone and place is released

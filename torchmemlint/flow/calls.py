@@ -172,7 +172,7 @@ def _is_among(callee: Value, element: Value) -> bool:
 def call_unknown(run: Run, arguments: Arguments, receiver: Value | None = None, is_function: bool = False) -> Data:
     """Unseen code may keep or backpropagate its arguments, and what it returns may or may not have a graph."""
     # A layer, a criterion or a library's function is called for its result.
-    is_for_effect = isinstance(run.statement, ir.Evaluate) and run.statement.value is arguments.call
+    is_for_effect = ir.is_discarded(arguments.call, run.statement)
     run.escape(arguments.values, is_likely_pure=(is_function or bool(run.models)) and not is_for_effect)
     if isinstance(receiver, Data) and receiver.node is not None:
         receiver.node.exposed = True
@@ -302,7 +302,7 @@ def _method_of_data(run: Run, data: Data, name: str, arguments: Arguments) -> Va
             models.note_work(run, trains=False)
         if not arguments.values or name in ("generate", "save_pretrained", "save", "load"):
             return run.unknown(arguments.call) if not arguments.values else run.data(run.place(arguments.call))
-        if isinstance(run.statement, ir.Evaluate) and run.statement.value is arguments.call:
+        if ir.is_discarded(arguments.call, run.statement):
             # A model that is given a loss and gives nothing back learns from it.
             losses = (item for value in arguments.values for item in contents(value) if item.forward)
             for node in nodes_in(losses):

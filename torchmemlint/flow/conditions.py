@@ -197,10 +197,9 @@ def _tests_device(code: str) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _settles(statement: ir.If, test: ir.Expr) -> bool:
+def settles_itself(statement: ir.If) -> bool:
     """The branch sets what its own test reads, as in `if scale < 0: scale = ...`, and so is seldom taken."""
-    if test is not statement.test:
-        return False
+    test = statement.test
     subject = test.left if isinstance(test, ir.Compare) else test.value if isinstance(test, ir.Unary) else test
     name = ir.dotted(subject)
     targets = (target for inner in statement.body if isinstance(inner, ir.Assign) for target in inner.targets)
@@ -208,16 +207,17 @@ def _settles(statement: ir.If, test: ir.Expr) -> bool:
     return name is not None and is_flag_or_sentinel and any(ir.dotted(target) == name for target in targets)
 
 
-def branch(run: Run, test: ir.Expr, if_true: Callable[[], bool], if_false: Callable[[], bool]) -> bool:
+def branch(
+    run: Run, test: ir.Expr, if_true: Callable[[], bool], if_false: Callable[[], bool], is_seldom: bool = False
+) -> bool:
     """Runs the arms that may be taken. Each tells whether it carries on, and so does this."""
-    statement = run.statement
     decided = truth(expressions.evaluate(run, test))
     outer = run.guards
     after: dict[bool, tuple[Guard, ...]] = {}
 
     def arm(holds: bool) -> bool:
         kind = _guard_kind(run, test, holds)
-        if holds and kind is GuardKind.OTHER and isinstance(statement, ir.If) and _settles(statement, test):
+        if holds and is_seldom and kind is GuardKind.OTHER:
             kind = GuardKind.LIMIT
         if kind is not None and (decided is None or kind is not GuardKind.OTHER):
             run.guards = (*outer, Guard(kind, len(run.iterations), len(run.calls)))

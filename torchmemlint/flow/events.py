@@ -176,6 +176,9 @@ class Events:
     guarded_calls: list[Place] = field(default_factory=list)
     """Every call made inside a `try` statement."""
 
+    def backward_after(self, place: Place) -> Backward | None:
+        return next((backward for backward in self.backwards if backward.place.time > place.time), None)
+
     def count(self) -> int:
         """Of those that neither a forward nor a backward pass goes with."""
         optimizing = len(self.gradient_resets) + len(self.optimizer_steps)

@@ -82,7 +82,7 @@ def call(run: Run, dotted: str, arguments: Arguments) -> Value:
         return Plain()
     if "Output" in name and arguments.keywords:
         return standard.record(run, arguments)
-    is_for_effect = isinstance(run.statement, ir.Evaluate) and run.statement.value is arguments.call
+    is_for_effect = ir.is_discarded(arguments.call, run.statement)
     if package in operations.CONSUMING_PACKAGES and is_for_effect:
         return NONE
     return calls.call_unknown(run, arguments, is_function=True)

@@ -121,9 +121,8 @@ def _define(run: Run, statement: ir.Define) -> bool:
 
 
 def _if(run: Run, statement: ir.If) -> bool:
-    return conditions.branch(
-        run, statement.test, partial(execute, run, statement.body), partial(execute, run, statement.orelse)
-    )
+    if_true, if_false = partial(execute, run, statement.body), partial(execute, run, statement.orelse)
+    return conditions.branch(run, statement.test, if_true, if_false, conditions.settles_itself(statement))
 
 
 def _match(run: Run, statement: ir.Match) -> bool:

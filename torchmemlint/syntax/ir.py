@@ -279,3 +279,8 @@ def dotted(expr: Expr) -> str | None:
     if isinstance(expr, Attribute) and (base := dotted(expr.value)):
         return f"{base}.{expr.name}"
     return None
+
+
+def is_discarded(expr: Node, statement: Node) -> bool:
+    """Whether the expression is the whole statement, so that it runs for its effect alone."""
+    return isinstance(statement, Evaluate) and statement.value is expr
