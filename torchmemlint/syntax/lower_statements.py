@@ -1,4 +1,4 @@
-"""Parses one piece of a module with libcst and lowers its statements to the IR."""
+"""Lowers libcst statements to the IR."""
 
 from __future__ import annotations
 
@@ -8,28 +8,11 @@ from collections.abc import Sequence
 
 import libcst as cst
 
-from torchmemlint.options import UnanalysableSource
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.lower_expressions import ExpressionLowerer
 from torchmemlint.syntax.outline import Outline, parse_import
 
-_CONFIG = cst.PartialParserConfig(encoding="utf-8", default_indent="    ", default_newline="\n")
-_INDENTED = re.compile(r"(?:[ \t]*\f)*[ \t]+[^\s]")
 _TOKEN = re.compile(r"[^\s\\;:,]")
-
-
-def parse(text: str, start: int, end: int) -> Sequence[cst.BaseStatement]:
-    """The statements in a range of whole lines, which may be indented."""
-    source = text[start:end]
-    indented = _INDENTED.match(source) is not None
-    try:
-        body = cst.parse_module(("if 1:\n" if indented else "") + source + "\n", _CONFIG).body
-    except (cst.ParserSyntaxError, cst.CSTLogicError, cst.CSTValidationError, SyntaxError) as error:
-        line = text.count("\n", 0, start) + max(1, getattr(error, "raw_line", 1) - indented)
-        raise UnanalysableSource("libcst cannot parse this statement", line) from None
-    if indented:
-        return cst.ensure_type(cst.ensure_type(body[0], cst.If).body, cst.IndentedBlock).body
-    return body
 
 
 class StatementLowerer(ExpressionLowerer):

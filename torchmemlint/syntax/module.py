@@ -35,7 +35,7 @@ class Module:
                 warnings.simplefilter("ignore")
                 symtable.symtable(self.text, str(self.path), "exec")
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-            from torchmemlint.syntax.lower_statements import parse
+            from torchmemlint.syntax.parsing import parse
 
             cause = f"syntax error: {getattr(error, 'msg', error)}"
             failure = UnanalysableSource(cause, getattr(error, "lineno", None))
@@ -50,18 +50,23 @@ class Module:
         if definition not in self._functions:
             from libcst import FunctionDef, ensure_type
 
-            from torchmemlint.syntax.lower_statements import StatementLowerer, parse
+            from torchmemlint.syntax.lower_statements import StatementLowerer
+            from torchmemlint.syntax.parsing import parse_abridged
 
-            node = ensure_type(parse(self.text, definition.start, definition.end)[0], FunctionDef)
+            parsed = parse_abridged(self.text, self.masked, self.outline, definition.start, definition.end)
+            node = ensure_type(parsed[0], FunctionDef)
             self._functions[definition] = StatementLowerer(self.masked, self.outline, definition.start).function(node)
         return self._functions[definition]
 
     def statements(self, start: int, end: int) -> list[ir.Stmt]:
         if (start, end) not in self._statements:
-            from torchmemlint.syntax.lower_statements import StatementLowerer, parse
+            from torchmemlint.syntax.lower_statements import StatementLowerer
+            from torchmemlint.syntax.parsing import parse_abridged
 
             lowerer = StatementLowerer(self.masked, self.outline, start)
-            self._statements[start, end] = lowerer.statements(parse(self.text, start, end))
+            self._statements[start, end] = lowerer.statements(
+                parse_abridged(self.text, self.masked, self.outline, start, end)
+            )
         return self._statements[start, end]
 
     def logical_line(self, offset: int) -> tuple[int, int]:
