@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from torchmemlint.options import UnanalysableSource
-from torchmemlint.syntax import ir, limits
+from torchmemlint.syntax import ir, limits, parsing
 from torchmemlint.syntax.module import Module
 
 AWKWARD = '''\
@@ -74,6 +74,70 @@ def test_definitions_and_calls_are_where_python_has_them(text):
     ours = [node for node in lowered(module) if isinstance(node, ir.Call) and not node.grouped]
     assert len(ours) > 12
     assert {(module.position(node.start), module.position(node.end)) for node in ours} <= calls
+
+
+ABRIDGEABLE = """\
+def outer(a,  # first
+          b="#"):
+    'A docstring.'
+    f"{runs(a)}"
+    "one" "two"
+    "text".join(a)
+    assert a, describe(a); after(a)
+    assert (a and
+            b)
+    if a: raise Stop(a)
+    raised = assertion(a)
+    @wrap(a)
+    def inner(c):
+        class Deeper: pass
+        return c
+    total = a + \\
+        b
+    words = ('split \\
+        here', '''and
+        here''',
+        b)
+    try:
+        raise Stop(
+            a) from b
+    except Stop:
+        raise; unreachable()
+    return inner(total)
+"""
+
+
+def shape(part):
+    if isinstance(part, list | tuple):
+        return [shape(item) for item in part]
+    if isinstance(part, ir.Node | ir.Parameter):
+        return type(part), {field.name: shape(getattr(part, field.name)) for field in dataclasses.fields(part)}
+    return part
+
+
+@pytest.mark.parametrize(
+    "text",
+    [ABRIDGEABLE, AWKWARD, Path(asyncio.tasks.__file__).read_text(encoding="utf-8")],
+    ids=["abridgeable", "awkward", "tasks"],
+)
+def test_what_is_kept_from_libcst_changes_nothing_in_the_ir(text, monkeypatch):
+    module, verbatim = Module(Path("sample.py"), text), parsing.parse
+    monkeypatch.setattr(parsing, "parse", lambda *_: pytest.fail("the abridged text did not parse"))
+    abridged = shape(list(lowered(module)))
+
+    module._functions.clear()
+    module._statements.clear()
+    monkeypatch.setattr(parsing, "parse_abridged", lambda text, _masked, _outline, *extent: verbatim(text, *extent))
+    assert shape(list(lowered(module))) == abridged
+
+
+def test_a_statement_that_libcst_refuses_has_its_line_in_the_file():
+    module = Module(
+        Path("sample.py"), 'class A:\n    def f(self):\n        """One,\n        two."""\n\n        x = = 1\n'
+    )
+    with pytest.raises(UnanalysableSource, match="cannot parse") as raised:
+        list(lowered(module))
+    assert raised.value.line == 6
 
 
 def test_imports_and_bases_are_read_through_odd_spacing():

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
 
 import libcst as cst
 
@@ -17,18 +16,6 @@ _ERRORS = (cst.ParserSyntaxError, cst.CSTLogicError, cst.CSTValidationError, Syn
 _INDENTED = re.compile(r"(?:[ \t]*\f)*[ \t]+[^\s]")
 _UNREAD = re.compile(r'([ \t]*)(?:(raise)\b[^;]*|assert\b[^;]*|(" *") *)')
 _LINE_BREAK = re.compile(r"\n *")
-
-_validates = ContextVar("validates", default=True)
-_validate = cst.CSTNode.__post_init__
-
-
-def _validate_unless_trusted(node: cst.CSTNode) -> None:
-    if _validates.get():
-        _validate(node)
-
-
-# Validation is for trees built by hand, and takes half of a parse. Other users of libcst in the process keep it.
-cst.CSTNode.__post_init__ = _validate_unless_trusted  # type: ignore[method-assign,assignment]
 
 
 def parse(text: str, start: int, end: int) -> Sequence[cst.BaseStatement]:
@@ -43,13 +30,10 @@ def parse(text: str, start: int, end: int) -> Sequence[cst.BaseStatement]:
 
 def parse_abridged(text: str, masked: str, outline: Outline, start: int, end: int) -> Sequence[cst.BaseStatement]:
     """The same, less what the IR has no place for: layout, docstrings, messages and inner definitions' bodies."""
-    token = _validates.set(False)
     try:
         return _statements("\n".join(_abridged_lines(text, masked, outline, start, end)))
     except _ERRORS:
         return parse(text, start, end)  # For the line of the error.
-    finally:
-        _validates.reset(token)
 
 
 def _statements(source: str) -> Sequence[cst.BaseStatement]:
