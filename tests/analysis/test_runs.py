@@ -213,3 +213,35 @@ for x in range(99):
     tap.finish()
 """
     assert check(tmp_path, text) == []
+
+
+@pytest.mark.parametrize("body", ["out = net(x); set_up(net)", "set_up(net); out = net(x)"])
+def test_a_loop_that_is_only_guessed_to_run_a_model_is_followed_in_full_once_it_does(tmp_path, body):
+    longer_than_the_trial = "    size = len(str(1 + 2 + 3))\n" * 200
+    text = f"""import torch
+def prepare(model):
+{longer_than_the_trial}
+def set_up(model):
+    prepare(model)
+def add(where, what):
+    where.append(what)
+def remember(where, what):
+    add(where, what)
+def build():
+    return torch.nn.Linear(2, 2)
+def collect(loader: torch.utils.data.DataLoader):
+    net, kept = build(), []
+    for x in loader:
+        {body}
+        remember(kept, out)
+"""
+    assert check(tmp_path, text) == [("TML101", "error")]
+
+
+def test_unsaved_text_is_not_what_an_importer_sees(tmp_path):
+    (tmp_path / "pyproject.toml").touch()
+    (tmp_path / "log.py").write_text("def remember(where, what):\n    where.append(what)\n")
+    analyzer = Analyzer(AnalysisOptions())
+    analyzer.check(tmp_path / "log.py", "def remember(where, what):\n    where.append(what.item())\n")
+    text = SETUP + "from log import remember\nfor step in range(99):\n    remember(kept, net(step))\n"
+    assert [finding.code for finding in analyzer.check(tmp_path / "train.py", text).findings] == ["TML101"]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from torchmemlint.flow import attributes, calls, containers, expressions, loops, names, tensors
 from torchmemlint.flow.events import Carry, Concatenation, Deletion
 from torchmemlint.flow.graph import Link, Node
-from torchmemlint.flow.places import GuardKind, Place
+from torchmemlint.flow.places import Place
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import (
     ITEM,
@@ -134,10 +134,9 @@ def write_slot(
     run.effects += holder.time < run.frame.time
     if target is None:
         return
-    is_initial = any(guard.kind is GuardKind.ABSENT for guard in run.guards[-1:])
-    if old is not None and not is_initial:
+    if old is not None and not run.is_initialising:
         _note_replacement(run, holder, key, old, value, target)
-    if run.iterations and run.iterations[-1] not in holder.born:
+    if run.iterations and run.iterations[-1] not in holder.born and not isinstance(value, (Const, Plain)):
         is_computed = isinstance(value, Data) and value.made.statement is run.statement and old is not None
         if is_computed and any(
             not isinstance(option, Data) or option.may_be_other for option in options_of(old or value)

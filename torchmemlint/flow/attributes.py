@@ -8,7 +8,6 @@ from torchmemlint.flow import assignments, containers, functions, hints, models,
 from torchmemlint.flow.classes import receiver_name
 from torchmemlint.flow.events import AttributeWrite, GradientReset
 from torchmemlint.flow.graph import Link
-from torchmemlint.flow.places import GuardKind
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import (
     NOTHING,
@@ -185,10 +184,6 @@ def write(run: Run, receiver: Value, target: ir.Attribute, value: Value, source:
             for option in options_of(stored):
                 if isinstance(option, Holder):
                     _attach(option, holder, name)
-                if (
-                    isinstance(option, Box)
-                    and not option.fields
-                    and any(g.kind is GuardKind.ABSENT for g in run.guards[-1:])
-                ):
+                if isinstance(option, Box) and not option.fields and run.is_initialising:
                     option.born = holder.born
             assignments.write_slot(run, holder, name, stored, target, source)

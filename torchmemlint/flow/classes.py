@@ -24,6 +24,12 @@ def receiver_name(module: Module, method: Definition) -> str:
     return match[1] if match else "self"
 
 
+@lru_cache(maxsize=2048)
+def _assigned_attributes(module: Module, method: Definition) -> list[tuple[str, int]]:
+    pattern = re.compile(rf"{receiver_name(module, method)}\.(\w+)(?=\s*(?::[^=\n]+|(?:,\s*[\w.]+\s*)+)?=(?!=))")
+    return [(match[1], match.start()) for match in pattern.finditer(module.code, method.body, method.end)]
+
+
 class ClassInfo:
     def __init__(self, module: Module, definition: Definition) -> None:
         self.module = module
@@ -78,11 +84,8 @@ class ClassInfo:
     def _assignments(self) -> dict[str, list[tuple[Module, Definition, int]]]:
         found: dict[str, list[tuple[Module, Definition, int]]] = {}
         for module, method in self.methods():
-            pattern = re.compile(
-                rf"{receiver_name(module, method)}\.(\w+)(?=\s*(?::[^=\n]+|(?:,\s*[\w.]+\s*)+)?=(?!=))"
-            )
-            for match in pattern.finditer(module.code, method.body, method.end):
-                found.setdefault(match[1], []).append((module, method, match.start()))
+            for attribute, offset in _assigned_attributes(module, method):
+                found.setdefault(attribute, []).append((module, method, offset))
         return found
 
     @cached_property

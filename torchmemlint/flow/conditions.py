@@ -119,6 +119,18 @@ def _type_test(run: Run, test: ir.Expr) -> tuple[ir.Expr, set[str]] | None:
     return None
 
 
+@lru_cache(maxsize=8192)
+def _may_test_type(test: ir.Expr) -> bool:
+    if isinstance(test, ir.Logical):
+        return _may_test_type(test.left) or _may_test_type(test.right)
+    if isinstance(test, ir.Unary):
+        return _may_test_type(test.value)
+    call = test.left if isinstance(test, ir.Compare) else test
+    if isinstance(call, ir.Call):
+        return (ir.dotted(call.func) or "").endswith(("type", "isinstance", "is_tensor", "hasattr"))
+    return isinstance(test, ir.Attribute) and test.name == "requires_grad"
+
+
 def _narrow(run: Run, test: ir.Expr, holds: bool) -> None:
     if isinstance(test, ir.Unary) and test.operator == "Not":
         _narrow(run, test.value, not holds)
@@ -187,7 +199,7 @@ def _guard_kind(run: Run, test: ir.Expr, holds: bool) -> GuardKind | None:
             return GuardKind.LIMIT
         if varying(sides):
             return GuardKind.OTHER
-    return None if _tests_device(code) or _type_test(run, test) else GuardKind.OTHER
+    return None if _tests_device(code) or (_may_test_type(test) and _type_test(run, test)) else GuardKind.OTHER
 
 
 @lru_cache(maxsize=4096)
@@ -222,7 +234,7 @@ def branch(
         if kind is not None and (decided is None or kind is not GuardKind.OTHER):
             run.guards = (*outer, Guard(kind, len(run.iterations), len(run.calls)))
         after[holds] = run.guards
-        if decided is None:
+        if decided is None and _may_test_type(test):
             _narrow(run, test, holds)
         carries_on = if_true() if holds else if_false()
         run.guards = outer

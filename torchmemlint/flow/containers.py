@@ -8,7 +8,7 @@ from dataclasses import replace
 from torchmemlint.flow import assignments, calls, loops, tensors
 from torchmemlint.flow.events import Kept, Store
 from torchmemlint.flow.graph import Link
-from torchmemlint.flow.places import GuardKind, LoopKind, Place
+from torchmemlint.flow.places import LoopKind, Place
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import (
     ITEM,
@@ -252,7 +252,7 @@ def _write_keyed(
         _record(run, Store(place, holder, target, source, kept, growing, is_keyed=True))
     if isinstance(value, Holder) and value.owner is None and not isinstance(value, Data):
         value.owner = holder
-    if isinstance(value, Box) and any(guard.kind is GuardKind.ABSENT for guard in run.guards[-1:]) and not value.fields:
+    if isinstance(value, Box) and run.is_initialising and not value.fields:
         value.born = holder.born
     assignments.write_slot(run, holder, slot, value, at if isinstance(at, ir.Expr) else None, source)
 

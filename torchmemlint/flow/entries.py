@@ -26,9 +26,11 @@ _ALWAYS = (
         "grad.data.fill_(",
         "grad.detach().zero_(",
     ),
-    *("OutOfMemory", "Engine(", *operations.HOOK_KINDS),
+    *("OutOfMemory", *operations.HOOK_KINDS),
 )
 """A function with one of these in it is always looked at."""
+_ENGINE = re.compile(r"Engine\((?<!\wEngine\()")
+"""Ignite's, and no longer name that ends like it."""
 _DATA_ASSIGNMENT = re.compile(r"\.data\s*=(?!=)")
 _ZERO_GRAD = {True: re.compile(r"zero_grad\("), False: re.compile(r"zero_grad\(\s*(?:set_to_none\s*=\s*)?False")}
 """By whether the project admits a torch whose bare `zero_grad()` keeps the gradients."""
@@ -41,6 +43,8 @@ _WORD = re.compile(r"[^\W\d]\w*")
 _ALIASED = frozenset({"empty_cache", "collect", "backward", "Engine", "gc", "OutOfMemoryError"})
 _STEP_NAMES = frozenset(name for framework in FRAMEWORKS for name in framework.steps)
 FULL_EFFORT = 8_000
+TRIAL_EFFORT = 1_000
+"""For a root that is only guessed to run a model. The first forward or backward pass earns it the full effort."""
 _SOME_EFFORT = 600
 FORWARD_METHODS = ("forward", "__call__")
 
@@ -87,6 +91,7 @@ class _Gate:
         words += re.findall(r"(?m)^(\w+) *=.*OutOfMemory", module.code) if "OutOfMemory" in module.code else []
         offsets = [offset for word in (*_ALWAYS, *words) for offset in _occurrences(module.code, word)]
         offsets += _occurrences(module.text, "out of memory")
+        offsets += [match.start() for match in _ENGINE.finditer(module.code)]
         is_old = options.torch_version is not None and options.torch_version < (2, 0)
         offsets += [match.start() for match in _ZERO_GRAD[is_old].finditer(module.code)]
         self._marks = sorted([*offsets, *(match.start() for match in _DATA_ASSIGNMENT.finditer(module.code))])
@@ -123,11 +128,11 @@ class _Gate:
             and re.search(r"\.(?:to|cuda)\(", code)
         ):
             return True
-        return self._loops_over_model(function, start, end)
+        return self._loops_over_model(self.reach, function, start, end)
 
-    def _loops_over_model(self, function: Definition | None, start: int, end: int) -> bool:
+    def _loops_over_model(self, reach: Reach, function: Definition | None, start: int, end: int) -> bool:
         return any(
-            self.reach.of_code(self.module, function, *body) or _RELEASE.search(self.module.code, *body)
+            reach.of_code(self.module, function, *body) or _RELEASE.search(self.module.code, *body)
             for body in self._long_loops(start, end)
         )
 
@@ -137,11 +142,14 @@ class _Gate:
         has_loop = "for " in code or "while " in code
         if (
             function.name in FORWARD_METHODS
-            or any(word in code for word in (*_BACKWARD, "Engine("))
+            or any(word in code for word in _BACKWARD)
+            or _ENGINE.search(code)
             or step_of(self.project, self.module, function, self.declared) is not None
-            or (has_loop and self._loops_over_model(function, function.header, function.end))
         ):
             return FULL_EFFORT
+        if has_loop and self._loops_over_model(self.reach, function, function.header, function.end):
+            is_evident = self._loops_over_model(self.reach.evident, function, function.header, function.end)
+            return FULL_EFFORT if is_evident else TRIAL_EFFORT
         return (
             _SOME_EFFORT
             if is_named_for_inference(function) or any(word in code for word in ("_hook", ".eval(", "load_state_dict"))
@@ -252,7 +260,7 @@ def choose_roots(
     if _runs_something(gate, module, {function.name for function in chosen}):
         ordered.append(None)
     roots = [(root, FULL_EFFORT if root is None else gate.effort(root)) for root in reversed(ordered)]
-    return sorted(roots, key=lambda root: -root[1])
+    return sorted(roots, key=lambda root: -(FULL_EFFORT if root[1] == TRIAL_EFFORT else root[1]))
 
 
 def _runs_something(gate: _Gate, module: Module, chosen: set[str]) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from torchmemlint.flow import attributes, calls, containers, expressions, hints, statements, usage
 from torchmemlint.flow.classes import ClassInfo
@@ -145,15 +145,13 @@ def invoke(run: Run, function: Func, arguments: Arguments) -> Value:
         return summary or calls.call_unknown(run, arguments, function.receiver)
     if not isinstance(source, Definition):
         return run_body(run, function, arguments)
-    depth = sum(call.callee is source for call in run.calls) + (run.root is source and run.entered)
+    depth = [call.callee for call in run.calls].count(source) + (run.root is source and run.entered)
     # Recursion is followed for as long as it takes a known container apart.
     if depth > (2 if any(isinstance(value, Box) for value in arguments.positional) else 0):
         return NOTHING
     if _is_generator(function.module, source):
         if not any(decorator.endswith("contextmanager") for decorator in source.decorators):
-            return Generator(
-                lambda: run_body(run, function, arguments) if can_follow(run, function) else run.unknown(arguments.call)
-            )
+            return Generator(partial(_produce, function, arguments))
         run_body(run, function, arguments)
         return (
             GradMode(False) if _TURNS_GRAD_OFF.search(function.module.code_of(source)) else run.unknown(arguments.call)
@@ -169,6 +167,10 @@ def invoke(run: Run, function: Func, arguments: Arguments) -> Value:
     ):
         summaries.learn(source, result)
     return result
+
+
+def _produce(generator: Func, arguments: Arguments, run: Run) -> Value:
+    return run_body(run, generator, arguments) if can_follow(run, generator) else run.unknown(arguments.call)
 
 
 def run_body(run: Run, function: Func, arguments: Arguments, is_root: bool = False) -> Value:

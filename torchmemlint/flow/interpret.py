@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from torchmemlint.flow import attributes, containers, entries, functions, graph, hints, loops, models, statements
@@ -54,12 +54,14 @@ class Start:
 def interpret(reach: Reach, options: AnalysisOptions, start: Start) -> Run:
     module, root = start.module, start.root
     run = Run(reach.project, options, module, root, Summaries(reach), start.effort)
-    run.sought = start.sought
+    run.sought, run.is_on_trial = start.sought, start.effort == entries.TRIAL_EFFORT
     if root is None:
         for extent in module.outline.statements:
             statements.execute(run, module.statements(*extent))
     else:
         _run_function(run, module, root, start.cls)
+    if run.is_on_trial and (run.events.forwards or run.events.backwards):
+        return interpret(reach, options, replace(start, effort=entries.FULL_EFFORT))
     for callback, step in list(run.callbacks):
         _run_step(run, callback, step, is_root=False)
     _fire_remaining_hooks(run)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial
 
 from torchmemlint.flow import assignments, conditions, containers, expressions, statements, tensors
 from torchmemlint.flow.places import Iteration, Loop, LoopKind
@@ -65,7 +66,7 @@ def any_element(run: Run, iterable: Value, at: ir.Node, loop: Loop | None = None
 
 def _element(run: Run, iterable: Value, at: ir.Node, loop: Loop | None, varies: frozenset[Loop]) -> Value:
     if isinstance(iterable, Generator):
-        return _varied(any_element(run, iterable.produce(), at, loop), varies)
+        return _varied(any_element(run, iterable.produce(run), at, loop), varies)
     if isinstance(iterable, Zipped):
         source = iterable.parts[0] if iterable.parts else NOTHING
         if iterable.kind in ("items", "values", "keys"):
@@ -292,19 +293,21 @@ def comprehension(run: Run, expr: ir.Comprehension) -> Value:
             containers.append(run, result, element, expr, None, expr.element, loose=len(run.guards) > guards)
         return True
 
-    def clause(index: int, test: int) -> bool:
-        if index == len(expr.clauses):
-            return collect()
-        current = expr.clauses[index]
-        if test < 0:
-            iterable = expressions.evaluate(run, current.iterable)
-            _iterate(run, iterable, current.target, lambda: clause(index, 0))
-        elif test < len(current.tests):
-            conditions.branch(run, current.tests[test], lambda: clause(index, test + 1), lambda: True)
-        else:
-            clause(index + 1, -1)
-        return True
-
-    clause(0, -1)
+    _run_clauses(run, expr.clauses, collect)
     run.frame = outer
     return result
+
+
+def _run_clauses(run: Run, clauses: list[ir.Clause], innermost: Callable[[], bool]) -> bool:
+    if not clauses:
+        return innermost()
+    first, rest = clauses[0], partial(_run_clauses, run, clauses[1:], innermost)
+    _iterate(run, expressions.evaluate(run, first.iterable), first.target, partial(_run_tests, run, first.tests, rest))
+    return True
+
+
+def _run_tests(run: Run, tests: list[ir.Expr], if_passed: Callable[[], bool]) -> bool:
+    if not tests:
+        return if_passed()
+    conditions.branch(run, tests[0], partial(_run_tests, run, tests[1:], if_passed), lambda: True)
+    return True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from torchmemlint.flow import attributes, calls, containers, functions, graph, operations, tensors
+from torchmemlint.flow import attributes, calls, containers, entries, functions, graph, operations, tensors
 from torchmemlint.flow.events import Backward, Forward, Hook
 from torchmemlint.flow.graph import Certainty, Link, Node
 from torchmemlint.flow.places import Place
@@ -45,6 +45,8 @@ def is_evaluating(model: Holder) -> bool | None:
 
 def note_work(run: Run, trains: bool, is_sure: bool = True) -> None:
     run.activity += 1
+    if run.is_on_trial and not run.is_exhausted:
+        run.is_on_trial, run.work_limit = False, entries.FULL_EFFORT
     for iteration in run.iterations:
         iteration.loop.runs_model = True
         iteration.loop.surely_runs_model |= is_sure

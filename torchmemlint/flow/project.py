@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections import OrderedDict
+from functools import lru_cache
 from pathlib import Path
 
 from torchmemlint.flow.classes import ClassInfo
@@ -18,6 +19,17 @@ from torchmemlint.syntax.outline import Definition, ImportedName
 
 _REMEMBERED_CHARACTERS = 8_000_000
 _NEVER_LOCAL = sys.stdlib_module_names | {"torch", "numpy"}
+
+
+@lru_cache(maxsize=8192)
+def _below(folder: Path, *names: str) -> Path:
+    """Making, hashing and comparing paths is slow, and every file's check asks for the same ones."""
+    return folder.joinpath(*names)
+
+
+@lru_cache(maxsize=8192)
+def _source_file(stem: Path) -> Path:
+    return Path(f"{stem}.py")
 
 
 class ModuleStore:
@@ -42,17 +54,24 @@ class ModuleStore:
         if text is None:
             return None
         try:
-            module = self._modules[path] = Module(path, text)
+            return self._remember(Module(path, text))
         except UnanalysableSource:
             return None
-        self._characters += len(text)
+
+    def _remember(self, module: Module) -> Module:
+        self._modules[module.path] = module
+        self._characters += len(module.text)
         while self._characters > _REMEMBERED_CHARACTERS:
             self._characters -= len(self._modules.popitem(last=False)[1].text)
         return module
 
     def with_text(self, path: Path, text: str) -> Module:
         known = self._modules.get(path)
-        return known if known is not None and known.text == text else Module(path, text)
+        if known is not None and known.text == text:
+            return known
+        module = Module(path, text)
+        # Files that import this one must see what is on the disk.
+        return self._remember(module) if known is None and read_module_text(path) == text else module
 
 
 class Project:
@@ -141,19 +160,19 @@ class Project:
         is_explicit = module and (name in module.outline.members or name in module.outline.imports)
         if module and is_explicit and (found := self.lookup(module, name)):
             return found
-        if self._is_importable(package.stem / name):
-            return Package(package.stem / name)
+        if self._is_importable(stem := _below(package.stem, name)):
+            return Package(stem)
         return self.lookup(module, name) if module else None
 
     def _module_of(self, package: Package) -> Module | None:
-        return self.load(package.stem / "__init__.py") or self.load(Path(f"{package.stem}.py"))
+        return self.load(_below(package.stem, "__init__.py")) or self.load(_source_file(package.stem))
 
     def _exists(self, path: Path) -> bool:
         self._result.files.add(path)
         return self._store.exists(path)
 
     def _is_importable(self, stem: Path) -> bool:
-        return self._exists(Path(f"{stem}.py")) or self._exists(stem)
+        return self._exists(_source_file(stem)) or self._exists(stem)
 
     def _package(self, module: Module, dotted: str) -> Package | None:
         parts = [part for part in dotted.split(".") if part]
@@ -165,19 +184,16 @@ class Project:
         else:
             roots = self._import_roots(module.path.parent)
         for root in roots:
-            stem = root.joinpath(*parts)
+            stem = _below(root, *parts)
             if root.name in INSTALL_FOLDERS and not dots and not module.path.is_relative_to(root / parts[0]):
                 continue
-            if Path(f"{stem}.py") != module.path and self._is_importable(stem):
+            if _source_file(stem) != module.path and self._is_importable(stem):
                 return Package(stem)
         # A repository that is itself the package may have been cloned under another name.
         top = self._top(module.path.parent) if len(parts) > 2 and not dots else None
-        if (
-            top is not None
-            and self._exists(top / "__init__.py")
-            and self._exists(Path(f"{top.joinpath(*parts[1:])}.py"))
-        ):
-            return Package(top.joinpath(*parts[1:]))
+        if top is not None and self._exists(_below(top, "__init__.py")):
+            stem = _below(top, *parts[1:])
+            return Package(stem) if self._exists(_source_file(stem)) else None
         return None
 
     def _top(self, folder: Path) -> Path:

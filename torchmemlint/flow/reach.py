@@ -9,7 +9,7 @@ from __future__ import annotations
 import builtins
 import re
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from torchmemlint.flow import operations, usage
 from torchmemlint.flow.classes import ClassInfo, receiver_name
@@ -75,26 +75,41 @@ def _local_imports(module: Module, function: Definition) -> list[ImportedName]:
     return [name for line in lines for name in parse_import(line)]
 
 
+@lru_cache(maxsize=2048)
+def _callees(module: Module, start: int, end: int) -> list[str] | None:
+    """None if the code plainly runs a pass itself."""
+    if _PASS.search(module.code, start, end):
+        return None
+    return [callee for callee in dict.fromkeys(_CALL.findall(module.code, start, end)) if callee not in _NEVER_MODELS]
+
+
 @lru_cache(maxsize=256)
 def _class_names(module: Module, start: int, end: int) -> list[str]:
     return list(dict.fromkeys(_CLASS_NAME.findall(module.code, start, end)))
 
 
-def _holds_model(cls: ClassInfo, attribute: str) -> bool:
+def _holds_model(cls: ClassInfo, attribute: str, guesses: bool) -> bool:
     """Whether anything in the class's text suggests that the attribute is a model."""
     if any(usage.is_used_as_model(f"self.{attribute}", found.module, found.definition) for found in cls.lineage):
         return True
     for module, method, offset in cls.assignments(attribute, in_setup=True):
-        around = module.code[method.header : method.body] + module.code[slice(*module.logical_line(offset))]
-        if _MODEL_WORDS.search(around):
+        signature = module.code[method.header : method.body] if guesses else ""
+        if _MODEL_WORDS.search(signature + module.code[slice(*module.logical_line(offset))]):
             return True
     return False
 
 
 class Reach:
-    def __init__(self, project: Project) -> None:
+    def __init__(self, project: Project, guesses: bool = True) -> None:
         self.project = project
+        self._guesses = guesses
+        """Whether something that is called counts as a model with nothing to show that it is one."""
         self._known: dict[Definition, bool] = {}
+
+    @cached_property
+    def evident(self) -> Reach:
+        """The same questions, answered without guesses."""
+        return Reach(self.project, guesses=False)
 
     def of_function(self, module: Module, function: Definition, depth: int = 0) -> bool:
         if function not in self._known:
@@ -103,23 +118,23 @@ class Reach:
         return self._known[function]
 
     def of_code(self, module: Module, function: Definition | None, start: int, end: int, depth: int = 0) -> bool:
-        if _PASS.search(module.code, start, end):
+        callees = _callees(module, start, end)
+        if callees is None:
             return True
-        callees = dict.fromkeys(_CALL.findall(module.code, start, end))
         return depth < _DEEPEST and any(self._of_call(module, function, callee, depth) for callee in callees)
 
     def _of_call(self, module: Module, function: Definition | None, callee: str, depth: int) -> bool:
         receiver, _, name = callee.rpartition(".")
         first = callee.partition(".")[0]
-        if callee in _NEVER_MODELS:
-            return False
         cls = class_of(self.project, module, function)
         is_own = cls is not None and function is not None and first == receiver_name(module, function)
         if cls is not None and is_own and "." not in receiver:
             method = cls.method(name) if receiver else None
             if method is not None:
                 return not method[1].is_class and self.of_function(*method, depth)
-            return name not in _MODULE_METHODS and (cls.is_module or bool(cls.framework) or _holds_model(cls, name))
+            return name not in _MODULE_METHODS and (
+                cls.is_module or bool(cls.framework) or _holds_model(cls, name, self._guesses)
+            )
         if receiver and (name in _ORDINARY_METHODS or name in _MODULE_METHODS):
             return False
         is_named, named = self._named(module, function, callee)
@@ -132,9 +147,11 @@ class Reach:
         if not receiver:
             # A variable is called. Further down, only one that the caller passed in can be the caller's model.
             is_given = function is not None and name in module.code[function.header : function.body]
-            return depth == 0 or is_given or usage.is_used_as_model(name, module, function)
+            return (self._guesses and (depth == 0 or is_given)) or usage.is_used_as_model(name, module, function)
         scope = function.parent if is_own and function is not None else function
-        if usage.is_used_as_model(receiver, module, scope) or (cls is not None and cls.is_module and is_own):
+        if usage.is_used_as_model(receiver, module, scope) or (
+            self._guesses and cls is not None and cls.is_module and is_own
+        ):
             return True
         return any(self.of_function(*method, depth) for method in self._methods_named(module, function, cls, name))
 

@@ -10,7 +10,7 @@ from typing import Any
 from torchmemlint.flow.events import Events, Hook
 from torchmemlint.flow.frameworks import Step
 from torchmemlint.flow.graph import Certainty, Link, Node
-from torchmemlint.flow.places import Guard, Invocation, Iteration, Place
+from torchmemlint.flow.places import Guard, GuardKind, Invocation, Iteration, Place
 from torchmemlint.flow.project import Project
 from torchmemlint.flow.summaries import Summaries
 from torchmemlint.flow.values import (
@@ -42,6 +42,8 @@ from torchmemlint.syntax.outline import Definition
 Slot = tuple[Holder, Hashable]
 Changes = dict[Slot, Value | None]
 _MOST_OPTIONS = 6
+_ALIKE = frozenset({Const, Plain, External, GradMode})
+"""The kinds of value of which two can stand for the same thing."""
 _NOWHERE = ir.Node(0, 0)
 
 
@@ -69,6 +71,8 @@ class Run:
         self.project = project
         self.work_limit = work_limit
         """Expressions evaluated in nested calls and unrolled loops, past which neither is gone into any more."""
+        self.is_on_trial = False
+        """Nothing but a guess says that the root runs a model, and the run has yet to bear that out."""
         self.options = options
         self.root = root
         """The function that the run starts in; None for the module's own statements."""
@@ -133,6 +137,11 @@ class Run:
     @property
     def is_exhausted(self) -> bool:
         return self.work > self.work_limit
+
+    @property
+    def is_initialising(self) -> bool:
+        """Whether the innermost branch is taken only while something is not there yet."""
+        return bool(self.guards) and self.guards[-1].kind is GuardKind.ABSENT
 
     def tick(self) -> int:
         self.time += 1
@@ -258,11 +267,18 @@ class Run:
                 holder.fields[key] = old
 
     def merge(self, paths: Sequence[Changes]) -> None:
-        for slot in dict.fromkeys(slot for path in paths for slot in path):
+        if len(paths) == 1:
+            for (holder, key), value in paths[0].items():
+                self.write(holder, key, value)
+            return
+        slots: Changes = {}
+        for path in paths:
+            slots.update(path)
+        for slot in slots:
             holder, key = slot
             unchanged = holder.fields.get(key)
             values = [path.get(slot, unchanged) for path in paths]
-            present = [value for value in values if value is not None]
+            present = list(filter(None, values))
             if len(present) < len(values) and any(isinstance(value, Const) for value in present):
                 present.append(PLAIN)
             self.write(holder, key, self.join(present) if present else None)
@@ -304,8 +320,8 @@ class Run:
             return values[0]
         options: dict[Hashable, Value] = {}
         for value in values:
-            for option in options_of(value):
-                options.setdefault(_identity(option), option)
+            for option in value.options if type(value) is Either else (value,):
+                options.setdefault(_identity(option) if type(option) in _ALIKE else option, option)
         found = list(options.values())
         if len(found) > _MOST_OPTIONS:
             found = self._narrowed(found)

@@ -205,7 +205,7 @@ def _sequence(run: Run, name: str, arguments: Arguments) -> Value:
     box = run.box(_SEQUENCES[name], is_open=first is not None)
     box.capacity = None if isinstance(capacity, Const) and capacity.value is None else capacity
     if isinstance(first, Generator):
-        first = first.produce()
+        first = first.produce(run)
     if isinstance(first, (Const, Plain)):
         box.fields[LOOSE, None] = Plain()
     elif first is not None:

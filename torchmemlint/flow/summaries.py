@@ -32,6 +32,10 @@ def _may_matter(module: Module, function: Definition) -> bool:
 
 def is_of_interest(value: Value) -> bool:
     """Whether a value is, holds or may turn out to be a tensor of a step, or a model."""
+    if isinstance(value, Data):
+        return _is_notable(value)
+    if isinstance(value, (Const, Plain)):
+        return False
     for option in options_of(value):
         if isinstance(option, Func) or (isinstance(option, Holder) and option.is_module):
             return True

@@ -30,7 +30,7 @@ def _receivers(method: re.Pattern[str], code: str) -> Iterator[str]:
             yield code[start : match.start()]
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=2048)
 def _usage(module: Module, start: int, end: int) -> tuple[frozenset[str], frozenset[str]]:
     """The dotted names that a range of code uses as models, and those that it freezes."""
     code = module.code[start:end]

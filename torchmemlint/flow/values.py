@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
     from torchmemlint.flow.classes import ClassInfo
     from torchmemlint.flow.events import Hook
+    from torchmemlint.flow.run import Run
 
 _MOST_CONTAINERS = 24
 NO_LOOPS: frozenset[Loop] = frozenset()
@@ -234,7 +235,7 @@ class Zipped(Value):
 class Generator(Value):
     """A generator's body runs where it is consumed, in that place's loops and grad mode."""
 
-    produce: Callable[[], Value]
+    produce: Callable[[Run], Value]
 
 
 @dataclass(eq=False, slots=True, repr=False)

@@ -85,8 +85,9 @@ class ExpressionLowerer:
 
     def _number(self, node: cst.Integer | cst.Float | cst.Imaginary) -> ir.Expr:
         start = self.take(node.value)
-        value = node.evaluated_value if len(node.value) < 100 else float("inf")
-        return ir.Literal(start, self.position, value)
+        if len(node.value) >= 100:
+            return ir.Literal(start, self.position, float("inf"))
+        return ir.Literal(start, self.position, int(node.value) if node.value.isdigit() else node.evaluated_value)
 
     def _ellipsis(self, node: cst.Ellipsis) -> ir.Expr:
         return ir.Literal(self.take("..."), self.position, ...)
