@@ -121,6 +121,7 @@ def _type_test(run: Run, test: ir.Expr) -> tuple[ir.Expr, set[str]] | None:
 
 @lru_cache(maxsize=8192)
 def _may_test_type(test: ir.Expr) -> bool:
+    """A cached filter for a hot path: it must pass every form that `_type_test` knows."""
     if isinstance(test, ir.Logical):
         return _may_test_type(test.left) or _may_test_type(test.right)
     if isinstance(test, ir.Unary):

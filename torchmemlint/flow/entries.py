@@ -30,7 +30,7 @@ _ALWAYS = (
 )
 """A function with one of these in it is always looked at."""
 _ENGINE = re.compile(r"Engine\((?<!\wEngine\()")
-"""Ignite's, and no longer name that ends like it."""
+"""Ignite's `Engine`, as a whole word."""
 _DATA_ASSIGNMENT = re.compile(r"\.data\s*=(?!=)")
 _ZERO_GRAD = {True: re.compile(r"zero_grad\("), False: re.compile(r"zero_grad\(\s*(?:set_to_none\s*=\s*)?False")}
 """By whether the project admits a torch whose bare `zero_grad()` keeps the gradients."""

@@ -54,13 +54,14 @@ class Start:
 def interpret(reach: Reach, options: AnalysisOptions, start: Start) -> Run:
     module, root = start.module, start.root
     run = Run(reach.project, options, module, root, Summaries(reach), start.effort)
-    run.sought, run.is_on_trial = start.sought, start.effort == entries.TRIAL_EFFORT
+    run.sought = start.sought
     if root is None:
         for extent in module.outline.statements:
             statements.execute(run, module.statements(*extent))
     else:
         _run_function(run, module, root, start.cls)
-    if run.is_on_trial and (run.events.forwards or run.events.backwards):
+    # A trial that gave out before its first pass has left calls unfollowed, so it starts again.
+    if run.work_limit == entries.TRIAL_EFFORT and (run.events.forwards or run.events.backwards):
         return interpret(reach, options, replace(start, effort=entries.FULL_EFFORT))
     for callback, step in list(run.callbacks):
         _run_step(run, callback, step, is_root=False)

@@ -45,8 +45,8 @@ def is_evaluating(model: Holder) -> bool | None:
 
 def note_work(run: Run, trains: bool, is_sure: bool = True) -> None:
     run.activity += 1
-    if run.is_on_trial and not run.is_exhausted:
-        run.is_on_trial, run.work_limit = False, entries.FULL_EFFORT
+    if run.work_limit == entries.TRIAL_EFFORT and not run.is_exhausted:
+        run.work_limit = entries.FULL_EFFORT
     for iteration in run.iterations:
         iteration.loop.runs_model = True
         iteration.loop.surely_runs_model |= is_sure

@@ -43,7 +43,7 @@ Slot = tuple[Holder, Hashable]
 Changes = dict[Slot, Value | None]
 _MOST_OPTIONS = 6
 _ALIKE = frozenset({Const, Plain, External, GradMode})
-"""The kinds of value of which two can stand for the same thing."""
+"""The kinds that `_identity` gives a key. `join` is hot, and spares the others the call."""
 _NOWHERE = ir.Node(0, 0)
 
 
@@ -71,8 +71,6 @@ class Run:
         self.project = project
         self.work_limit = work_limit
         """Expressions evaluated in nested calls and unrolled loops, past which neither is gone into any more."""
-        self.is_on_trial = False
-        """Nothing but a guess says that the root runs a model, and the run has yet to bear that out."""
         self.options = options
         self.root = root
         """The function that the run starts in; None for the module's own statements."""
