@@ -238,6 +238,26 @@ def collect(loader: torch.utils.data.DataLoader):
     assert check(tmp_path, text) == [("TML101", "error")]
 
 
+def test_an_annotation_is_evidence_enough_for_the_full_effort(tmp_path):
+    longer_than_the_trial = "    size = len(str(1 + 2 + 3))\n" * 200
+    text = f"""import torch
+def prepare(model):
+{longer_than_the_trial}
+def set_up(model):
+    prepare(model)
+def inner(layer, x):
+    return layer(x)
+def outer(layer, x):
+    return inner(layer, x)
+def collect(loader: torch.utils.data.DataLoader, net: torch.nn.Module):
+    kept = []
+    for x in loader:
+        set_up(net)
+        kept.append(outer(net, x))
+"""
+    assert check(tmp_path, text) == [("TML101", "error")]
+
+
 def test_unsaved_text_is_not_what_an_importer_sees(tmp_path):
     (tmp_path / "pyproject.toml").touch()
     (tmp_path / "log.py").write_text("def remember(where, what):\n    where.append(what)\n")

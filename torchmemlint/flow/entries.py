@@ -6,7 +6,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterator
 
-from torchmemlint.flow import operations
+from torchmemlint.flow import hints, operations
 from torchmemlint.flow.classes import receiver_name
 from torchmemlint.flow.frameworks import EVERY_BATCH, FRAMEWORKS, Step
 from torchmemlint.flow.project import Project
@@ -149,7 +149,7 @@ class _Gate:
             return FULL_EFFORT
         if has_loop and self._loops_over_model(self.reach, function, function.header, function.end):
             is_evident = self._loops_over_model(self.reach.evident, function, function.header, function.end)
-            return FULL_EFFORT if is_evident else TRIAL_EFFORT
+            return FULL_EFFORT if is_evident or hints.takes_model(self.project, self.module, function) else TRIAL_EFFORT
         return (
             _SOME_EFFORT
             if is_named_for_inference(function) or any(word in code for word in ("_hook", ".eval(", "load_state_dict"))

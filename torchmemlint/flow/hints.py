@@ -48,6 +48,11 @@ def is_model_type(annotation: Value) -> bool:
     return isinstance(annotation, External) and _MODEL_TYPE.match(annotation.name) is not None
 
 
+def takes_model(project: Project, module: Module, function: Definition) -> bool:
+    types = (annotated_types(project, module, function, parameter) for parameter in _annotations(module, function))
+    return any(is_model_type(found) for admitted in types for found in admitted)
+
+
 def unknown_parameter(run: Run, module: Module, function: Definition | None, name: str, at: ir.Node) -> Value:
     types = annotated_types(run.project, module, function, name) if function else []
     if len(types) == 1 and isinstance(types[0], ClassRef) and not types[0].cls.is_module:
