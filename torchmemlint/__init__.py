@@ -6,7 +6,7 @@ The Python API is loaded on first use, so that neither the command nor the pytes
 TYPE_CHECKING = False  # Type checkers know this name; importing `typing` for it would slow every start.
 if TYPE_CHECKING:
     from torchmemlint.api import LeakAssertion, MemoryLeakError, Trace, assert_no_leak, trace
-    from torchmemlint.findings import Evidence, Finding
+    from torchmemlint.model.findings import Evidence, Finding
     from torchmemlint.version import __version__ as __version__
 
 __all__ = ["Evidence", "Finding", "LeakAssertion", "MemoryLeakError", "Trace", "assert_no_leak", "trace"]

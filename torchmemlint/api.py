@@ -9,15 +9,15 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
-from torchmemlint.cells import complete_with_cells
+from torchmemlint.config.configuration import FORMATS
 from torchmemlint.evidence.capture import Capture, save
+from torchmemlint.evidence.cells import complete_with_cells
 from torchmemlint.evidence.report import build_report, files_shown, sources_for
 from torchmemlint.evidence.retention import Retention, retentions_of
 from torchmemlint.evidence.sentences import evidence_of
 from torchmemlint.evidence.series import MIN_SAMPLES, is_judged
 from torchmemlint.evidence.source import Source, named
-from torchmemlint.findings import Evidence, Finding, Report
-from torchmemlint.project.config import FORMATS
+from torchmemlint.model.findings import Evidence, Finding, Report
 from torchmemlint.reports.escaping import printable
 from torchmemlint.reports.formats import render
 from torchmemlint.tracer.settings import DEFAULT_STEPS, DEFAULT_WARMUP, Settings

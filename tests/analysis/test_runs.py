@@ -4,8 +4,8 @@ from textwrap import indent
 
 import pytest
 
-from torchmemlint.analysis import Analyzer
-from torchmemlint.options import AnalysisOptions, Declarations
+from torchmemlint.engine.analysis import Analyzer
+from torchmemlint.model.options import AnalysisOptions, Declarations
 
 SETUP = "import torch\nnet = torch.nn.Linear(2, 2)\nkept = []\n"
 LEAK = "kept.append(net(torch.ones(2)))\n"

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import pytest
 
-from torchmemlint.analysis import Analyzer
-from torchmemlint.catalog import all_rules
-from torchmemlint.fixes.splice import splice_module
-from torchmemlint.options import AnalysisOptions
+from torchmemlint.edits.splice import splice_module
+from torchmemlint.engine.analysis import Analyzer
+from torchmemlint.model.catalog import all_rules
+from torchmemlint.model.options import AnalysisOptions
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "static"
 PROJECTS = sorted(path.parent.name for path in FIXTURES.glob("*/pyproject.toml"))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from torchmemlint.options import UnanalysableSource
+from torchmemlint.model.options import UnanalysableSource
 from torchmemlint.syntax import ir, limits, parsing
 from torchmemlint.syntax.module import Module
 

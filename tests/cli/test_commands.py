@@ -161,7 +161,7 @@ def test_a_cached_run_help_and_explain_import_nothing_heavy(workspace, arguments
         subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True).stderr.split()
     )
     assert "click" in loaded
-    assert not loaded & {"libcst", "torch", "sarif_om", "packaging", "psutil", "pickle", "torchmemlint.analysis"}
+    assert not loaded & {"libcst", "torch", "sarif_om", "packaging", "psutil", "pickle", "torchmemlint.engine.analysis"}
 
 
 def test_rules_lists_every_page(workspace):

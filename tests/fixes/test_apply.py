@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchmemlint.findings import Edit, Fix
-from torchmemlint.fixes.apply import FixError, apply_fixes, replace_file
-from torchmemlint.fixes.splice import splice_module
-from torchmemlint.project.sources import decode_module
+from torchmemlint.edits.apply import FixError, apply_fixes, replace_file
+from torchmemlint.edits.splice import splice_module
+from torchmemlint.model.findings import Edit, Fix
+from torchmemlint.sources.reading import decode_module
 
 
 def fix(*edits):

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.samples import EMPTIES_CACHE, FIXED, LEAK, LEAK_LINE, notebook, posix_only, tool
-from torchmemlint.project.examiner import Examiner
+from torchmemlint.engine.examiner import Examiner
 
 
 def accented(source, word="é"):

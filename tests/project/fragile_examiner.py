@@ -3,7 +3,7 @@
 import os
 import time
 
-from torchmemlint.project.tasks import Outcome
+from torchmemlint.engine.tasks import Outcome
 
 
 def make():

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.samples import EMPTIES_CACHE, FIXED, LEAK, LOOP, SETUP, notebook
-from torchmemlint.project.baseline import Baseline
-from torchmemlint.project.errors import ConfigurationError
+from torchmemlint.engine.baseline import Baseline
+from torchmemlint.model.errors import ConfigurationError
 
 
 @pytest.fixture

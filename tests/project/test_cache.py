@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.samples import FIXED, LEAK, SETUP, tool
-from torchmemlint.project.cache import Cache
-from torchmemlint.project.examiner import Examiner
-from torchmemlint.project.tasks import Outcome, Profile, Task, digest
+from torchmemlint.engine.cache import Cache
+from torchmemlint.engine.examiner import Examiner
+from torchmemlint.engine.tasks import Outcome, Profile, Task, digest
 
 TRAIN = "from helpers import prepare\n" + LEAK.replace("append(loss)", "append(prepare(loss))").replace(
     "    loss.backward()\n", ""
@@ -147,7 +147,7 @@ class TestValidity:
     def test_under_other_settings_or_code(self, monkeypatch):
         self.put()
         assert Cache(self.folder).get(self.task._replace(profile=Profile((1, 13)))) is None
-        monkeypatch.setattr("torchmemlint.project.store._code_stamp", lambda: b"another release")
+        monkeypatch.setattr("torchmemlint.engine.store._code_stamp", lambda: b"another release")
         assert Cache(self.folder).get(self.task) is None
 
     @pytest.mark.parametrize("name", ["read.txt", "absent.txt", "other.py"])

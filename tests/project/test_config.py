@@ -1,9 +1,9 @@
 import pytest
 
 from tests.samples import EMPTIES_CACHE, LEAK
-from torchmemlint.options import Declarations
-from torchmemlint.project.config import ConfigurationFinder
-from torchmemlint.project.selection import PathPatterns
+from torchmemlint.config.configuration import ConfigurationFinder
+from torchmemlint.config.selection import PathPatterns
+from torchmemlint.model.options import Declarations
 
 
 @pytest.fixture

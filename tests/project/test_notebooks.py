@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.samples import EMPTIES_CACHE, FIXED, LEAK, LOOP, SETUP, notebook
-from torchmemlint.analysis import validate
-from torchmemlint.findings import Edit
-from torchmemlint.fixes.splice import splice_notebook
-from torchmemlint.project.errors import UnreadableSource
-from torchmemlint.project.ipython import as_python
-from torchmemlint.project.notebook import Notebook
-from torchmemlint.project.program import NotebookProgram
+from torchmemlint.edits.splice import splice_notebook
+from torchmemlint.model.errors import UnreadableSource
+from torchmemlint.model.findings import Edit
+from torchmemlint.sources.ipython import as_python
+from torchmemlint.sources.notebook import Notebook
+from torchmemlint.syntax.module import validate
+from torchmemlint.syntax.notebook_program import NotebookProgram
 
 
 def places(workspace):

@@ -1,8 +1,8 @@
 import pytest
 
 from tests.samples import FIXED
-from torchmemlint.project.requirements import TorchRequirements
-from torchmemlint.project.torch_versions import oldest_admitted
+from torchmemlint.config.requirements import TorchRequirements
+from torchmemlint.config.torch_versions import oldest_admitted
 
 
 def oldest(workspace, folder="."):

@@ -1,8 +1,8 @@
 import pytest
 
-from torchmemlint.project import search
-from torchmemlint.project.roots import project_root, search_root
-from torchmemlint.project.search import WordSearch
+from torchmemlint.sources import search
+from torchmemlint.sources.roots import project_root, search_root
+from torchmemlint.sources.search import WordSearch
 
 
 def make(root, *names):

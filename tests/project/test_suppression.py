@@ -3,10 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.samples import FIXED, LEAK, LEAK_LINE, LOOP, SETUP, notebook
-from torchmemlint.findings import Finding
-from torchmemlint.project.checker import Checker, static_findings
-from torchmemlint.project.document import Document
-from torchmemlint.project.suppression import Suppressions
+from torchmemlint.engine.checker import Checker, static_findings
+from torchmemlint.engine.suppression import Suppressions
+from torchmemlint.model.findings import Finding
+from torchmemlint.sources.document import Document
 
 
 def codes(workspace, statement, *flags):

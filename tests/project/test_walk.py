@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.samples import LEAK, posix_only, tool
-from torchmemlint.project.walk import walk
+from torchmemlint.sources.walk import walk
 
 
 def walked(root, start="."):

@@ -1,9 +1,9 @@
 import pytest
 
 from tests.samples import EMPTIES_CACHE, FIXED, LEAK, notebook
-from torchmemlint.analysis import Analyzer
-from torchmemlint.project import checker, workers
-from torchmemlint.project.tasks import Task
+from torchmemlint.engine import checker, workers
+from torchmemlint.engine.analysis import Analyzer
+from torchmemlint.engine.tasks import Task
 
 FRAGILE = "tests.project.fragile_examiner:make"
 

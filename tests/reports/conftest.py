@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from tests.samples import notebook
-from torchmemlint.findings import Edit, Evidence, FileError, Finding, Fix, FlowStep, Report
+from torchmemlint.model.findings import Edit, Evidence, FileError, Finding, Fix, FlowStep, Report
 
 SOURCE = "for x in data:\n\tloss = net(x)\n\tstep()\n\tstep()\n\tlog('損失😀'); kept.append(loss)\n"
 

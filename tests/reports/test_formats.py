@@ -5,8 +5,8 @@ from dataclasses import replace
 import click
 import pytest
 
-from torchmemlint.findings import Edit, Evidence, FileError, Fix, FlowStep, Report
-from torchmemlint.project.serialize import finding_from_data, finding_to_data
+from torchmemlint.model.findings import Edit, Evidence, FileError, Fix, FlowStep, Report
+from torchmemlint.model.serialize import finding_from_data, finding_to_data
 from torchmemlint.reports.formats import render
 
 

@@ -9,8 +9,8 @@ import jsonschema
 import pytest
 
 from tests.samples import EMPTIES_CACHE, LEAK, notebook, tool
-from torchmemlint.findings import Report
-from torchmemlint.fixes.splice import splice_module, splice_notebook
+from torchmemlint.edits.splice import splice_module, splice_notebook
+from torchmemlint.model.findings import Report
 from torchmemlint.reports import sarif
 from torchmemlint.reports.fingerprints import line_hashes
 from torchmemlint.reports.formats import render

@@ -6,8 +6,8 @@ import pytest
 
 from tests.trace.running import BATCH
 from torchmemlint.evidence.report import build_report
-from torchmemlint.findings import Finding, FlowStep
-from torchmemlint.project.serialize import finding_to_data
+from torchmemlint.model.findings import Finding, FlowStep
+from torchmemlint.model.serialize import finding_to_data
 
 WEIGHTS = 2 * (128 * 128 + 128) * 4
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from torchmemlint.findings import SEVERITY, Finding, Fix, FlowStep, Level
 from torchmemlint.flow.places import Place
 from torchmemlint.flow.run import Run
+from torchmemlint.model.findings import SEVERITY, Finding, Fix, FlowStep, Level
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 
 from torchmemlint.checks import edits
-from torchmemlint.findings import Fix
 from torchmemlint.flow.graph import Link, Node, ancestors
 from torchmemlint.flow.places import Invocation, Place
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import Data, Frame, Holder, nodes_in, options_of
+from torchmemlint.model.findings import Fix
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from torchmemlint.findings import Edit, Fix
 from torchmemlint.flow.places import Loop, Place
+from torchmemlint.model.findings import Edit, Fix
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from torchmemlint.checks.candidates import assumes_grad, at_most, calls_towards, frames_of, step
 from torchmemlint.checks.detaching import passed_in
-from torchmemlint.findings import FlowStep, Level
 from torchmemlint.flow.events import Store
 from torchmemlint.flow.graph import Certainty, Cost, Link, Node, ancestors, cost_of, origin_of
 from torchmemlint.flow.interpret import named_attribute
 from torchmemlint.flow.places import GuardKind, Loop, LoopKind, Place
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import Box, Const, Data, Holder
+from torchmemlint.model.findings import FlowStep, Level
 from torchmemlint.syntax import ir
 
 SMALL_CAPACITY = 32

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from torchmemlint.checks.candidates import by_route
 from torchmemlint.checks.retention import Retention, growing_loops, judge
-from torchmemlint.findings import SEVERITY
 from torchmemlint.flow.events import Kept, Store
 from torchmemlint.flow.graph import Certainty, Node
 from torchmemlint.flow.places import GuardKind, Loop
 from torchmemlint.flow.run import Run
+from torchmemlint.model.findings import SEVERITY
 
 
 def store_groups(run: Run, in_hooks: bool) -> list[list[Store]]:

@@ -9,13 +9,13 @@ from torchmemlint.checks.candidates import Candidate, finding, quoted, span_of
 from torchmemlint.checks.carries import attribute_of, carry_groups, is_reset
 from torchmemlint.checks.detaching import detach_fix
 from torchmemlint.checks.retention import COSTS, blame, flow_of, judge
-from torchmemlint.findings import SEVERITY
 from torchmemlint.flow.events import Carry
 from torchmemlint.flow.graph import Cost
 from torchmemlint.flow.places import LoopKind
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.tensors import STORAGE
 from torchmemlint.flow.values import Data
+from torchmemlint.model.findings import SEVERITY
 from torchmemlint.syntax import ir
 
 

@@ -8,11 +8,11 @@ from torchmemlint.checks import edits
 from torchmemlint.checks.candidates import Candidate, finding, quoted, span_of
 from torchmemlint.checks.carries import attribute_of, carry_groups, is_reset
 from torchmemlint.checks.retention import Retention, blame, flow_of, judge
-from torchmemlint.findings import Fix, Level
 from torchmemlint.flow.events import Carry
 from torchmemlint.flow.graph import Certainty, Cost, origin_of
 from torchmemlint.flow.places import Place
 from torchmemlint.flow.run import Run
+from torchmemlint.model.findings import Fix, Level
 from torchmemlint.syntax import ir
 
 

@@ -15,13 +15,13 @@ from torchmemlint.checks.candidates import (
     quoted,
     step,
 )
-from torchmemlint.findings import Level
 from torchmemlint.flow.entries import is_named_for_inference
 from torchmemlint.flow.events import Forward
 from torchmemlint.flow.graph import Certainty, Node, ancestors
 from torchmemlint.flow.places import Loop, LoopKind, Place
 from torchmemlint.flow.reach import class_of
 from torchmemlint.flow.run import Run
+from torchmemlint.model.findings import Level
 
 
 def _is_kept(run: Run, group: list[Forward], nodes: list[Node]) -> bool:

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from torchmemlint.checks import edits
 from torchmemlint.checks.candidates import Candidate, by_route, finding, is_here
-from torchmemlint.findings import Fix
 from torchmemlint.flow.events import Backward
 from torchmemlint.flow.graph import Link, ancestors
 from torchmemlint.flow.run import Run
+from torchmemlint.model.findings import Fix
 from torchmemlint.syntax import ir
 
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 from torchmemlint.checks import edits
 from torchmemlint.checks.candidates import Candidate, finding, quoted
-from torchmemlint.findings import Fix, Level
 from torchmemlint.flow.events import AttributeWrite
 from torchmemlint.flow.graph import Link
 from torchmemlint.flow.reach import class_of
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import Data, Instance, Size, Value, contents
+from torchmemlint.model.findings import Fix, Level
 from torchmemlint.syntax.outline import Definition
 
 _TEXTS: dict[str, tuple[Level, str]] = {

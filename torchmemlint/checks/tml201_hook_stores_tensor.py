@@ -10,12 +10,12 @@ from torchmemlint.checks.candidates import Candidate, by_route, finding, quoted,
 from torchmemlint.checks.detaching import tensor_parts
 from torchmemlint.checks.retention import growing_loops, is_bounded, releases_of
 from torchmemlint.checks.stores import store_groups, taps_of
-from torchmemlint.findings import SEVERITY, Fix, Level
 from torchmemlint.flow.events import Store
 from torchmemlint.flow.graph import Certainty
 from torchmemlint.flow.places import GuardKind, Loop, LoopKind, Place
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import Data, Device, Holder, Role, Size
+from torchmemlint.model.findings import SEVERITY, Fix, Level
 from torchmemlint.syntax import ir
 
 _ADVICE = "Reduce it inside the hook, or keep `.detach().cpu()` of it and clear the store; remove the hook when done."

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from torchmemlint.checks import edits
 from torchmemlint.checks.candidates import Candidate, finding, is_here, quoted
-from torchmemlint.findings import Fix
 from torchmemlint.flow.events import AttributeWrite
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import Data, Instance, Role, options_of
+from torchmemlint.model.findings import Fix
 from torchmemlint.syntax import ir
 
 _NO_VALUES = re.compile(r"empty|\(\s*(?:0|\[\s*\])?\s*[,)]")

@@ -9,11 +9,11 @@ from torchmemlint.checks.candidates import Candidate, calls_towards, finding, in
 from torchmemlint.checks.detaching import tensor_parts
 from torchmemlint.checks.retention import is_bounded
 from torchmemlint.checks.stores import graph_free, store_groups
-from torchmemlint.findings import Level
 from torchmemlint.flow.places import LoopKind
 from torchmemlint.flow.reach import class_of
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import Data, Size
+from torchmemlint.model.findings import Level
 from torchmemlint.syntax import ir
 
 

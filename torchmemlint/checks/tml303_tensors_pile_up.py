@@ -9,13 +9,13 @@ from torchmemlint.checks.candidates import Candidate, calls_towards, finding, in
 from torchmemlint.checks.detaching import tensor_parts
 from torchmemlint.checks.retention import has_unseen_users, is_bounded, releases_of
 from torchmemlint.checks.stores import graph_free, store_groups
-from torchmemlint.findings import Level
 from torchmemlint.flow.events import Store
 from torchmemlint.flow.graph import Certainty
 from torchmemlint.flow.interpret import named_attribute
 from torchmemlint.flow.places import GuardKind, Loop, LoopKind
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import Data, Device, Role, Size
+from torchmemlint.model.findings import Level
 
 
 def _never_cleared(run: Run, store: Store, loops: list[Loop]) -> bool:

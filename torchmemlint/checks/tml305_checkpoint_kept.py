@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from torchmemlint.checks import edits
 from torchmemlint.checks.candidates import Candidate, finding, is_here, step
-from torchmemlint.findings import Fix
 from torchmemlint.flow.events import Load
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import Device, Instance
+from torchmemlint.model.findings import Fix
 from torchmemlint.syntax import ir
 
 

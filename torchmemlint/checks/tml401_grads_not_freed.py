@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 from torchmemlint.checks import edits
 from torchmemlint.checks.candidates import Candidate, finding, is_here, quoted
-from torchmemlint.findings import Edit, Fix, Level
 from torchmemlint.flow.events import GradientReset
 from torchmemlint.flow.places import GuardKind
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import Data, Holder, Instance, Role, contents, options_of
+from torchmemlint.model.findings import Edit, Fix, Level
 from torchmemlint.syntax import ir
 
 _NONE_BY_DEFAULT = (2, 0)

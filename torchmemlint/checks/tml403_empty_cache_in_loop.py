@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from torchmemlint.checks import edits
 from torchmemlint.checks.candidates import Candidate, calls_towards, finding, in_checked_file, quoted, step
-from torchmemlint.findings import Fix
 from torchmemlint.flow.places import Loop, LoopKind, Place
 from torchmemlint.flow.run import Run
+from torchmemlint.model.findings import Fix
 from torchmemlint.syntax import ir
 
 _TEXTS = {

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 from torchmemlint.checks import edits
 from torchmemlint.checks.candidates import Candidate, finding, is_here, quoted
-from torchmemlint.findings import Fix
 from torchmemlint.flow.events import Deletion
 from torchmemlint.flow.graph import Link
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import Data, Size
+from torchmemlint.model.findings import Fix
 
 
 def _is_read_later(deletion: Deletion) -> bool:

@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
-from torchmemlint.project.collector import collect_rarely
-from torchmemlint.project.errors import ConfigurationError
+from torchmemlint.engine.collector import collect_rarely
+from torchmemlint.model.errors import ConfigurationError
 from torchmemlint.version import __version__
 
 _COMMANDS = {

@@ -12,14 +12,14 @@ import click
 from torchmemlint.cli.output import Output, exit_code, output_flags, resolve_output, say_errors, write_report
 from torchmemlint.cli.progress import StatusLine
 from torchmemlint.cli.streams import CommandError, emit, say
-from torchmemlint.findings import FileError, Report
-from torchmemlint.project.checker import Checker
-from torchmemlint.project.config import Configuration, parse_torch_version
-from torchmemlint.project.discovery import discover, is_excluded_anywhere
-from torchmemlint.project.errors import ConfigurationError
-from torchmemlint.project.selection import Selection, parse_selectors, relative_path
-from torchmemlint.project.settings import Overrides
-from torchmemlint.project.tasks import Outcome
+from torchmemlint.config.configuration import Configuration, parse_torch_version
+from torchmemlint.config.selection import Selection, parse_selectors, relative_path
+from torchmemlint.config.settings import Overrides
+from torchmemlint.engine.checker import Checker
+from torchmemlint.engine.discovery import discover, is_excluded_anywhere
+from torchmemlint.engine.tasks import Outcome
+from torchmemlint.model.errors import ConfigurationError
+from torchmemlint.model.findings import FileError, Report
 from torchmemlint.reports.escaping import printable
 from torchmemlint.reports.wording import counted
 
@@ -121,7 +121,7 @@ def _fix(
     unsafe: bool,
     output: Output,
 ) -> int:
-    from torchmemlint.fixes.rounds import Fixing
+    from torchmemlint.engine.fixing import Fixing
 
     from_stdin = bool(checker.contents)
     fixing = Fixing(checker, run, outcomes, unsafe, write=not from_stdin)
@@ -142,8 +142,8 @@ def _diff(
     unsafe: bool,
     output: Output,
 ) -> int:
-    from torchmemlint.fixes.diff import unified_diff
-    from torchmemlint.fixes.rounds import Fixing
+    from torchmemlint.edits.diff import unified_diff
+    from torchmemlint.engine.fixing import Fixing
 
     report, sources = checker.report(outcomes, errors), dict(checker.contents)
     fixing = Fixing(checker, run, dict(outcomes), unsafe, write=False)
@@ -166,7 +166,7 @@ def _diff(
 def _write_baseline(
     checker: Checker, outcomes: dict[str, Outcome], errors: list[FileError], file: str, output: Output
 ) -> int:
-    from torchmemlint.project.baseline import Baseline
+    from torchmemlint.engine.baseline import Baseline
 
     baseline = Baseline.to_update(file)
     accepted = 0

@@ -6,8 +6,8 @@ import sys
 
 import click
 
-from torchmemlint.catalog import find_rule, unknown_rule_message
 from torchmemlint.cli.streams import CommandError, emit, wants_color
+from torchmemlint.model.catalog import find_rule, unknown_rule_message
 
 
 @click.command()

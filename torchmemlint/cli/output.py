@@ -12,12 +12,12 @@ from typing import Any, NamedTuple, TextIO
 import click
 
 from torchmemlint.cli.streams import CommandError, emit, say, wants_color
-from torchmemlint.findings import SEVERITY, Report
-from torchmemlint.project.config import FORMATS, LEVELS, Configuration, ConfigurationFinder
-from torchmemlint.project.errors import cause
-from torchmemlint.project.walk import SOURCE_SUFFIXES
-from torchmemlint.project.writing import write_atomically
+from torchmemlint.config.configuration import FORMATS, LEVELS, Configuration, ConfigurationFinder
+from torchmemlint.model.errors import cause
+from torchmemlint.model.findings import SEVERITY, Report
 from torchmemlint.reports.formats import describe_error, relative_report, render
+from torchmemlint.sources.walk import SOURCE_SUFFIXES
+from torchmemlint.sources.writing import write_atomically
 
 
 class Output(NamedTuple):

@@ -7,8 +7,8 @@ import sys
 
 import click
 
-from torchmemlint.catalog import all_rules, is_trace_only
 from torchmemlint.cli.streams import emit
+from torchmemlint.model.catalog import all_rules, is_trace_only
 
 
 @click.command()

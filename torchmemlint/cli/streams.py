@@ -10,7 +10,7 @@ from typing import IO, Any, TextIO
 
 import click
 
-from torchmemlint.project.errors import cause
+from torchmemlint.model.errors import cause
 from torchmemlint.reports.escaping import printable
 
 _CLOSED_PIPE = (errno.EPIPE, errno.EINVAL) if os.name == "nt" else (errno.EPIPE,)

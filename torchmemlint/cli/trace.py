@@ -14,10 +14,10 @@ from torchmemlint.cli.progress import Reminder, on_terminal
 from torchmemlint.cli.streams import CommandError, say
 from torchmemlint.evidence.capture import Capture, CaptureError, complete, names_a_folder, save
 from torchmemlint.evidence.report import build_report, files_shown, sources_for
-from torchmemlint.findings import FileError, Report
 from torchmemlint.launcher.job import Job, run_job
 from torchmemlint.launcher.target import LaunchError, find_target
-from torchmemlint.project.walk import SOURCE_SUFFIXES
+from torchmemlint.model.findings import FileError, Report
+from torchmemlint.sources.walk import SOURCE_SUFFIXES
 from torchmemlint.tracer.settings import DEFAULT_STEPS, DEFAULT_WARMUP, Settings
 
 _STANDARD_ERROR = 2

@@ -13,9 +13,9 @@ from torchmemlint.cli.output import Output, write_report
 from torchmemlint.cli.progress import StatusLine
 from torchmemlint.cli.streams import CommandError, emit, say
 from torchmemlint.evidence.capture import Capture, complete
-from torchmemlint.findings import FileError
 from torchmemlint.launcher.job import Job, run_job
 from torchmemlint.launcher.target import LaunchError
+from torchmemlint.model.findings import FileError
 from torchmemlint.proof import result
 from torchmemlint.proof.search import Search
 from torchmemlint.proof.trial import Interrupted

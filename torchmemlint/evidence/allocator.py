@@ -8,7 +8,7 @@ from torchmemlint.evidence.capture import Record
 from torchmemlint.evidence.retention import Retention
 from torchmemlint.evidence.source import Place, Source, named, places
 from torchmemlint.evidence.units import MIB, size
-from torchmemlint.findings import Evidence, Finding, FlowStep, Level
+from torchmemlint.model.findings import Evidence, Finding, FlowStep, Level
 
 PART_NAMES = {"optimizer": "optimizer state", "other": "other tensors", "retained": "kept from earlier steps"}
 EXPANDABLE = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"

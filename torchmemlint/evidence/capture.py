@@ -9,16 +9,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torchmemlint.catalog import UNUSED_SUPPRESSION
+from torchmemlint.config.selection import relative_path
+from torchmemlint.engine.checker import Checker, static_findings
+from torchmemlint.engine.discovery import is_excluded_anywhere
 from torchmemlint.evidence.source import encoded
-from torchmemlint.findings import FileError, Report
-from torchmemlint.project.checker import Checker, static_findings
-from torchmemlint.project.discovery import is_excluded_anywhere
-from torchmemlint.project.errors import cause
-from torchmemlint.project.selection import relative_path
-from torchmemlint.project.serialize import finding_to_data
-from torchmemlint.project.sources import read_module_text
-from torchmemlint.project.writing import write_atomically
+from torchmemlint.model.catalog import UNUSED_SUPPRESSION
+from torchmemlint.model.errors import cause
+from torchmemlint.model.findings import FileError, Report
+from torchmemlint.model.serialize import finding_to_data
+from torchmemlint.sources.reading import read_module_text
+from torchmemlint.sources.writing import write_atomically
 from torchmemlint.tracer.settings import CAPTURE_FORMAT, CAPTURE_VERSION
 
 Capture = dict[str, Any]

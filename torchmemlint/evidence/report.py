@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 
+from torchmemlint.engine.checker import Checker
+from torchmemlint.engine.suppression import Suppressions
 from torchmemlint.evidence.allocator import fragmentation, out_of_memory
 from torchmemlint.evidence.capture import Capture, Record
 from torchmemlint.evidence.overview import overview
@@ -12,10 +14,8 @@ from torchmemlint.evidence.retention import Retention, retentions_of
 from torchmemlint.evidence.source import Source, encoded, named, places
 from torchmemlint.evidence.unexplained import unexplained
 from torchmemlint.evidence.verdicts import ABOUT_GROWTH, Judge
-from torchmemlint.findings import SEVERITY, FileError, Finding, Report
-from torchmemlint.project.checker import Checker
-from torchmemlint.project.serialize import finding_from_data
-from torchmemlint.project.suppression import Suppressions
+from torchmemlint.model.findings import SEVERITY, FileError, Finding, Report
+from torchmemlint.model.serialize import finding_from_data
 from torchmemlint.tracer.settings import TRACER_FAILED
 
 _VERDICT_ORDER = ("not-run", "not-observed", "confirmed")

@@ -12,7 +12,7 @@ from torchmemlint.evidence.capture import Record
 from torchmemlint.evidence.series import Window, is_judged
 from torchmemlint.evidence.source import Place, Source, places
 from torchmemlint.evidence.units import HOST_BYTES_PER_NODE, KIB, MIB
-from torchmemlint.findings import Level
+from torchmemlint.model.findings import Level
 
 WORTH_A_NOTE = KIB
 WHOLE_TENSORS = 32 * KIB

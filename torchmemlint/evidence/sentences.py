@@ -7,7 +7,7 @@ from typing import Any
 from torchmemlint.evidence.retention import WORTH_A_NOTE, Retention
 from torchmemlint.evidence.source import Place, named
 from torchmemlint.evidence.units import roughly, size
-from torchmemlint.findings import Evidence
+from torchmemlint.model.findings import Evidence
 
 _FAR_OFF = 1_000_000
 

@@ -8,9 +8,9 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from torchmemlint.findings import Finding, Level
-from torchmemlint.project.errors import UnreadableSource
-from torchmemlint.project.sources import declared_encoding
+from torchmemlint.model.errors import UnreadableSource
+from torchmemlint.model.findings import Finding, Level
+from torchmemlint.sources.reading import declared_encoding
 
 Place = tuple[str, int]
 

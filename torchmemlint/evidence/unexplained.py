@@ -5,7 +5,7 @@ from __future__ import annotations
 from torchmemlint.evidence.retention import Retention
 from torchmemlint.evidence.sentences import evidence_of, origin
 from torchmemlint.evidence.source import Source
-from torchmemlint.findings import Finding, FlowStep
+from torchmemlint.model.findings import Finding, FlowStep
 
 
 def _words(retention: Retention) -> tuple[str, str]:

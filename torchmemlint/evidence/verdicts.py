@@ -13,7 +13,7 @@ from torchmemlint.evidence.sentences import evidence_of
 from torchmemlint.evidence.series import Window, is_judged
 from torchmemlint.evidence.source import Place, Source, places
 from torchmemlint.evidence.units import size
-from torchmemlint.findings import SEVERITY, Evidence, Finding, Level
+from torchmemlint.model.findings import SEVERITY, Evidence, Finding, Level
 
 Judgement = tuple[Evidence, Level]
 

@@ -11,7 +11,7 @@ from torchmemlint.flow.classes import receiver_name
 from torchmemlint.flow.frameworks import EVERY_BATCH, FRAMEWORKS, Step
 from torchmemlint.flow.project import Project
 from torchmemlint.flow.reach import Reach, class_of
-from torchmemlint.options import AnalysisOptions, Declarations
+from torchmemlint.model.options import AnalysisOptions, Declarations
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition
 

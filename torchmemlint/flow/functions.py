@@ -33,7 +33,7 @@ from torchmemlint.flow.values import (
     options_of,
     varying,
 )
-from torchmemlint.options import UnanalysableSource
+from torchmemlint.model.options import UnanalysableSource
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition

@@ -29,7 +29,7 @@ from torchmemlint.flow.values import (
     nodes_in,
     options_of,
 )
-from torchmemlint.options import AnalysisOptions
+from torchmemlint.model.options import AnalysisOptions
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition

@@ -7,7 +7,7 @@ import builtins
 from torchmemlint.flow import expressions, hints, usage
 from torchmemlint.flow.run import Run
 from torchmemlint.flow.values import NOTHING, Box, Const, Data, External, Frame, GradMode, Holder, Value, options_of
-from torchmemlint.options import UnanalysableSource
+from torchmemlint.model.options import UnanalysableSource
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
 

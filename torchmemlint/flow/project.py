@@ -10,10 +10,10 @@ from pathlib import Path
 
 from torchmemlint.flow.classes import ClassInfo
 from torchmemlint.flow.values import ClassRef, External, Func, Package, Value
-from torchmemlint.options import FileResult, UnanalysableSource
-from torchmemlint.project.roots import INSTALL_FOLDERS, project_root, search_root
-from torchmemlint.project.search import WordSearch
-from torchmemlint.project.sources import read_module_text
+from torchmemlint.model.options import FileResult, UnanalysableSource
+from torchmemlint.sources.reading import read_module_text
+from torchmemlint.sources.roots import INSTALL_FOLDERS, project_root, search_root
+from torchmemlint.sources.search import WordSearch
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition, ImportedName
 

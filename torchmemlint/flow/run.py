@@ -34,7 +34,7 @@ from torchmemlint.flow.values import (
     options_of,
     varying,
 )
-from torchmemlint.options import AnalysisOptions
+from torchmemlint.model.options import AnalysisOptions
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition

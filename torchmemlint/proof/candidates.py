@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from torchmemlint.findings import Edit, Evidence, Finding, Fix
+from torchmemlint.model.findings import Edit, Evidence, Finding, Fix
 from torchmemlint.proof.origins import Origins, Value, stored_values
 from torchmemlint.proof.program import FUNCTIONS, File, Program, called_name, last_name
 

@@ -10,7 +10,7 @@ from torchmemlint.evidence.retention import WHOLE_TENSORS, WORTH_A_NOTE, Retenti
 from torchmemlint.evidence.source import Source
 from torchmemlint.evidence.units import size
 from torchmemlint.evidence.verdicts import Judge
-from torchmemlint.findings import Evidence, Finding, Fix
+from torchmemlint.model.findings import Evidence, Finding, Fix
 from torchmemlint.proof.trial import Trial
 
 _NOISE = 1.1

@@ -7,7 +7,7 @@ import os
 import warnings
 from collections.abc import Iterator
 
-from torchmemlint.findings import Edit
+from torchmemlint.model.findings import Edit
 from torchmemlint.proof.trial import Trial
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)

@@ -9,11 +9,11 @@ import threading
 from collections.abc import Iterator
 from dataclasses import replace
 
+from torchmemlint.config.selection import relative_path
+from torchmemlint.edits.apply import FixError, replace_file
+from torchmemlint.edits.diff import unified_diff
 from torchmemlint.evidence.report import sources_for
-from torchmemlint.findings import FileError, Report
-from torchmemlint.fixes.apply import FixError, replace_file
-from torchmemlint.fixes.diff import unified_diff
-from torchmemlint.project.selection import relative_path
+from torchmemlint.model.findings import FileError, Report
 from torchmemlint.proof.search import Search
 
 

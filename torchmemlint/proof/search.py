@@ -8,17 +8,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from torchmemlint.config.selection import relative_path
+from torchmemlint.edits.apply import FixError, apply_fixes
 from torchmemlint.evidence.capture import Capture
-from torchmemlint.findings import SEVERITY, Evidence, Finding
-from torchmemlint.fixes.apply import FixError, apply_fixes
-from torchmemlint.project.errors import UnreadableSource
-from torchmemlint.project.selection import relative_path
-from torchmemlint.project.sources import decode_module, read_bytes
+from torchmemlint.model.errors import UnreadableSource
+from torchmemlint.model.findings import SEVERITY, Evidence, Finding
 from torchmemlint.proof import agreement, allocator, cure
 from torchmemlint.proof.candidates import Candidate, Effect, candidates
 from torchmemlint.proof.program import Program
 from torchmemlint.proof.trial import Interrupted, Runner, Trial
 from torchmemlint.proof.unrun import Unrun
+from torchmemlint.sources.reading import decode_module, read_bytes
 from torchmemlint.tracer.settings import DEFAULT_STEPS
 
 MAX_RUNS = 30

@@ -10,7 +10,7 @@ from torchmemlint.evidence.capture import Capture, Record
 from torchmemlint.evidence.report import build_report
 from torchmemlint.evidence.retention import Retention, retentions_of
 from torchmemlint.evidence.source import Source
-from torchmemlint.findings import Report
+from torchmemlint.model.findings import Report
 
 Runner = Callable[[str, Mapping[str, str], Mapping[str, str]], Capture]
 """Runs the seeded program, given what the run is for, the sources to lay over and more environment variables."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torchmemlint.findings import Finding, Report
+from torchmemlint.model.findings import Finding, Report
 from torchmemlint.reports.escaping import printable
 from torchmemlint.reports.formats import describe_error
 from torchmemlint.reports.wording import LEVEL_COLORS, Painter, measured, place, totals

@@ -6,10 +6,10 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from torchmemlint.findings import Edit, Finding
-from torchmemlint.project.document import Document
-from torchmemlint.project.errors import UnreadableSource
-from torchmemlint.project.sources import read_bytes
+from torchmemlint.model.errors import UnreadableSource
+from torchmemlint.model.findings import Edit, Finding
+from torchmemlint.sources.document import Document
+from torchmemlint.sources.reading import read_bytes
 
 
 class Change(NamedTuple):

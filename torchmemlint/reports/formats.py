@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from importlib import import_module
 
-from torchmemlint.findings import FileError, Finding, Report
-from torchmemlint.project.selection import relative_path
+from torchmemlint.config.selection import relative_path
+from torchmemlint.model.findings import FileError, Finding, Report
 from torchmemlint.reports.escaping import printable
 from torchmemlint.reports.excerpts import Excerpts
 

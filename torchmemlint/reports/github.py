@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from torchmemlint.catalog import rule_name
-from torchmemlint.findings import SEVERITY, Finding, Report
+from torchmemlint.model.catalog import rule_name
+from torchmemlint.model.findings import SEVERITY, Finding, Report
 from torchmemlint.reports.escaping import annotation_message, annotation_property
 from torchmemlint.reports.excerpts import Excerpts
 from torchmemlint.reports.positions import Span, repository_path, stored_span

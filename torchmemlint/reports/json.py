@@ -6,8 +6,8 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from torchmemlint.catalog import rule_name
-from torchmemlint.findings import Evidence, Finding, Fix, Report
+from torchmemlint.model.catalog import rule_name
+from torchmemlint.model.findings import Evidence, Finding, Fix, Report
 
 VERSION = 1
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-from torchmemlint.project.document import Document
-from torchmemlint.project.roots import repository_root
-from torchmemlint.project.selection import relative_path
+from torchmemlint.config.selection import relative_path
+from torchmemlint.sources.document import Document
+from torchmemlint.sources.roots import repository_root
 
 
 class Span(NamedTuple):

@@ -13,9 +13,9 @@ from urllib.parse import quote
 import attr
 import sarif_om as om
 
-from torchmemlint.catalog import Rule, all_rules, is_trace_only
-from torchmemlint.findings import SEVERITY, Edit, Finding, Fix, FlowStep, Report
-from torchmemlint.project.errors import UnreadableSource
+from torchmemlint.model.catalog import Rule, all_rules, is_trace_only
+from torchmemlint.model.errors import UnreadableSource
+from torchmemlint.model.findings import SEVERITY, Edit, Finding, Fix, FlowStep, Report
 from torchmemlint.reports.escaping import sarif_message
 from torchmemlint.reports.excerpts import Excerpts
 from torchmemlint.reports.fingerprints import line_hashes, text_hash

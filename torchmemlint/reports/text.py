@@ -7,8 +7,8 @@ from collections import Counter
 from itertools import groupby
 from typing import NamedTuple
 
-from torchmemlint.catalog import rule_name
-from torchmemlint.findings import Finding, Report
+from torchmemlint.model.catalog import rule_name
+from torchmemlint.model.findings import Finding, Report
 from torchmemlint.reports.escaping import printable
 from torchmemlint.reports.excerpts import Excerpts
 from torchmemlint.reports.formats import describe_error

@@ -6,7 +6,7 @@ from typing import Any
 
 from torchmemlint.evidence.allocator import PART_NAMES
 from torchmemlint.evidence.units import size
-from torchmemlint.findings import Report
+from torchmemlint.model.findings import Report
 from torchmemlint.reports.escaping import printable
 from torchmemlint.reports.proof_text import render_proof
 from torchmemlint.reports.wording import Painter, counted, place

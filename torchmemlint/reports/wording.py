@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import click
 
-from torchmemlint.findings import Finding, Report
+from torchmemlint.model.findings import Finding, Report
 from torchmemlint.reports.escaping import printable
 
 LEVEL_COLORS = {"error": "red", "warning": "yellow", "note": "cyan"}

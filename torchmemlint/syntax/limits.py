@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from torchmemlint.options import UnanalysableSource
+from torchmemlint.model.options import UnanalysableSource
 
 MAX_CHARACTERS = 2_000_000
 MAX_NESTING = 100

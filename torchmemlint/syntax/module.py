@@ -9,7 +9,7 @@ from bisect import bisect_right
 from functools import cached_property
 from pathlib import Path
 
-from torchmemlint.options import UnanalysableSource
+from torchmemlint.model.options import UnanalysableSource
 from torchmemlint.syntax import ir, limits
 from torchmemlint.syntax.masking import mask, tighten
 from torchmemlint.syntax.outline import Definition, build_outline
@@ -96,3 +96,8 @@ class Module:
     def position(self, offset: int) -> tuple[int, int]:
         line = bisect_right(self._line_starts, offset)
         return line, offset - self._line_starts[line - 1] + 1
+
+
+def validate(text: str) -> None:
+    """Raises UnanalysableSource unless the text is Python within the limits."""
+    Module(Path(), text).check_syntax()

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import libcst as cst
 
-from torchmemlint.options import UnanalysableSource
+from torchmemlint.model.options import UnanalysableSource
 from torchmemlint.syntax.outline import Outline
 
 _CONFIG = cst.PartialParserConfig(encoding="utf-8", default_indent="    ", default_newline="\n")

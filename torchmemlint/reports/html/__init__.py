@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from torchmemlint.findings import Report
+from torchmemlint.model.findings import Report
 from torchmemlint.reports.excerpts import Excerpts
 from torchmemlint.reports.formats import describe_error
 from torchmemlint.reports.html import cards, memory

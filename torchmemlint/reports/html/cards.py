@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from torchmemlint.catalog import rule_name
-from torchmemlint.findings import Finding
+from torchmemlint.model.catalog import rule_name
+from torchmemlint.model.findings import Finding
 from torchmemlint.reports.excerpts import Excerpts
 from torchmemlint.reports.html.markup import Element, prose, tag
 from torchmemlint.reports.proof_text import status_of

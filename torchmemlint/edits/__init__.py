@@ -1,0 +1,1 @@
+"""Builds edits, judges their safety and applies them, for `check --fix` and `trace --fix` alike."""

@@ -1,1 +1,0 @@
-"""Choosing fixes and applying them to the bytes of a file."""

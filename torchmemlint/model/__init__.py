@@ -1,0 +1,1 @@
+"""What every stage shares: findings, rules, options and errors."""

@@ -1,0 +1,60 @@
+"""What goes into the analysis of a file and what comes out, in types that load without libcst."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from torchmemlint.model.findings import Finding
+
+
+@dataclass(frozen=True)
+class Declarations:
+    """A team's own framework. Entries are function or method names, or dotted paths as they are imported."""
+
+    train_steps: tuple[str, ...] = ()
+    """Called once a batch with grad on; the framework backpropagates what they return."""
+    eval_steps: tuple[str, ...] = ()
+    """Called once a batch under `no_grad`."""
+    backward_calls: tuple[str, ...] = ()
+    """Backpropagate their first argument."""
+    detaching_calls: tuple[str, ...] = ()
+    """Keep no graph of their arguments."""
+    no_grad_contexts: tuple[str, ...] = ()
+    """Context managers and decorators that turn grad off."""
+
+
+class Profile(NamedTuple):
+    """All the settings that can change what the analysis finds."""
+
+    torch_version: tuple[int, int] | None = None
+    torch_requirements: tuple[str, ...] = ()
+    """As the project spells them; they count where `torch_version` is None."""
+    declarations: Declarations = Declarations()
+
+
+@dataclass(frozen=True)
+class AnalysisOptions:
+    torch_version: tuple[int, int] | None = None
+    """The oldest torch that the code must suit; None for a current one."""
+    declarations: Declarations = Declarations()
+
+
+@dataclass
+class FileResult:
+    """A file's findings, with absolute paths, and everything outside its own text that they depend on."""
+
+    findings: list[Finding] = field(default_factory=list)
+    files: set[Path] = field(default_factory=set)
+    """Every other file that was read or looked for, absent ones included."""
+    searches: set[tuple[Path, str]] = field(default_factory=set)
+    """Every (project root, word) that was searched for callers."""
+
+
+class UnanalysableSource(Exception):
+    """The text has a syntax error or is beyond a stated limit. The message names the cause."""
+
+    def __init__(self, message: str, line: int | None = None) -> None:
+        super().__init__(message)
+        self.line = line

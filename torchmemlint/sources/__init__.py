@@ -1,0 +1,1 @@
+"""Finding, reading and writing scripts and notebooks."""
