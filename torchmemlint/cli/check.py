@@ -64,22 +64,19 @@ def _parsed_by(parse: Callable[[_Raw], object]) -> Callable[[click.Context, clic
 @click.option("--jobs", "-j", type=click.IntRange(0), metavar="N", help="Most worker processes.  [default: one a core]")
 @click.option("--no-cache/--cache", default=None, help="Neither read nor write the cache.")
 @click.option("--cache-dir", metavar="FOLDER", help="Where the cache is.  [default: .torchmemlint_cache]")
+@click.option("--show-notes/--no-show-notes", default=None, help="Show notes in full, not as one line of counts.")
+@click.option("--statistics", is_flag=True, help="Count the findings by rule instead of showing each.")
+@click.option("--verbose", "-v", is_flag=True, help="Also say what was dismissed and why, and where analysis gave up.")
 @output_flags
 def check(paths: tuple[str, ...], **flags: Any) -> None:
     """Find memory problems in PATHS (default ".", or "-" for standard input) without running the code."""
     from_stdin = "-" in paths or flags["stdin_filename"] is not None
-    if from_stdin and set(paths) - {"-", flags["stdin_filename"]}:
-        raise CommandError("standard input cannot be checked together with other paths")
-    # Either is most likely an unset shell variable, and would pass without checking what was meant.
-    if "" in paths or flags["select"] == ():
-        raise CommandError("a path is empty" if "" in paths else "--select names no rule")
-    if flags["write_baseline"] and (flags["diff"] or flags["fix"]):
-        raise CommandError("--write-baseline cannot go with --fix or --diff; fix first, then write the baseline")
+    _refuse_contradictions(paths, from_stdin, flags)
     checker = Checker(_overrides(flags))
     names = [flags["stdin_filename"] or "<stdin>"] if from_stdin else paths or ["."]
     named = [os.path.abspath(name) for name in names]
     run = checker.settings.for_run(named)
-    output = resolve_output(run, flags["format_"], flags["output_file"], flags["fail_on"], flags["exit_zero"])
+    output = _output(run, flags)
     if flags["baseline"] and not flags["write_baseline"]:
         checker.baseline(flags["baseline"])  # Fails before the wait rather than after it.
 
@@ -101,6 +98,24 @@ def check(paths: tuple[str, ...], **flags: Any) -> None:
     if flags["fix"] or (flags["fix"] is None and run.fix and not from_stdin):
         sys.exit(_fix(checker, run, outcomes, errors, unsafe, output))
     sys.exit(write_report(checker.report(outcomes, errors), output, checker.contents))
+
+
+def _refuse_contradictions(paths: tuple[str, ...], from_stdin: bool, flags: Mapping[str, Any]) -> None:
+    if from_stdin and set(paths) - {"-", flags["stdin_filename"]}:
+        raise CommandError("standard input cannot be checked together with other paths")
+    # Either is most likely an unset shell variable, and would pass without checking what was meant.
+    if "" in paths or flags["select"] == ():
+        raise CommandError("a path is empty" if "" in paths else "--select names no rule")
+    if flags["write_baseline"] and (flags["diff"] or flags["fix"]):
+        raise CommandError("--write-baseline cannot go with --fix or --diff; fix first, then write the baseline")
+
+
+def _output(run: Configuration, flags: Mapping[str, Any]) -> Output:
+    output = resolve_output(run, flags["format_"], flags["output_file"], flags["fail_on"], flags["exit_zero"])
+    # Notes that fail the run have to say where they are.
+    by_default = run.show_notes or output.fail_on == "note"
+    show_notes = by_default if flags["show_notes"] is None else flags["show_notes"]
+    return output._replace(show_notes=show_notes, statistics=flags["statistics"])
 
 
 def _overrides(flags: Mapping[str, Any]) -> Overrides:

@@ -16,6 +16,7 @@ from torchmemlint.config.configuration import FORMATS, LEVELS, Configuration, Co
 from torchmemlint.model.errors import cause
 from torchmemlint.model.findings import SEVERITY, Report
 from torchmemlint.reports.formats import describe_error, relative_report, render
+from torchmemlint.reports.statistics import statistics
 from torchmemlint.sources.walk import SOURCE_SUFFIXES
 from torchmemlint.sources.writing import write_atomically
 
@@ -25,6 +26,8 @@ class Output(NamedTuple):
     file: Path | None = None
     fail_on: str = "warning"
     exit_zero: bool = False
+    show_notes: bool = True
+    statistics: bool = False
 
     @property
     def for_machines(self) -> bool:
@@ -106,7 +109,10 @@ def write_report(
 ) -> int:
     """Writes the report and returns the exit code. `sources` stands in for files on disk, by the findings' paths."""
     stream = stream or sys.stdout
-    text = render(report, output.format, color=output.file is None and wants_color(stream), sources=sources)
+    color = output.file is None and wants_color(stream)
+    if output.statistics:
+        report.summary["statistics"] = statistics(report.findings)
+    text = render(report, output.format, color, sources, output.show_notes)
     if output.file is not None or output.format in ("json", "sarif", "html"):
         say_errors(report)
     if "omitted" in report.summary:

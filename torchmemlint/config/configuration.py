@@ -36,6 +36,7 @@ class Configuration(NamedTuple):
     output: str | None = None
     fail_on: str = "warning"
     exit_zero: bool = False
+    show_notes: bool = False
     jobs: int | None = None
     no_cache: bool = False
     cache_dir: str | None = None
@@ -124,6 +125,7 @@ def _configuration(file: str, table: object) -> Configuration:
             "output": own_path,
             "fail-on": lambda value: _choice(value, LEVELS),
             "exit-zero": _boolean,
+            "show-notes": _boolean,
             "jobs": _count,
             "no-cache": _boolean,
             "cache-dir": own_path,

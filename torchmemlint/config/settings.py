@@ -24,6 +24,7 @@ class Overrides(NamedTuple):
     jobs: int | None = None
     no_cache: bool | None = None
     cache_dir: str | None = None
+    verbose: bool = False
 
 
 class Settings:

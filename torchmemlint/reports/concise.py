@@ -5,12 +5,16 @@ from __future__ import annotations
 from torchmemlint.model.findings import Finding, Report
 from torchmemlint.reports.escaping import printable
 from torchmemlint.reports.formats import describe_error
+from torchmemlint.reports.statistics import statistics_table
 from torchmemlint.reports.wording import LEVEL_COLORS, Painter, measured, place, totals
 
 
 def render_concise(report: Report, color: bool = False) -> str:
     paint = Painter(color)
-    lines = [_line(finding, paint) for finding in report.findings]
+    if "statistics" in report.summary:
+        lines = statistics_table(report.summary["statistics"])
+    else:
+        lines = [_line(finding, paint) for finding in report.findings]
     if report.trace is not None and not report.findings:
         from torchmemlint.reports.trace_text import render_trace
 

@@ -13,12 +13,18 @@ from torchmemlint.reports.escaping import printable
 from torchmemlint.reports.excerpts import Excerpts
 
 
-def render(report: Report, format: str, color: bool = False, sources: Mapping[str, bytes] | None = None) -> str:
+def render(
+    report: Report,
+    format: str,
+    color: bool = False,
+    sources: Mapping[str, bytes] | None = None,
+    show_notes: bool = True,
+) -> str:
     """Imports only the format that is asked for. `sources` stands in for files on disk."""
     report = relative_report(report)
     module = import_module(f"torchmemlint.reports.{format}")
     excerpts = Excerpts(sources)
-    arguments = {"text": (excerpts, color), "concise": (color,), "json": ()}
+    arguments = {"text": (excerpts, color, show_notes), "concise": (color,), "json": ()}
     text: str = getattr(module, f"render_{format}")(report, *arguments.get(format, (excerpts,)))
     return text
 

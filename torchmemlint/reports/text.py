@@ -12,6 +12,7 @@ from torchmemlint.model.findings import Finding, Report
 from torchmemlint.reports.escaping import printable
 from torchmemlint.reports.excerpts import Excerpts
 from torchmemlint.reports.formats import describe_error
+from torchmemlint.reports.statistics import folded_notes, statistics_table
 from torchmemlint.reports.wording import LEVEL_COLORS, Painter, measured, place, totals
 
 _MAX_LINE_WIDTH = 160
@@ -31,9 +32,14 @@ class _Mark(NamedTuple):
     labels: tuple[str, ...]
 
 
-def render_text(report: Report, excerpts: Excerpts, color: bool = False) -> str:
+def render_text(report: Report, excerpts: Excerpts, color: bool = False, show_notes: bool = True) -> str:
     paint = Painter(color)
-    blocks = ["\n".join(_Block(finding, excerpts, paint).lines()) for finding in report.findings]
+    if "statistics" in report.summary:
+        blocks = ["\n".join(statistics_table(report.summary["statistics"]))]
+    else:
+        shown = [finding for finding in report.findings if show_notes or finding.level != "note"]
+        blocks = ["\n".join(_Block(finding, excerpts, paint).lines()) for finding in shown]
+        blocks.append("" if show_notes else paint(folded_notes(report.findings), LEVEL_COLORS["note"]))
     if report.trace is not None:
         from torchmemlint.reports.trace_text import render_trace
 

@@ -17,7 +17,7 @@ class Painter(NamedTuple):
     enabled: bool
 
     def __call__(self, text: str, color: str | None = None, bold: bool = False) -> str:
-        return click.style(text, fg=color, bold=bold or None) if self.enabled else text
+        return click.style(text, fg=color, bold=bold or None) if self.enabled and text else text
 
 
 def counted(count: int, noun: str) -> str:
@@ -71,6 +71,11 @@ def totals(report: Report) -> list[str]:
         lines.insert(0, f"Fixed {counted(summary['fixed'], 'finding')}.")
     if report.errors:
         lines.append(f"{counted(len(report.errors), 'problem')} kept the run from being complete; see above.")
+    if summary.get("budget_reached"):
+        lines.append(
+            f"The analysis ran out of its work budget in {counted(summary['budget_reached'], 'place')}, "
+            "where it may miss findings; --verbose names them."
+        )
     if summary.get("baselined"):
         lines.append(f"The baseline hides {counted(summary['baselined'], 'finding')}.")
     safe = Counter(finding.fix.safe for finding in report.findings if finding.fix is not None)

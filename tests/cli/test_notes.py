@@ -1,0 +1,64 @@
+import json
+
+import pytest
+
+from tests.samples import FIXED, LEAK
+from torchmemlint.model.findings import Report
+from torchmemlint.reports.formats import render
+
+TWO_NOTES = FIXED + "x = 1  # noqa: TML403\ny = 2  # noqa: TML403\n"
+FOLDED = "Notes: 2 TML001 unused-suppression. Add --show-notes to see them."
+
+
+def test_text_folds_notes_into_one_line(workspace):
+    workspace.write("notes.py", TWO_NOTES)
+    result = workspace.run("check")
+    assert (result.code, result.out.splitlines()) == (0, [FOLDED, "", "Found 2 notes in 1 file."])
+    workspace.write("leak.py", LEAK)
+    result = workspace.run("check")
+    assert (result.code, result.out[:8], FOLDED in result.out, "notes.py" in result.out) == (1, "leak.py:", True, False)
+
+
+@pytest.mark.parametrize(
+    ("table", "flags", "code", "shown"),
+    [
+        ("", ["--show-notes"], 0, 2),
+        ("show-notes = true", [], 0, 2),
+        ("show-notes = true", ["--no-show-notes"], 0, 0),
+        ("", ["--fail-on", "note"], 1, 2),
+        ("", ["--fail-on", "note", "--no-show-notes"], 1, 0),
+        ("", ["--format", "concise"], 0, 2),
+        ("", ["--format", "github"], 0, 2),
+    ],
+)
+def test_when_notes_are_shown_in_full(workspace, table, flags, code, shown):
+    workspace.configure(table)
+    workspace.write("notes.py", TWO_NOTES)
+    result = workspace.run("check", *flags)
+    assert (result.code, result.out.count("suppresses nothing"), FOLDED in result.out) == (code, shown, not shown)
+
+
+@pytest.mark.parametrize("format", ["text", "concise"])
+def test_statistics_stand_in_for_the_findings(workspace, format):
+    workspace.write("notes.py", TWO_NOTES)
+    workspace.write("leak.py", LEAK)
+    result = workspace.run("check", "--statistics", "--format", format)
+    assert (result.code, result.out.splitlines()[:2]) == (
+        1,
+        ["2  TML001  unused-suppression  2 notes", "1  TML101  graph-in-container  1 warning; 1 fixable with --fix"],
+    )
+    assert "leak.py" not in result.out
+
+
+def test_statistics_leave_a_report_for_programs_whole(workspace):
+    workspace.write("leak.py", LEAK)
+    report = json.loads(workspace.run("check", "--statistics", "--format", "json").out)
+    assert report["summary"].pop("statistics") == [
+        {"code": "TML101", "name": "graph-in-container", "count": 1, "levels": {"warning": 1}, "fixable": 1}
+    ]
+    assert report == workspace.report()
+
+
+@pytest.mark.parametrize("format", ["text", "concise"])
+def test_a_spent_budget_is_always_mentioned(format):
+    assert "work budget in 2 places" in render(Report(summary={"files_checked": 1, "budget_reached": 2}), format)
