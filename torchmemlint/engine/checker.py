@@ -63,6 +63,9 @@ class Checker:
             cache.close()
         return {path: outcomes[path] for path in files}
 
+    def forget(self, paths: Iterable[str]) -> None:
+        """Call it when these files have changed on disk, or have been made or removed."""
+
     def report(self, outcomes: Mapping[str, Outcome], other_errors: Sequence[FileError] = ()) -> Report:
         report = Report(errors=list(other_errors))
         baselined = 0

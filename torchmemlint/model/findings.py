@@ -91,6 +91,18 @@ class FileError:
     message: str
 
 
+@dataclass(frozen=True)
+class Remark:
+    """Why there is no finding at a place."""
+
+    path: str
+    line: int
+    code: str
+    """Empty where the analysis gave up, which concerns every rule."""
+    reason: str
+    cell: int | None = None
+
+
 @dataclass
 class Report:
     findings: list[Finding] = field(default_factory=list)
@@ -99,3 +111,6 @@ class Report:
     """JSON values, such as `files_checked`."""
     trace: dict[str, Any] | None = None
     """What a traced run measured, as JSON values; None for `check`."""
+    dismissed: list[Remark] = field(default_factory=list)
+    gave_up: list[Remark] = field(default_factory=list)
+    """These two are filled only for `check --verbose`."""
