@@ -9,14 +9,17 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
+from msgspec.structs import replace
+
 from torchmemlint.config.configuration import FORMATS
-from torchmemlint.evidence.capture import Capture, save
+from torchmemlint.evidence.capture import save
 from torchmemlint.evidence.cells import complete_with_cells
 from torchmemlint.evidence.report import build_report, files_shown, sources_for
 from torchmemlint.evidence.retention import Retention, retentions_of
 from torchmemlint.evidence.sentences import evidence_of
 from torchmemlint.evidence.series import MIN_SAMPLES, is_judged
 from torchmemlint.evidence.source import Source, named
+from torchmemlint.model.capture import Capture
 from torchmemlint.model.findings import Evidence, Finding, Report
 from torchmemlint.reports.escaping import printable
 from torchmemlint.reports.formats import render
@@ -39,11 +42,11 @@ class Trace:
     def __init__(self) -> None:
         self._result: tuple[Capture, Report] | None = None
 
-    def _finish(self, raw: Capture) -> None:
+    def _finish(self, raw: dict[str, Any]) -> None:
         raw["run"] = {"target": "the traced block", "host_available": _available_host_memory()}
         capture = complete_with_cells(raw)
         # The rest of a file that has a traced block in it is none of that block's business.
-        capture["static"] = [finding for finding in capture["static"] if _ran(finding, capture)]
+        capture.static = [finding for finding in capture.static if _ran(finding, capture)]
         self._result = capture, build_report(capture)
 
     def _finished(self) -> tuple[Capture, Report]:
@@ -204,17 +207,17 @@ def _available_host_memory() -> int:
     return int(psutil.virtual_memory().available)
 
 
-def _ran(finding: dict[str, Any], capture: Capture) -> bool:
-    lines = set(range(finding["line"], finding["end_line"] + 1))
-    return not lines.isdisjoint(capture["processes"][0]["ran"].get(finding["path"], ()))
+def _ran(finding: Finding, capture: Capture) -> bool:
+    lines = set(range(finding.line, finding.end_line + 1))
+    return not lines.isdisjoint(capture.processes[0].ran.get(finding.path, ()))
 
 
 def _growth_across_calls(capture: Capture) -> list[Retention]:
     """Straight from the measurements, so that no setting or comment can make the assertion pass unseen."""
-    record = capture["processes"][0]
-    calls = [loop for loop in record["loops"] if loop["parent"] is None and is_judged(loop)]
-    if record["problems"] or not calls:
-        raise RuntimeError(f"memory could not be measured: {'; '.join(record['problems']) or 'no step was seen'}")
+    record = capture.processes[0]
+    calls = [loop for loop in record.loops if loop.parent is None and is_judged(loop)]
+    if record.problems or not calls:
+        raise RuntimeError(f"memory could not be measured: {'; '.join(record.problems) or 'no step was seen'}")
     # A loop inside the step may gather what it likes, if that is gone by the next call.
-    growth = retentions_of({**record, "loops": calls}, Source(capture["sources"]), capture["run"]["host_available"])
+    growth = retentions_of(replace(record, loops=calls), Source(capture.sources), capture.run.host_available)
     return [retention for retention in growth if retention.level is not None]

@@ -21,8 +21,9 @@ def _with_no_allocator_options(workspace, monkeypatch):
 
 def capture(name, folder=CAPTURES, **allocator):
     loaded = load([str(folder / f"{name}.json")])
-    loaded["run"]["directory"] = str(Path.cwd())
-    (loaded["processes"][0]["allocator"] or {}).update(allocator)
+    loaded.run.directory = str(Path.cwd())
+    for figure, value in allocator.items():
+        setattr(loaded.processes[0].allocator, figure, value)
     return loaded
 
 
@@ -53,7 +54,7 @@ def test_a_failure_that_stays_is_said_to():
 )
 def test_what_it_saved(saved, expandable, words):
     first = capture("variable_lengths")
-    reserved = first["processes"][0]["allocator"]["max_reserved"] - saved
+    reserved = first.processes[0].allocator.max_reserved - saved
     search, _ = tried(first, capture("variable_lengths", max_reserved=reserved, expandable=expandable))
     assert words in search.allocator["summary"]
     assert (search.allocator["helps"], search.allocator["bytes_saved"]) == (saved > GIB, saved)

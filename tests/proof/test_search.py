@@ -263,7 +263,8 @@ def test_an_interruption_is_not_taken_for_a_failed_edit(script):
 
     def interrupted(*arguments):
         capture = runner(*arguments)
-        return {**capture, "run": {**capture["run"], "outcome": "interrupted"}}
+        capture.run.outcome = "interrupted"
+        return capture
 
     search = Search(runner("first", {}, {}), interrupted)
     with pytest.raises(Interrupted):

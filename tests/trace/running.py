@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from torchmemlint.evidence.capture import complete
 from torchmemlint.evidence.report import build_report
 from torchmemlint.launcher.job import Job, run_job
@@ -37,9 +39,9 @@ class Traced:
         self.variables = variables
         self.report = build_report(capture)
         self.trace = self.report.trace
-        self.record = capture["processes"][0] if capture["processes"] else None
+        self.record = capture.processes[0] if capture.processes else None
         # What the run shows by itself, whatever the static rules find.
-        self.alone = build_report({**capture, "static": []}).findings
+        self.alone = build_report(replace(capture, static=[])).findings
 
     @property
     def leak(self):
@@ -57,7 +59,7 @@ def warnings(findings):
 def trace(*words, environment=CPU_ONLY, overlay=None, timeout=300, **settings):
     job = Job(find_target(list(map(str, words))), Settings(**settings), timeout, overlay or {}, environment)
     result = Traced(complete(run_job(job), overlay))
-    assert [problem for record in result.capture["processes"] for problem in record["problems"]] == []
+    assert [problem for record in result.capture.processes for problem in record.problems] == []
     return result
 
 

@@ -192,7 +192,7 @@ def test_training_in_a_forked_process(write):
         process.join()
     """)
     result = trace(script)
-    assert (result.leak.evidence.holder, result.record["outcome"]) == ("kept", "finished")
+    assert (result.leak.evidence.holder, result.record.outcome) == ("kept", "finished")
 
 
 def test_an_overlaid_script_runs_as_the_original_would(write, capfd):

@@ -30,7 +30,7 @@ def failure_of(result, name):
     assert finding.line in marked(FAILURES / f"{name}.py", "# FAILS")
     assert (finding.level, finding.evidence.device) == ("error", "cuda:0")
     assert "OutOfMemoryError" in result.report.errors[0].message
-    assert sum(finding.evidence.details["parts"].values()) == result.record["failure"]["allocator"]["allocated"]
+    assert sum(finding.evidence.details["parts"].values()) == result.record.failure.allocator.allocated
     return finding.evidence
 
 
@@ -134,7 +134,7 @@ def test_a_stacks_leak_as_it_was_captured_on_cuda(capture):
     result = Traced(load([str(capture)]))
     (finding,) = warnings(result.report.findings)
     assert (finding.code, finding.evidence.verdict, result.trace["device"]) == ("TML101", "confirmed", "cuda:0")
-    assert "# LEAK" in result.capture["sources"][finding.path].splitlines()[finding.line - 1]
+    assert "# LEAK" in result.capture.sources[finding.path].splitlines()[finding.line - 1]
     assert result.leak.line == finding.line
     assert finding.evidence.bytes_per_step == pytest.approx(result.trace["loop"]["bytes_per_step"], rel=0.02)
     assert result.trace["peak"]["unexplained"] < 0.05 * result.trace["peak"]["bytes"]

@@ -65,6 +65,6 @@ def test_verdict(name, device):
     if device != "cpu" and truth["effect"] != "host-growth":
         loop = result.leak.evidence.details["loop"]["line"]
         helper = Path(__file__).with_name("allocated_growth.py")
-        first, last = (result.record["loops"][0]["samples"][index]["iteration"] for index in (1, -1))
+        first, last = (result.record.loops[0].samples[index].iteration for index in (1, -1))
         output = subprocess.check_output([sys.executable, helper, script, *map(str, (loop, first, last))], text=True)
         assert result.leak.evidence.bytes_per_step == pytest.approx(float(output.splitlines()[-1]), rel=0.02)

@@ -137,5 +137,5 @@ def test_a_package_installed_to_a_folder_is_not_the_users(traced, write, monkeyp
             out = model(batch()).detach()
             tracker.log(out)
     """)
-    assert (result.leak.evidence.holder, list(result.record["ran"])[-1]) == ("tracker.kept", "train.py")
+    assert (result.leak.evidence.holder, list(result.record.ran)[-1]) == ("tracker.kept", "train.py")
     assert result.line(result.leak) == "out = model(batch()).detach()"

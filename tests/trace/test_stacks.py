@@ -37,7 +37,7 @@ def _in_a_scratch_folder(tmp_path, monkeypatch):
 def check(result, script, flags, device, holder, size, ranks=(0,)):
     assert result.report.errors == []
     assert (result.trace["device"], result.trace["outcome"], result.trace["steps"]) == (device, "enough", 7)
-    assert {record["outcome"] for record in result.capture["processes"]} == {"enough"}
+    assert {record.outcome for record in result.capture.processes} == {"enough"}
     confirmed = [finding for finding in warnings(result.report.findings) if finding.evidence.verdict == "confirmed"]
     growing = [f for f in confirmed if f.evidence.bytes_per_step or f.evidence.host_bytes_per_step]
     if not flags:

@@ -123,7 +123,7 @@ def test_a_leak_in_the_turn_of_a_rarely_stepped_optimizer(traced):
 
 def test_one_step_is_enough_to_confirm(traced):
     result = traced(OPTIMIZER + LOOPS["a while loop with continue"], steps=1)
-    assert result.record["counts"]["optimizer"] == 3
+    assert result.record.counts.optimizer == 3
     assert result.leak.evidence.bytes_per_step == near(BATCH)
     assert result.line(result.leak) == "kept.append(out.detach())"
 
@@ -177,7 +177,7 @@ def test_a_long_sequence_that_is_backpropagated_is_one_step(traced):
                 outputs.append(model(outputs[-1]))
             descend(torch.stack(outputs).mean())
     """)
-    assert (result.record["counts"]["backward"], result.alone) == (7, [])
+    assert (result.record.counts.backward, result.alone) == (7, [])
 
 
 def test_all_steps_judges_each_loop_and_a_leak_that_ends_with_its_function(traced):
@@ -297,7 +297,7 @@ def test_max_batches_reaches_validation(traced):
     """
     result = traced(body, max_batches=4)
     assert (result.leak.evidence.holder, result.leak.evidence.bytes_per_step) == ("scores", near(2 * BATCH))
-    assert result.record["counts"]["optimizer"] == 7 * 4
+    assert result.record.counts.optimizer == 7 * 4
 
     from torch.utils.data import DataLoader
 

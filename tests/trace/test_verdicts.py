@@ -3,18 +3,18 @@
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from tests.trace.running import BATCH
 from torchmemlint.evidence.report import build_report
 from torchmemlint.model.findings import Finding, FlowStep
-from torchmemlint.model.serialize import finding_to_data
 
 WEIGHTS = 2 * (128 * 128 + 128) * 4
 
 
 def judged(result, code, text, flow=None, level="error"):
     """Judges a finding on the line that has `text`. Returns it, and the other findings."""
-    lines = result.capture["sources"]["train.py"].splitlines()
+    lines = result.capture.sources["train.py"].splitlines()
 
     def number(text):
         return next(index for index, line in enumerate(lines, 1) if text in line)
@@ -22,7 +22,7 @@ def judged(result, code, text, flow=None, level="error"):
     finding = Finding(code, level, "Given.", "train.py", number(text), 1, number(text), 2)
     if flow:
         finding = replace(finding, flow=(FlowStep("train.py", number(flow), "here"),))
-    findings = build_report({**result.capture, "static": [finding_to_data(finding)]}).findings
+    findings = build_report(structs.replace(result.capture, static=[finding])).findings
     (given,) = (found for found in findings if found.code == code)
     return given, [found for found in findings if found is not given]
 
@@ -165,7 +165,7 @@ def test_the_peak_is_split_and_advice_is_ranked(traced):
     assert peak["parts"]["parameters"] == WEIGHTS
     assert peak["parts"]["optimizer"] == pytest.approx(2 * WEIGHTS, abs=64)
     assert peak["parts"]["activations"] == pytest.approx(17 * 16 * BATCH, rel=0.07)
-    assert result.capture["sources"]["train.py"].splitlines()[peak["lines"][0]["line"] - 1].strip() == "x = model(x)"
+    assert result.capture.sources["train.py"].splitlines()[peak["lines"][0]["line"] - 1].strip() == "x = model(x)"
     assert result.trace["advice"][0]["kind"] == "checkpoint-activations"
 
 

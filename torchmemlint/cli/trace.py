@@ -12,10 +12,11 @@ import click
 from torchmemlint.cli.output import Output, output_options, write_report
 from torchmemlint.cli.progress import Reminder, on_terminal
 from torchmemlint.cli.streams import CommandError, say
-from torchmemlint.evidence.capture import Capture, CaptureError, complete, names_a_folder, save
+from torchmemlint.evidence.capture import CaptureError, complete, names_a_folder, save
 from torchmemlint.evidence.report import build_report, files_shown, sources_for
 from torchmemlint.launcher.job import Job, run_job
 from torchmemlint.launcher.target import LaunchError, find_target
+from torchmemlint.model.capture import Capture
 from torchmemlint.model.findings import FileError, Report
 from torchmemlint.sources.walk import SOURCE_SUFFIXES
 from torchmemlint.tracer.settings import DEFAULT_STEPS, DEFAULT_WARMUP, Settings
@@ -145,7 +146,7 @@ def trace(
     except LaunchError as error:
         raise CommandError(str(error)) from None
     report = build_report(capture)
-    if settings["snapshot"] is not None and not capture["run"]["snapshots"]:
+    if settings["snapshot"] is not None and not capture.run.snapshots:
         say("warning: no snapshot was saved, since the program did not use CUDA")
     unsaved = [] if capture_name is None else _save(capture, capture_name, report)
     if fix or diff:

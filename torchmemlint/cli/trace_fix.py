@@ -12,9 +12,10 @@ from dataclasses import replace
 from torchmemlint.cli.output import Output, write_report
 from torchmemlint.cli.progress import StatusLine
 from torchmemlint.cli.streams import CommandError, emit, say
-from torchmemlint.evidence.capture import Capture, complete
+from torchmemlint.evidence.capture import complete
 from torchmemlint.launcher.job import Job, run_job
 from torchmemlint.launcher.target import LaunchError
+from torchmemlint.model.capture import Capture
 from torchmemlint.model.findings import FileError
 from torchmemlint.proof import result
 from torchmemlint.proof.search import Search

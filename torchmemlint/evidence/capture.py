@@ -7,31 +7,32 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec.structs import replace as changed
 
 from torchmemlint.config.selection import relative_path
 from torchmemlint.engine.checker import Checker, static_findings
 from torchmemlint.engine.discovery import is_excluded_anywhere
 from torchmemlint.evidence.source import encoded
+from torchmemlint.model.capture import Capture, decode
 from torchmemlint.model.catalog import UNUSED_SUPPRESSION
 from torchmemlint.model.errors import cause
 from torchmemlint.model.findings import FileError, Report
-from torchmemlint.model.serialize import finding_to_data
 from torchmemlint.sources.reading import read_module_text
 from torchmemlint.sources.writing import write_atomically
 from torchmemlint.tracer.settings import CAPTURE_FORMAT, CAPTURE_VERSION
 
-Capture = dict[str, Any]
-Record = dict[str, Any]
-"""What one process measured."""
+_Item = TypeVar("_Item")
 
 
 class CaptureError(Exception):
     """A capture cannot be read or written. The message names the cause."""
 
 
-def complete(capture: Capture, overlay: Mapping[str, str] | None = None) -> Capture:
-    """Adds the static findings and the text of the user's files that ran, and makes every path relative."""
+def complete(capture: dict[str, Any], overlay: Mapping[str, str] | None = None) -> Capture:
+    """Adds to what the tracer wrote the static findings and the text of the files that ran. Paths become relative."""
     run = {"target": "", "directory": os.getcwd(), "outcome": "finished", **capture.get("run", {})}
     ran = sorted({path for record in capture["processes"] for path in record["ran"]})
     files = [path for path in ran if path.endswith(".py") and os.path.isfile(path)]
@@ -44,12 +45,11 @@ def complete(capture: Capture, overlay: Mapping[str, str] | None = None) -> Capt
     whole = {
         **capture,
         "run": run,
-        "static": [finding_to_data(finding) for finding in findings],
-        "static_errors": [{"path": error.path, "message": error.message} for error in static.errors],
+        "static": msgspec.to_builtins(findings),
+        "static_errors": msgspec.to_builtins(static.errors),
         "sources": {path: text for path, text in texts.items() if text is not None},
     }
-    relative: Capture = _with_relative_paths(whole, run["directory"], {*ran, *mentioned})
-    return relative
+    return decode(_with_relative_paths(whole, run["directory"], {*ran, *mentioned}))
 
 
 def _analysed(files: Mapping[str, str | None], target: str) -> Report:
@@ -86,23 +86,26 @@ def names_a_folder(name: str) -> bool:
 def save(capture: Capture, name: str, sources: Iterable[str]) -> None:
     """Keeps the text of only the files in `sources`. A folder gets one file a rank."""
     wanted = set(sources)
-    capture = {**capture, "sources": {path: text for path, text in capture["sources"].items() if path in wanted}}
+    capture = changed(capture, sources={path: text for path, text in capture.sources.items() if path in wanted})
     files = {Path(name): capture}
     if names_a_folder(name):
-        ranks = sorted({record["rank"] for record in capture["processes"]})
         files = {
-            Path(name, f"rank-{rank}.json"): {
-                **capture,
-                "processes": [record for record in capture["processes"] if record["rank"] == rank],
-            }
-            for rank in ranks
+            Path(name, f"rank-{rank}.json"): changed(
+                capture, processes=[p for p in capture.processes if p.rank == rank]
+            )
+            for rank in sorted({record.rank for record in capture.processes})
         }
     for path, content in files.items():
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically(path, json.dumps(content, separators=(",", ":")).encode() + b"\n")
+            write_atomically(path, _as_json(content).encode() + b"\n")
         except OSError as error:
             raise CaptureError(f"cannot write {path}: {cause(error)}") from None
+
+
+def _as_json(value: object) -> str:
+    # msgspec's own JSON refuses the lone surrogates that stand for a file name which is not UTF-8.
+    return json.dumps(msgspec.to_builtins(value), separators=(",", ":"))
 
 
 def load(names: Iterable[str]) -> Capture:
@@ -130,19 +133,20 @@ def _read(path: Path) -> Capture:
             f"{path} has capture version {capture.get('version')!r}, and this torchmemlint reads version "
             f"{CAPTURE_VERSION}; upgrade torchmemlint"
         )
-    return capture
+    try:
+        return decode(capture) if "static" in capture else complete(capture)
+    except (msgspec.ValidationError, LookupError, TypeError, ValueError) as error:
+        raise CaptureError(f"{path}: the capture is damaged ({error})") from None
 
 
 def _merged(captures: list[Capture]) -> Capture:
-    def union(key: str) -> list[Any]:
-        return list({json.dumps(item, sort_keys=True): item for c in captures for item in c[key]}.values())
+    def union(items: Iterable[_Item]) -> list[_Item]:
+        return list({_as_json(item): item for item in items}.values())
 
-    captures = [capture if "static" in capture else complete(capture) for capture in captures]
-    failed = [capture for capture in captures if capture["run"].get("exit_code")]
-    return {
-        **(failed or captures)[0],
-        "processes": sorted(union("processes"), key=lambda record: record["rank"]),
-        "static": union("static"),
-        "static_errors": union("static_errors"),
-        "sources": {path: text for capture in captures for path, text in capture["sources"].items()},
-    }
+    return changed(
+        next((capture for capture in captures if capture.run.exit_code), captures[0]),
+        processes=sorted(union(p for capture in captures for p in capture.processes), key=lambda record: record.rank),
+        static=union(finding for capture in captures for finding in capture.static),
+        static_errors=union(error for capture in captures for error in capture.static_errors),
+        sources={path: text for capture in captures for path, text in capture.sources.items()},
+    )

@@ -14,24 +14,24 @@ from itertools import accumulate
 from typing import Any
 
 from torchmemlint.engine.checker import Checker
-from torchmemlint.evidence.capture import Capture, complete
+from torchmemlint.evidence.capture import complete
+from torchmemlint.model.capture import Capture
 from torchmemlint.model.catalog import UNUSED_SUPPRESSION
 from torchmemlint.model.findings import Finding, Fix
-from torchmemlint.model.serialize import finding_to_data
 
 _CELL_FILE = re.compile(r"<ipython-input-(\d+)-\w+>")
 _JOINED = "notebook-cells.py"
 
 
-def complete_with_cells(raw: Capture) -> Capture:
+def complete_with_cells(raw: dict[str, Any]) -> Capture:
     """As `complete`. A cell goes by its prompt, `In[3]`, and is analysed together with those that ran before it."""
     cells = _cells()
     if cells.keys().isdisjoint(path for record in raw["processes"] for path in record["ran"]):
         return complete(raw)
     capture = complete(_renamed(raw, {path: name for path, (name, _) in cells.items()}))
     texts = dict(cells.values())
-    capture["sources"].update(texts)
-    capture["static"] += map(finding_to_data, _analysed(texts))
+    capture.sources.update(texts)
+    capture.static += _analysed(texts)
     return capture
 
 

@@ -8,14 +8,13 @@ from dataclasses import replace
 from torchmemlint.engine.checker import Checker
 from torchmemlint.engine.suppression import Suppressions
 from torchmemlint.evidence.allocator import fragmentation, out_of_memory
-from torchmemlint.evidence.capture import Capture, Record
 from torchmemlint.evidence.overview import overview
 from torchmemlint.evidence.retention import Retention, retentions_of
-from torchmemlint.evidence.source import Source, encoded, named, places
+from torchmemlint.evidence.source import Source, encoded, named
 from torchmemlint.evidence.unexplained import unexplained
 from torchmemlint.evidence.verdicts import ABOUT_GROWTH, Judge
+from torchmemlint.model.capture import Capture, Process
 from torchmemlint.model.findings import SEVERITY, FileError, Finding, Report
-from torchmemlint.model.serialize import finding_from_data
 from torchmemlint.tracer.settings import TRACER_FAILED
 
 _VERDICT_ORDER = ("not-run", "not-observed", "confirmed")
@@ -23,12 +22,12 @@ _VERDICT_ORDER = ("not-run", "not-observed", "confirmed")
 
 def build_report(capture: Capture) -> Report:
     """Paths are absolute where the traced directory exists on this machine, and otherwise relative to it."""
-    source = Source(capture["sources"])
-    static = [finding_from_data(data) for data in capture["static"]]
-    records = capture["processes"]
+    source = Source(capture.sources)
+    static = capture.static
+    records = capture.processes
     judged: list[list[Finding]] = [[] for _ in static]
     discovered: dict[object, list[Finding]] = {}
-    growth = [retentions_of(record, source, capture["run"].get("host_available")) for record in records]
+    growth = [retentions_of(record, source, capture.run.host_available) for record in records]
     for record, retentions in zip(records, growth, strict=True):
         judge = Judge(record, retentions, source, static)
         for finding, by_rank in zip(static, judged, strict=True):
@@ -42,24 +41,24 @@ def build_report(capture: Capture) -> Report:
     findings.sort(key=lambda finding: (finding.path, finding.line, finding.column, finding.code))
     shown = max(range(len(records)), key=lambda index: _interest(records[index], growth[index]), default=None)
     trace = overview(capture, None, []) if shown is None else overview(capture, records[shown], growth[shown])
-    errors = [FileError(_path_here(capture, error["path"]), error["message"]) for error in capture["static_errors"]]
-    errors += [FileError(capture["run"]["target"], message) for message in _failures(capture)]
-    files = {path for record in records for path in record["ran"]}
-    return Report(findings, errors, {"files_checked": len(files) - len(capture["static_errors"])}, trace)
+    errors = [FileError(_path_here(capture, error.path), error.message) for error in capture.static_errors]
+    errors += [FileError(capture.run.target, message) for message in _failures(capture)]
+    files = {path for record in records for path in record.ran}
+    return Report(findings, errors, {"files_checked": len(files) - len(capture.static_errors)}, trace)
 
 
 def sources_for(capture: Capture) -> dict[str, bytes]:
     """The text that ran, by the report's paths. It wins over the files on disk, which may have changed since."""
-    return {_path_here(capture, path): encoded(text) for path, text in capture["sources"].items()}
+    return {_path_here(capture, path): encoded(text) for path, text in capture.sources.items()}
 
 
 def files_shown(capture: Capture, report: Report) -> list[str]:
     """The capture's names for the files whose text the report needs."""
     shown = {path for finding in report.findings for path in (finding.path, *(step.path for step in finding.flow))}
-    return [path for path in capture["sources"] if _path_here(capture, path) in shown]
+    return [path for path in capture.sources if _path_here(capture, path) in shown]
 
 
-def _discoveries(record: Record, retentions: list[Retention], source: Source) -> list[Finding]:
+def _discoveries(record: Process, retentions: list[Retention], source: Source) -> list[Finding]:
     failure = out_of_memory(record, retentions, source)
     fragmented = bool(failure and failure.evidence and failure.evidence.details["cause"] == "fragmentation")
     found = [unexplained(retention, source) for retention in retentions if not retention.claimed]
@@ -81,7 +80,7 @@ def _across_ranks(findings: list[Finding]) -> Finding:
 
 
 def _path_here(capture: Capture, path: str) -> str:
-    directory = capture["run"].get("directory")
+    directory = capture.run.directory
     if directory and os.path.isfile(os.path.join(directory, path)):
         return os.path.normpath(os.path.join(directory, path))
     return path
@@ -89,7 +88,7 @@ def _path_here(capture: Capture, path: str) -> str:
 
 def _located(capture: Capture, finding: Finding) -> Finding:
     flow = tuple(replace(step, path=_path_here(capture, step.path)) for step in finding.flow)
-    evidence, everyone = finding.evidence, {record["rank"] for record in capture["processes"]}
+    evidence, everyone = finding.evidence, {record.rank for record in capture.processes}
     if evidence is not None and evidence.ranks and set(evidence.ranks) != everyone:
         which = ", ".join(map(str, evidence.ranks))
         evidence = replace(evidence, summary=f"{evidence.summary}; on rank {which} only")
@@ -114,37 +113,37 @@ def _note_if_excused(finding: Finding, checker: Checker) -> Finding:
     return replace(finding, level="note") if excused else finding
 
 
-def _interest(record: Record, retentions: list[Retention]) -> tuple[bool, int, int]:
+def _interest(record: Process, retentions: list[Retention]) -> tuple[bool, int, int]:
     growth = sum(retention.bytes + retention.host_bytes for retention in retentions if retention.level)
-    return record["failure"] is not None, growth, len(record["loops"])
+    return record.failure is not None, growth, len(record.loops)
 
 
 def _failures(capture: Capture) -> list[str]:
-    run, records = capture["run"], capture["processes"]
-    if run.get("tracer_error"):
-        return [f"the tracer could not start: {run['tracer_error']}"]
-    if not records and run.get("python_without_torch"):
-        python = run["python_without_torch"]
+    run, records = capture.run, capture.processes
+    if run.tracer_error:
+        return [f"the tracer could not start: {run.tracer_error}"]
+    if not records and run.python_without_torch:
+        python = run.python_without_torch
         return [
             f"torch is not installed for {python}. Install it with `{python} -m pip install torch`, "
             "or name the Python that has it with --python"
         ]
-    crashes = [problem for record in records for problem in record["problems"] if problem.startswith(TRACER_FAILED)]
+    crashes = [problem for record in records for problem in record.problems if problem.startswith(TRACER_FAILED)]
     messages = [
         f"{problem.splitlines()[-1]}: a bug in the tracer, so the measurements are incomplete"
         for problem in crashes[:1]
     ]
     for record in records:
-        error = record["error"]
+        error = record.error
         if error is not None:
-            where = f" at {named(places(error['stack'])[0])}" if error["stack"] else ""
-            who = f"rank {record['rank']}" if len(records) > 1 else "the program"
-            messages.append(f"{who} failed{where}: {error['message'].split('. ')[0]}")
-    code = run.get("exit_code")
+            where = f" at {named(error.stack[0])}" if error.stack else ""
+            who = f"rank {record.rank}" if len(records) > 1 else "the program"
+            messages.append(f"{who} failed{where}: {error.message.split('. ')[0]}")
+    code = run.exit_code
     if code and not messages:
         messages.append(f"the program was killed by signal {-code}" if code < 0 else f"the program exited with {code}")
-    if not messages and not any(any(record["counts"].values()) or record["loops"] for record in records):
-        ended = {"timeout": " before the timeout", "interrupted": " before it was interrupted"}.get(run["outcome"], "")
+    if not messages and not any(record.counts or record.loops for record in records):
+        ended = {"timeout": " before the timeout", "interrupted": " before it was interrupted"}.get(run.outcome, "")
         seen = "no model was called, and there was no backward pass or optimizer step"
         messages.append(
             f"the program never took a step{ended}, so nothing was measured: "

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from torchmemlint.evidence.retention import WORTH_A_NOTE, Retention
-from torchmemlint.evidence.source import Place, named
+from torchmemlint.evidence.source import named
 from torchmemlint.evidence.units import roughly, size
+from torchmemlint.model.capture import Place
 from torchmemlint.model.findings import Evidence
 
 _FAR_OFF = 1_000_000
@@ -75,7 +76,7 @@ def evidence_of(retention: Retention) -> Evidence:
         clauses.append(f"out of memory in about {roughly(left)} steps" if left > 1 else "memory has run out")
     details: dict[str, Any] = {
         "pattern": "garbage" if retention.is_garbage else "growth" if retention.final_size is None else "filling",
-        "loop": {"path": retention.loop["path"], "line": retention.loop["line"]},
+        "loop": {"path": retention.loop.path, "line": retention.loop.line},
         "saved_bytes_per_step": round(retention.rates["saved_bytes"]),
         "nodes_per_step": round(retention.rates["nodes"]),
         "hooks_per_step": retention.rates["hooks"],
@@ -91,7 +92,7 @@ def evidence_of(retention: Retention) -> Evidence:
         retention.bytes,
         retention.host_bytes,
         retention.held,
-        (retention.record["rank"],),
+        (retention.record.rank,),
         "; ".join(clauses),
         details,
     )

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import itertools
 import statistics
-from collections.abc import Mapping
 from typing import Any
+
+from torchmemlint.model.capture import Loop
 
 MIN_SAMPLES = 3
 
 
-def is_judged(loop: Mapping[str, Any]) -> bool:
-    return len(loop["samples"]) >= MIN_SAMPLES
+def is_judged(loop: Loop) -> bool:
+    return len(loop.samples) >= MIN_SAMPLES
 
 
 class Window:
     """The samples of one run of a loop, from the end of its warm-up."""
 
-    def __init__(self, loop: Mapping[str, Any], warmup: int) -> None:
-        self.samples = loop["samples"]
-        self._steps = [sample["step"] for sample in self.samples]
-        self._iterations = [sample["iteration"] for sample in self.samples]
+    def __init__(self, loop: Loop, warmup: int) -> None:
+        self.samples = loop.samples
+        self._steps = [sample.step for sample in self.samples]
+        self._iterations = [sample.iteration for sample in self.samples]
         warm = sum(step <= warmup for step in self._steps) - 1
         self.first = max(0, min(warm, len(self.samples) - 2))
 

@@ -5,18 +5,13 @@ from __future__ import annotations
 import ast
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
+from torchmemlint.model.capture import Place
 from torchmemlint.model.errors import UnreadableSource
 from torchmemlint.model.findings import Finding, Level
 from torchmemlint.sources.reading import declared_encoding
-
-Place = tuple[str, int]
-
-
-def places(stack: Iterable[Sequence[Any]]) -> tuple[Place, ...]:
-    return tuple((str(path), int(line)) for path, line in stack)
 
 
 def named(place: Place) -> str:

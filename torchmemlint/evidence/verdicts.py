@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 from torchmemlint.evidence.allocator import held_by_the_exception
-from torchmemlint.evidence.capture import Record
 from torchmemlint.evidence.retention import WHOLE_TENSORS, WORTH_A_NOTE, Retention
 from torchmemlint.evidence.sentences import evidence_of
 from torchmemlint.evidence.series import Window, is_judged
-from torchmemlint.evidence.source import Place, Source, places
+from torchmemlint.evidence.source import Source
 from torchmemlint.evidence.units import size
+from torchmemlint.model.capture import Forward, Held, Place, Probe, Process
 from torchmemlint.model.findings import SEVERITY, Evidence, Finding, Level
 
 Judgement = tuple[Evidence, Level]
@@ -25,9 +25,9 @@ _NOTICEABLE_SHARE = 0.01
 
 
 class Judge:
-    def __init__(self, record: Record, retentions: list[Retention], source: Source, findings: list[Finding]) -> None:
+    def __init__(self, record: Process, retentions: list[Retention], source: Source, findings: list[Finding]) -> None:
         self._record, self._retentions, self._source = record, retentions, source
-        self._loops = [loop for loop in record["loops"] if is_judged(loop)]
+        self._loops = [loop for loop in record.loops if is_judged(loop)]
         self._pointed_at = [r for r in retentions if any(self._stores_at(r, self._lines(f)) for f in findings)]
         self._measures: dict[str, Callable[[Finding], Judgement | None]] = {
             "TML104": self._unused_graph,
@@ -45,13 +45,13 @@ class Judge:
             retention.claimed = True
         if retentions:
             return evidence_of(retentions[0]), retentions[0].level or "note"
-        if not _among(self._lines(finding), self._record["ran"]):
+        if not _among(self._lines(finding), self._record.ran):
             loaded = self._constant(finding) if finding.code == "TML305" else None
             return loaded or (Evidence("not-run", summary="this line was not seen to run"), finding.level)
         measured = self._measures.get(finding.code, self._constant)(finding)
         if measured is not None:
             return measured
-        repeated = any(_among(self._lines(finding), loop["repeated"]) for loop in self._loops)
+        repeated = any(_among(self._lines(finding), loop.repeated) for loop in self._loops)
         if not self._loops or (finding.code in _NEED_REPEATING and not repeated):
             return Evidence("not-run", summary="this line ran too few times to show growth"), finding.level
         return self._nothing("this line ran, and nothing that it stores piled up")
@@ -97,13 +97,13 @@ class Judge:
 
     def _confirmed(self, summary: str, holder: str | None, held: int, **details: Any) -> Evidence:
         record = self._record
-        return Evidence("confirmed", holder, record["device"], 0, 0, held, (record["rank"],), summary, details)
+        return Evidence("confirmed", holder, record.device, 0, 0, held, (record.rank,), summary, details)
 
     def _nothing(self, summary: str, **details: Any) -> Judgement:
-        return Evidence("not-observed", device=self._record["device"], summary=summary, details=details), "note"
+        return Evidence("not-observed", device=self._record.device, summary=summary, details=details), "note"
 
-    def _held(self) -> list[dict[str, Any]]:
-        return sorted((entry for loop in self._loops for entry in loop["held"]), key=lambda entry: -entry["bytes"])
+    def _held(self) -> list[Held]:
+        return sorted((entry for loop in self._loops for entry in loop.held), key=lambda entry: -entry.bytes)
 
     def _constant(self, finding: Finding) -> Judgement | None:
         """Memory that stays from step to step without growing."""
@@ -111,90 +111,89 @@ class Judge:
         # Only what the statement stores into counts, not what it reads.
         targets = set(re.findall(r"\w+", re.split(r"[(=]", self._source.text(min(lines)))[0])) - {"self"}
         for entry in self._held():
-            is_named = not targets.isdisjoint(re.findall(r"[A-Za-z_]\w*", entry["holder"]))
+            is_named = not targets.isdisjoint(re.findall(r"[A-Za-z_]\w*", entry.holder))
             if code == "TML305":
-                made = any(place in lines for site in entry["sites"] for place in places(site["stack"]))
-                kept = entry["bytes"] - entry["model_bytes"] if made else 0
+                made = any(place in lines for site in entry.sites for place in site.stack)
+                kept = entry.bytes - entry.model_bytes if made else 0
             elif code in ("TML202", "TML303", "TML304"):
                 kept = 0
             elif code == "TML302":
-                kept = entry["bytes"] - entry["visible_bytes"] if is_named else 0
+                kept = entry.bytes - entry.visible_bytes if is_named else 0
             elif code == "TML306":
-                kept = entry["bytes"] if "__traceback__" in entry["holder"] else 0
+                kept = entry.bytes if "__traceback__" in entry.holder else 0
             elif code in ("TML106", "TML307"):
-                kept = entry["bytes"] if is_named and not entry["model_bytes"] else 0
+                kept = entry.bytes if is_named and not entry.model_bytes else 0
             else:
-                retained = code == "TML105" and any(_among(lines, loop["repeated"]) for loop in self._loops)
-                kept = entry["saved_bytes"] if is_named or retained else 0
+                retained = code == "TML105" and any(_among(lines, loop.repeated) for loop in self._loops)
+                kept = entry.saved_bytes if is_named or retained else 0
             if kept >= WORTH_A_NOTE:
-                what = " of saved activations" if kept == entry["saved_bytes"] else ""
-                summary = f"`{entry['holder']}` holds {size(kept)}{what} between steps; it does not grow"
-                return self._confirmed(summary, entry["holder"], kept, pattern="constant"), _flat(finding, kept)
+                what = " of saved activations" if kept == entry.saved_bytes else ""
+                summary = f"`{entry.holder}` holds {size(kept)}{what} between steps; it does not grow"
+                return self._confirmed(summary, entry.holder, kept, pattern="constant"), _flat(finding, kept)
         return None
 
     def _exception(self, finding: Finding) -> Judgement | None:
-        failure = self._record["failure"]
+        failure = self._record.failure
         kept = held_by_the_exception(failure)
-        if kept and self._lines(finding).intersection(places(failure["stack"])):
+        if failure and kept and self._lines(finding).intersection(failure.stack):
             summary = f"the exception still held {size(kept)} when this retry ran out of memory"
             return self._confirmed(summary, None, kept, pattern="constant"), "error"
         # A retry's cost lies within a step, so quiet steps do not clear it.
         unmeasured = Evidence("not-run", summary="no exception kept memory between steps, and no retry failed")
         return self._constant(finding) or (unmeasured, finding.level)
 
-    def _forwards_at(self, lines: set[Place]) -> list[dict[str, Any]]:
-        return [site for site in self._record["forwards"] if lines.intersection(places(site["stack"]))]
+    def _forwards_at(self, lines: set[Place]) -> list[Forward]:
+        return [site for site in self._record.forwards if lines.intersection(site.stack)]
 
     def _unused_graph(self, finding: Finding) -> Judgement | None:
         lines = self._lines(finding)
         sites = self._forwards_at(lines) or self._forwards_at(self._flow(finding))
-        unused = [site for site in sites if site["graphs"] and not site["backpropagated"]]
+        unused = [site for site in sites if site.graphs and not site.backpropagated]
         if not sites:
             return self._constant(finding)
         if not unused:
-            recorded = any(site["graphs"] for site in sites)
+            recorded = any(site.graphs for site in sites)
             return self._nothing("its graph was backpropagated" if recorded else "this call recorded no graph")
-        site = max(unused, key=lambda site: site["bytes"])
-        called_at = places(site["stack"])[0]
+        site = max(unused, key=lambda site: site.bytes)
+        called_at = site.stack[0]
         holders = (
             entry
             for entry in self._held()
-            if entry["saved_bytes"] and any(called_at in places(made["stack"]) for made in entry["sites"])
+            if entry.saved_bytes and any(called_at in made.stack for made in entry.sites)
         )
-        holder = next((entry["holder"] for entry in holders), None)
-        summary = f"each call records a graph of {size(site['bytes'])} that nothing backpropagates"
+        holder = next((entry.holder for entry in holders), None)
+        summary = f"each call records a graph of {size(site.bytes)} that nothing backpropagates"
         summary += f", and `{holder}` keeps it through the next call" if holder else ""
-        return self._confirmed(summary, holder, site["bytes"], pattern="constant"), _flat(finding, site["bytes"])
+        return self._confirmed(summary, holder, site.bytes, pattern="constant"), _flat(finding, site.bytes)
 
-    def _probe(self, finding: Finding) -> dict[str, Any] | None:
+    def _probe(self, finding: Finding) -> Probe | None:
         lines = self._lines(finding)
-        return next((probe for probe in self._record["probes"] if places([probe["place"]])[0] in lines), None)
+        return next((probe for probe in self._record.probes if probe.place in lines), None)
 
-    def _per_step(self, probe: dict[str, Any]) -> tuple[dict[str, float], float] | None:
+    def _per_step(self, probe: Probe) -> tuple[dict[str, float], float] | None:
         """The probe's totals for one step of the innermost training loop that runs it, and that step's seconds."""
-        for loop in sorted(self._loops, key=lambda loop: (loop["kind"] == "forward", -loop["number"])):
-            window = Window(loop, self._record["warmup"])
-            totals: list[dict[str, Any]] = [
-                next((p for p in sample["probes"] if p["place"] == probe["place"]), {}) for sample in loop["samples"]
-            ]
+        for loop in sorted(self._loops, key=lambda loop: (loop.kind == "forward", -loop.number)):
+            window = Window(loop, self._record.warmup)
+            totals = [next((p for p in sample.probes if p.place == probe.place), None) for sample in loop.samples]
             rates = {
-                name: window.rate([t.get(name, 0) for t in totals]) for name in ("hits", "seconds", "freed", "kept")
+                name: window.rate([getattr(t, name, 0) for t in totals])
+                for name in ("hits", "seconds", "freed", "kept")
             }
             if rates["hits"]:
-                return rates, window.rate([sample["seconds"] for sample in loop["samples"]])
+                return rates, window.rate([sample.seconds for sample in loop.samples])
         return None
 
     def _release(self, finding: Finding) -> Judgement | None:
         probe = self._probe(finding)
-        if probe is None or not probe["freed"] + probe["kept"]:
+        if probe is None or not probe.freed + probe.kept:
             return None
         per_step = self._per_step(probe)
-        figures, when = (per_step[0], " each step") if per_step else (probe, "")
+        figures, when = (per_step[0], " each step") if per_step else ({"freed": probe.freed, "kept": probe.kept}, "")
         freed, kept = round(figures["freed"]), round(figures["kept"])
         summary = f"this frees {size(freed)} of {size(freed + kept)}{when}"
         if kept < WORTH_A_NOTE:
             return self._nothing(summary, bytes_freed=freed)
-        holder, saved = probe.get("holder"), bool(probe.get("saved"))
+        holder, saved = probe.holder, probe.saved
         keeper = f"the graph behind `{holder}`" if saved else f"`{holder}`" if holder else "a graph or C++ code"
         evidence = self._confirmed(
             f"{summary}: {keeper} still holds {size(kept)}", holder, kept, bytes_freed=freed, held_by_graph=saved
@@ -202,17 +201,17 @@ class Judge:
         return evidence, "warning" if saved and kept >= WHOLE_TENSORS else finding.level
 
     def _gradients(self, finding: Finding) -> Judgement | None:
-        if not self._record["counts"]["backward"]:
+        if not self._record.counts.backward:
             return None
         probe = self._probe(finding)
         if finding.code == "TML401" and probe is not None:
-            kept, when = probe["kept"], "after this line"
+            kept, when = probe.kept, "after this line"
         else:
-            sites = self._forwards_at(self._lines(finding) | self._flow(finding)) or self._record["forwards"]
-            kept, when = max((site["gradient_bytes"] for site in sites), default=0), "through the forward pass"
+            sites = self._forwards_at(self._lines(finding) | self._flow(finding)) or self._record.forwards
+            kept, when = max((site.gradient_bytes for site in sites), default=0), "through the forward pass"
         if not kept:
             return self._nothing(f"no gradients stay {when}")
-        summary = f"{size(kept)} of gradients stay on {self._record['device']} {when}"
+        summary = f"{size(kept)} of gradients stay on {self._record.device} {when}"
         return self._confirmed(summary, None, kept, gradient_bytes=kept), finding.level
 
     def _flush(self, finding: Finding) -> Judgement | None:
@@ -224,7 +223,7 @@ class Judge:
         share = min(seconds / per_step[1], 1.0)
         summary = f"this takes {seconds * 1000:.1f} ms each step, {share:.0%} of the step's time"
         level = "note" if share < _NOTICEABLE_SHARE else finding.level
-        if self._record["allocator"] is None and "empty_cache" in self._names(finding):
+        if self._record.allocator is None and "empty_cache" in self._names(finding):
             summary = "this runs in every step; only a GPU has a cache, so only a run there can show the cost"
             level = finding.level
         return self._confirmed(summary, None, 0, share_of_step=share, seconds_per_step=seconds), level

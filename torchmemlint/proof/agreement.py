@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from torchmemlint.evidence.capture import Record
+from torchmemlint.model.capture import Digest, Process
 from torchmemlint.proof.trial import Trial
 from torchmemlint.reports.wording import counted
 
-Entry = dict[str, Any]
 Spread = dict[str, float]
 """The largest relative difference, for each kind of value that is not the same bit for bit."""
 
@@ -27,23 +26,23 @@ class Comparison(NamedTuple):
     text: str
 
 
-def _series(record: Record, kind: str) -> list[Entry]:
-    entries: list[Entry] = (record["fingerprint"] or {}).get(kind, [])
+def _series(record: Process, kind: str) -> list[Digest]:
+    entries: list[Digest] = (record.fingerprint or {}).get(kind, [])
     # A call that ran out of memory left an entry, but no output.
-    return entries[:-1] if kind == "outputs" and record["failure"] and record["failure"]["fatal"] else entries
+    return entries[:-1] if kind == "outputs" and record.failure and record.failure.fatal else entries
 
 
-def _pairs(one: Trial, other: Trial, kind: str) -> Iterator[tuple[int, Entry, Entry]]:
+def _pairs(one: Trial, other: Trial, kind: str) -> Iterator[tuple[int, Digest, Digest]]:
     for first, second in zip(one.records, other.records, strict=False):
         for number, (left, right) in enumerate(zip(_series(first, kind), _series(second, kind), strict=False), 1):
             yield number, left, right
 
 
-def _distance(left: Entry, right: Entry) -> float:
-    if left["digest"] == right["digest"]:
+def _distance(left: Digest, right: Digest) -> float:
+    if left.digest == right.digest:
         return 0.0
-    apart = max(abs(left[name] - right[name]) for name in ("sum", "magnitude"))
-    return max(float(apart / (max(left["magnitude"], right["magnitude"]) or 1)), _ROUNDING)
+    apart = max(abs(left.sum - right.sum), abs(left.magnitude - right.magnitude))
+    return max(float(apart / (max(left.magnitude, right.magnitude) or 1)), _ROUNDING)
 
 
 def spread_of(trials: Sequence[Trial]) -> Spread:
@@ -87,7 +86,7 @@ def compare(reference: Trial, edited: Trial, spread: Spread) -> Comparison:
     ]
     if differences:
         number, kind, left, right = differences[0]
-        values = f"{left['sum']:.9g}", f"{right['sum']:.9g}"
+        values = f"{left.sum:.9g}", f"{right.sum:.9g}"
         detail = f" ({values[0]} became {values[1]})" if kind == "losses" and values[0] != values[1] else ""
         return Comparison(False, f"it changes the results: {_KINDS[kind]} {number} changed{detail}")
     if reference.trace["outcome"] == edited.trace["outcome"] == "finished" and not reference.failure:
@@ -100,9 +99,9 @@ def compare(reference: Trial, edited: Trial, spread: Spread) -> Comparison:
 
 def _agreement(reference: Trial, edited: Trial) -> Comparison:
     pairs = {kind: list(_pairs(reference, edited, kind)) for kind in _KINDS}
-    seen = {kind for kind, found in pairs.items() if any(left["magnitude"] for _, left, _ in found)}
+    seen = {kind for kind, found in pairs.items() if any(left.magnitude for _, left, _ in found)}
     steps = min(reference.steps, edited.steps)
-    trains = any(record["counts"]["backward"] for record in edited.records)
+    trains = any(record.counts.backward for record in edited.records)
     if not seen or not steps or (trains and not pairs["losses"]):
         return Comparison(False, "the unedited run computed too little to compare; try it with a smaller batch")
     names = [kind for kind in ("losses", "parameters") if kind in seen] if trains else []

@@ -28,8 +28,11 @@ def setting() -> tuple[str, str]:
 
 
 def _figures(trial: Trial) -> dict[str, Any]:
-    allocators = [record["allocator"] for record in trial.records if record["allocator"]]
-    most = {name: max((found[name] for found in allocators), default=0) for name in ("max_reserved", "max_allocated")}
+    allocators = [record.allocator for record in trial.records if record.allocator]
+    most = {
+        name: max((getattr(found, name) for found in allocators), default=0)
+        for name in ("max_reserved", "max_allocated")
+    }
     return {**most, "out_of_memory": trial.out_of_memory}
 
 
@@ -37,7 +40,7 @@ def outcome(before: Trial, after: Trial) -> dict[str, Any]:
     old, new = _figures(before), _figures(after)
     saved = old["max_reserved"] - new["max_reserved"]
     reserved = f"reserved memory {size(old['max_reserved'])} -> {size(new['max_reserved'])}"
-    in_effect = any(record["allocator"] and record["allocator"]["expandable"] for record in after.records)
+    in_effect = any(record.allocator and record.allocator.expandable for record in after.records)
     helps = False
     if after.failure and not after.out_of_memory:
         summary = f"with it, {after.failure}"

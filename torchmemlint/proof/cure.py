@@ -56,10 +56,10 @@ class _Moved:
     """Where lines are after an edit, with paths as a capture has them."""
 
     def __init__(self, trial: Trial, path: str, fix: Fix) -> None:
-        self._directory = trial.capture["run"]["directory"]
-        self._source = Source(trial.capture["sources"])
+        self._directory = trial.directory
+        self._source = Source(trial.capture.sources)
         self._path, self._edits = path, fix.edits
-        self._names = {self._absolute(name): name for name in trial.capture["sources"]}
+        self._names = {self._absolute(name): name for name in trial.capture.sources}
 
     def _absolute(self, name: str) -> str:
         return os.path.normpath(os.path.join(self._directory, name))
@@ -123,13 +123,13 @@ def _persists(evidence: Evidence, retention: Retention) -> bool:
 
 def _constant(evidence: Evidence, finding: Finding, after: Trial) -> Outcome:
     """Asks of the edited run the very question that confirmed the finding."""
-    source = Source(after.capture["sources"])
+    source = Source(after.capture.sources)
     for record in after.records:
         retentions = [retention for retention in after.retentions if retention.record is record]
         again, _ = Judge(record, retentions, source, [finding]).judge(finding)
         if again.verdict == "confirmed":
             return Outcome(False, f"the memory is still held: {again.summary}")
-        if again.verdict == "not-run" and record["rank"] in evidence.ranks:
+        if again.verdict == "not-run" and record.rank in evidence.ranks:
             return Outcome(False, f"the edited run could not be judged: {again.summary}")
     return Outcome(True, f"{size(evidence.bytes_held)} held -> 0")
 

@@ -99,11 +99,11 @@ class File:
 
 class Program:
     def __init__(self, trial: Trial) -> None:
-        self._directory = trial.capture["run"]["directory"]
+        self._directory = trial.directory
         self.files: dict[str, File] = {}
         self.unparsed: list[str] = []
-        for name, text in trial.capture["sources"].items():
-            ran = {line for record in trial.records for line in record["ran"].get(name, ())}
+        for name, text in trial.capture.sources.items():
+            ran = {line for record in trial.records for line in record.ran.get(name, ())}
             try:
                 self.files[self.absolute(name)] = File(self.absolute(name), name, text, ran)
             except (SyntaxError, ValueError, RecursionError):

@@ -10,7 +10,7 @@ from typing import Any
 
 from torchmemlint.config.selection import relative_path
 from torchmemlint.edits.apply import FixError, apply_fixes
-from torchmemlint.evidence.capture import Capture
+from torchmemlint.model.capture import Capture
 from torchmemlint.model.errors import UnreadableSource
 from torchmemlint.model.findings import SEVERITY, Evidence, Finding
 from torchmemlint.proof import agreement, allocator, cure
@@ -139,7 +139,7 @@ class Search:
             if path not in self.originals:
                 self.originals[path] = read_bytes(path)
             before = self.best.edited.get(path, self.originals[path])
-            if decode_module(before) != self.best.capture["sources"].get(self._shown(path)):
+            if decode_module(before) != self.best.capture.sources.get(self._shown(path)):
                 raise _Rejected("the file changed during the run")
             return before, apply_fixes(path, before, [candidate.fix])[0]
         except (UnreadableSource, FixError) as error:
@@ -149,7 +149,7 @@ class Search:
         overlay = {path: decode_module(data) for path, data in edited.items()}
         capture = self._runner(purpose, overlay, environment or {})
         self.runs += 1
-        if capture["run"]["outcome"] == "interrupted":
+        if capture.run.outcome == "interrupted":
             raise Interrupted
         return Trial(capture, edited)
 
@@ -160,7 +160,7 @@ class Search:
             self._repeat_unedited()
             raise _Rejected(f"with this edit, {trial.failure}")
         # Where the clock ends a run, no two take the same number of steps.
-        asked = best.capture["run"].get("steps") or (DEFAULT_STEPS if best.trace["outcome"] == "timeout" else None)
+        asked = best.capture.run.steps or (DEFAULT_STEPS if best.trace["outcome"] == "timeout" else None)
         needed = best.steps if asked is None else min(best.steps, asked + best.trace["warmup"])
         if trial.steps < needed:
             self._repeat_unedited()
@@ -196,13 +196,13 @@ class Search:
         return self.spread or {}
 
     def _untrained(self, candidate: Candidate, trial: Trial) -> str | None:
-        backpropagates = any(record["counts"]["backward"] for record in trial.records)
+        backpropagates = any(record.counts.backward for record in trial.records)
         if candidate.effect is Effect.CUTS_GRAPH and backpropagates and not agreement.parameters_moved(trial):
             return "no parameter changed in the traced steps, so a change to the gradients would not have shown"
         return None
 
     def _shown(self, path: str) -> str:
-        return relative_path(path, self.first.capture["run"]["directory"]) if os.path.isabs(path) else path
+        return relative_path(path, self.first.directory) if os.path.isabs(path) else path
 
     def _record(
         self,

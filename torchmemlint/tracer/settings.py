@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 CAPTURE_FORMAT = "torchmemlint-capture"
 CAPTURE_VERSION = 1
@@ -29,3 +30,7 @@ class Settings:
     """Seeds the random generators, and records a fingerprint of what the program computes."""
     snapshot: str | None = None
     """Where to save the CUDA allocator's raw snapshot."""
+    budget: int | None = None
+    """The bytes that the job's tensors should fit in."""
+    trial: dict[str, Any] = field(default_factory=dict)
+    """What a run that tries an edit asks of the observer, as JSON values."""
