@@ -44,8 +44,8 @@ def test_exit_codes(workspace, arguments, code):
     [
         (b"import torch\nprint 'old'\n", "line 2: syntax error"),
         (b"import torch\nname = '\xe9'\n", "line 2 is not valid utf-8"),
-        (b"# coding: klingon\n", "unknown text encoding klingon"),
-        (b"# coding: rot13\n", "unknown text encoding rot13"),
+        (b"# coding: klingon\n", "unknown encoding: klingon"),
+        (b"# coding: rot13\n", "unknown encoding: rot13"),
         (b"x = 1\0", "null bytes"),
         (LEAK.encode("utf-16"), "UTF-16"),
     ],

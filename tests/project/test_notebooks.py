@@ -39,6 +39,14 @@ def test_cells_are_one_program_and_all_of_them_are_counted(workspace):
         ("files = !ls\nhere = %pwd", "files = None\nhere = None"),
         ("%time y = f(x)\nz = %timeit -n 3 -o g(y)", "y = f(x)\nz = g(y)"),
         ("model.fit?\n??model\npip install -U torch\ncd ..", "pass\npass\npass\npass"),
+        ("model.layers[0]??\n%time !ls\n%time %run a.py\nd['k'] = !ls", "pass\npass\npass\nd['k'] = None"),
+        ("%prun -D out.prof f()\ntime g(x)\n%time h(1, \\\n  2)\nz = 3", "f()\ng(x)\nh(1, \\\n  2)\nz = 3"),
+        ("ls *.py\nrm *.txt\ncd -\nuv pip install x", "pass\npass\npass\npass"),
+        (">>> for x in y:\n...     f(x)\n>>> !ls", "for x in y:\n    f(x)\npass"),
+        ("In [1]: if x:\n   ...:     y = 1", "if x:\n    y = 1"),
+        ("\n# Slow.\n%%time\n  for x in y:\n    f(x)", "\n# Slow.\n\nfor x in y:\n  f(x)"),
+        ("s = 'a\u2028b'\n!ls\nx = 1", "s = 'a\u2028b'\npass\nx = 1"),
+        ("s = '''\npip install x\n'''\nrun = start(\n  1)", None),
         ("  x = 1\n  y = 2", "x = 1\ny = 2"),
         ("x = (a\n% b\n!= c)\ns = '''\n!keep\n%%bash\n'''", None),
         ("run = 1\nrun (2)\nenv if env else cat\nx = 3  # why?\nx %= 2", None),
@@ -89,9 +97,28 @@ def test_added_lines_become_strings_of_their_own():
     assert fixed.decode() == notebook('a\nwith "x":\n    b')
 
 
-def test_another_kernel_and_an_empty_file_have_nothing_to_check(workspace):
+@pytest.mark.parametrize(
+    "content",
+    [
+        "",
+        "\ufeff\r\n",
+        "{}",
+        notebook(),
+        notebook(""),
+        notebook("\n", "# To do"),
+        notebook(("markdown", "x")),
+        '{"cells": null}',
+        '{"metadata": {}, "nbformat": 4}',
+        '{"cells": [{"cell_type": "code", "source": null}]}',
+    ],
+)
+def test_an_empty_notebook_is_no_error(workspace, content):
+    workspace.write("new.ipynb", content)
+    assert workspace.run("check")[::2] == (0, "")
+
+
+def test_another_kernel_has_nothing_to_check(workspace):
     workspace.write("r.ipynb", notebook("x <- c(1, 2", language="R"))
-    workspace.write("new.ipynb", "")
     assert places(workspace) == []
 
 

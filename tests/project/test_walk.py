@@ -52,6 +52,7 @@ def test_links_neither_loop_nor_repeat_a_file(workspace):
 
 
 FILES = ["a.py", "b.py", "#c.py", "d e.py", "x/a.py", "x/[b].py", "x/y/a.py", "x/y/x/b.py", "y/b.py", "y/a.py/a.py"]
+FILES += ["1.py", "y/A.py", "].py", "é.py"]
 SEGMENTS = [
     "a.py",
     "x",
@@ -66,6 +67,12 @@ SEGMENTS = [
     r"\[b\].py",
     r"\#c.py",
     "d e.py",
+    "***",
+    "[[:digit:]]*.py",
+    "[[:upper:]]*",
+    r"[a\]].py",
+    "[",
+    "a\\",
 ]
 PATTERNS = st.tuples(
     st.sampled_from(["", "", "!"]),

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 from torchmemlint.config.selection import code_prefix
 from torchmemlint.model.catalog import UNUSED_SUPPRESSION, is_trace_only
 from torchmemlint.model.findings import Finding
 from torchmemlint.sources.document import Document
-from torchmemlint.sources.ipython import as_python
-from torchmemlint.sources.lexer import LineScanner
+from torchmemlint.sources.statements import Statement, statements
 
 _DIRECTIVE = re.compile(
     r"""\#\s*(?:
@@ -44,20 +44,28 @@ class _Suppression(NamedTuple):
 
 class Suppressions:
     def __init__(self, document: Document) -> None:
-        self._all: list[_Suppression] = []
-        if "noqa" in document.text.lower() or "torchmemlint" in document.text.lower():
-            for cell, lines in document.cells.items():
-                self._all += _read(cell, _python_lines(cell, lines))
+        self._document = document
+        text = document.text.lower()
+        self._may_have_ours = "torchmemlint" in text or ("noqa" in text and "tml" in text)
+        self._may_have_any = self._may_have_ours or "noqa" in text
+
+    @cached_property
+    def _all(self) -> list[_Suppression]:
+        """Read only when needed: most files with another linter's `# noqa` have no finding to hide."""
+        cells = self._document.cells if self._may_have_any else {}
+        return [entry for cell in cells for found in statements(self._document, cell) for entry in _read(cell, found)]
 
     @property
     def cover_everything(self) -> bool:
-        return any(entry.lines is None and entry.prefix == "TML" for entry in self._all)
+        return self._may_have_ours and any(entry.lines is None and entry.prefix == "TML" for entry in self._all)
 
     def covers(self, finding: Finding) -> bool:
         return any(entry.covers(finding) for entry in self._all)
 
     def apply(self, path: str, findings: list[Finding]) -> list[Finding]:
         """The findings that no comment covers, and a note for each suppression of ours that covers none."""
+        if not findings and not self._may_have_ours:
+            return []
         notes = [
             _unused(path, entry)
             for entry in self._all
@@ -69,33 +77,13 @@ class Suppressions:
         return kept + [note for note in notes if not any(entry.covers(note) for entry in explicit)]
 
 
-def _python_lines(cell: int | None, lines: list[str]) -> list[str]:
-    if cell is None:
-        return lines
-    return [" " * line.shift + line.text for line in as_python(lines)]
-
-
-def _read(cell: int | None, lines: list[str]) -> Iterator[_Suppression]:
+def _read(cell: int | None, statement: Statement) -> Iterator[_Suppression]:
     """A comment covers the statement that it is in. One of ours on a line of its own covers the next."""
-    scanner = LineScanner()
-    waiting: list[tuple[int, re.Match[str]]] = []
-    first = 1
-    for number, line in enumerate(lines, 1):
-        if scanner.between_statements:
-            first = number
-        comment = scanner.scan(line)
-        alone = first == number and not line[:comment].strip()
-        if comment is not None:
-            waiting += [(number, found) for found in _DIRECTIVE.finditer(line, comment)]
-            if alone:
-                for at, found in waiting:
-                    if at == number and found["noqa"]:
-                        yield from _entries(found, cell, range(0), at)
-                waiting = [(at, found) for at, found in waiting if not found["noqa"]]
-        if number == len(lines) or (scanner.between_statements and not alone):
-            for at, found in waiting:
-                yield from _entries(found, cell, range(first, number + 1), at)
-            waiting = []
+    for comment in statement.comments:
+        line, column = comment.start
+        for found in _DIRECTIVE.finditer(" " * column + comment.string):
+            is_stray = found["noqa"] and line not in statement.lines
+            yield from _entries(found, cell, range(0) if is_stray else statement.lines, line)
 
 
 def _entries(found: re.Match[str], cell: int | None, statement: range, line: int) -> Iterator[_Suppression]:

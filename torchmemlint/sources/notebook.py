@@ -68,24 +68,28 @@ class Notebook:
     def __init__(self, data: bytes) -> None:
         try:
             self.document = data.decode("utf-8-sig")
-            content = json.loads(self.document) if self.document.strip() else {"cells": []}
+            content = json.loads(self.document) if self.document.strip() else {}
         except UnicodeDecodeError:
             raise UnreadableSource("not a notebook: it is not UTF-8 text") from None
         except (ValueError, RecursionError) as error:
             raise UnreadableSource(f"not a notebook: {_json_problem(self.document, error)}") from None
         if isinstance(content, dict) and "worksheets" in content:
             raise UnreadableSource("in notebook format 3; open and save it in Jupyter to convert it")
-        if not isinstance(content, dict) or not isinstance(content.get("cells"), list):
+        if not isinstance(content, dict) or not _has_cells_or_is_empty(content):
             raise UnreadableSource("not a notebook: it has no list of cells")
         self.cells: dict[int, Cell] = {}
-        if content["cells"] and _is_python(content.get("metadata")):
+        if content.get("cells") and _is_python(content.get("metadata")):
             places = dict(self._members(self.document.index("{")))
             for number, (cell, place) in enumerate(
                 zip(content["cells"], self._values(places["cells"]), strict=True), 1
             ):
                 if not isinstance(cell, dict):
                     raise UnreadableSource(f"not a notebook: cell {number} is not an object")
-                if cell.get("cell_type") == "code" and "source" in cell and _is_python(cell.get("metadata")):
+                if (
+                    cell.get("cell_type") == "code"
+                    and cell.get("source") is not None
+                    and _is_python(cell.get("metadata"))
+                ):
                     self.cells[number] = self._cell(number, cell["source"], dict(self._members(place))["source"])
 
     def position(self, offset: int) -> tuple[int, int]:
@@ -119,6 +123,12 @@ class Notebook:
         places = self._values(opening)
         for key in places:
             yield _DECODER.raw_decode(self.document, key)[0], next(places)
+
+
+def _has_cells_or_is_empty(content: dict[str, Any]) -> bool:
+    if content.get("cells") is None:
+        return content.keys() <= {"cells", "metadata", "nbformat", "nbformat_minor"}
+    return isinstance(content["cells"], list)
 
 
 def _json_problem(document: str, error: Exception) -> str:

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import codecs
 import errno
+import json
 import os
-import re
 import stat
+import tokenize
 from pathlib import Path
 
 from torchmemlint.model.errors import UnreadableSource, cause
 
 MAX_FILE_BYTES = 256 * 1024 * 1024
 """Generous because notebooks hold their outputs; the analysis has a far lower limit on code."""
-
-_COOKIE = re.compile(rb"(?:[ \t\f]*(?:#[^\r\n]*)?(?:\r\n|\r|\n))??[ \t\f]*#[^\r\n]*?coding[:=][ \t]*([-\w.]+)")
-_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def is_notebook(path: str | Path) -> bool:
@@ -49,16 +47,13 @@ def read_optional(path: str | Path, limit: int = MAX_FILE_BYTES) -> bytes | None
 
 
 def declared_encoding(data: bytes) -> str:
-    """The codec of a module's bytes after any BOM, by PEP 263."""
-    cookie = _COOKIE.match(data)  # A BOM keeps this from matching, and means UTF-8.
-    if cookie is None:
-        return "utf-8"
-    name = cookie[1].decode("ascii")
-    # The interpreter accepts Emacs's suffixes, as in `utf-8-unix`.
-    spelled = name.lower().replace("_", "-") + "-"
-    if spelled.startswith("utf-8-"):
-        return "utf-8"
-    return "latin-1" if spelled.startswith(("latin-1-", "iso-8859-1-", "iso-latin-1-")) else name
+    """The codec of a module's bytes after any BOM, by PEP 263. Raises UnreadableSource."""
+    # The interpreter allows an author's name in that codec above the declaration; `detect_encoding` does not.
+    lines = (line.decode(errors="replace").encode() for line in data[:4096].splitlines(keepends=True))
+    try:
+        return tokenize.detect_encoding(lines.__next__)[0].removesuffix("-sig")
+    except SyntaxError as error:
+        raise UnreadableSource(f"its `# coding:` line is wrong ({error})") from None
 
 
 def normalize_newlines(text: str) -> str:
@@ -67,7 +62,7 @@ def normalize_newlines(text: str) -> str:
 
 def decode_module(data: bytes) -> str:
     """A module's text without its BOM and with every line end as "\\n"."""
-    if data.startswith(_WIDE_MARKS):
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise UnreadableSource("saved as UTF-16, which Python cannot run; save it as UTF-8")
     if b"\0" in data:
         raise UnreadableSource("contains null bytes, so it is not Python source")
@@ -82,7 +77,7 @@ def decode_module(data: bytes) -> str:
             "save the file as UTF-8 or declare its encoding in a `# coding:` line"
         ) from None
     except (LookupError, UnicodeError):
-        raise UnreadableSource(f"declares the unknown text encoding {encoding}") from None
+        raise UnreadableSource(f"its `# coding:` line is wrong (unknown encoding: {encoding})") from None
 
 
 def read_module_text(path: Path) -> str | None:
@@ -95,15 +90,4 @@ def read_module_text(path: Path) -> str | None:
 
 def decode_settings(data: bytes) -> str:
     """The text of a configuration, requirements or baseline file, whichever editor or shell saved it."""
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith(_WIDE_MARKS):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
-    try:
-        return normalize_newlines(data.decode(encoding))
-    except UnicodeDecodeError:
-        return normalize_newlines(data.decode("cp1252", "replace"))
+    return normalize_newlines(data.decode(json.detect_encoding(data), "replace"))
