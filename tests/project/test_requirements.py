@@ -1,12 +1,16 @@
 import pytest
 
 from tests.samples import FIXED
-from torchmemlint.config.requirements import TorchRequirements
-from torchmemlint.config.torch_versions import oldest_admitted
+from torchmemlint.config.settings import Overrides, Settings
+from torchmemlint.config.torch_versions import admitted_torch
 
 
 def oldest(workspace, folder="."):
-    return oldest_admitted(TorchRequirements().for_folder(str((workspace.root / folder).resolve())))
+    return admitted(workspace, folder).oldest
+
+
+def admitted(workspace, folder="."):
+    return admitted_torch(Settings(Overrides()).profile(str(workspace.root / folder / "a.py")))
 
 
 @pytest.mark.parametrize(
@@ -26,6 +30,9 @@ def oldest(workspace, folder="."):
         ("torch==1.12.1 \\\n    --hash=sha256:00 \\\n    --hash=sha256:11", (1, 12)),
         ("torch @ https://example.com/cu117/torch-1.13.1%2Bcu117-cp310-cp310-linux_x86_64.whl", (1, 13)),
         ("./wheels/torch-1.9.0-cp39-none-any.whl", (1, 9)),
+        ("torch>1.13.1", (2, 0)),
+        ("torch>1.13", (1, 13)),
+        ("torch>1.6.1", (1, 7)),
         ("torch<2", (1, 13)),
         ("torch<=1.8.1", (1, 8)),
         ("torch<3", None),
@@ -38,6 +45,49 @@ def oldest(workspace, folder="."):
 def test_requirement_lines(workspace, line, version):
     workspace.write("requirements.txt", f"numpy\n{line}\n")
     assert oldest(workspace) == version
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "is_held"),
+    [
+        *(
+            ("requirements.txt", f"torch{cap}", True)
+            for cap in ("==1.13.1+cu117", ">=1.7,<2", "~=1.11", "<=1.12", "==1.*")
+        ),
+        *(("requirements.txt", f"torch{floor}", False) for floor in (">=1.7", ">=1.7,<3", ">1.7,!=2.0.0", "==2.1", "")),
+        ("requirements.txt", "torch>=1.7\ntorch<2", True),
+        ("requirements.txt", "torch>=1.7; os_name == 'nt'\ntorch<2; os_name != 'nt'", False),
+        ("requirements.txt", "torch==1.12\ntorch==2.1", False),
+        ("pyproject.toml", '[tool.poetry.dependencies]\ntorch = "^1.12"', True),
+        ("pyproject.toml", '[tool.poetry.dependencies]\ntorch = "^1.12 || ^2.0"', False),
+        ("pyproject.toml", '[tool.torchmemlint]\ntorch-version = "1.12"', True),
+        ("environment.yml", "dependencies:\n  - pytorch=1.12", True),
+        ("environment.yml", "dependencies:\n  - pytorch>=1.7,<2", True),
+        ("environment.yml", "dependencies:\n  - pytorch>=1.7", False),
+    ],
+)
+def test_a_pin_or_a_cap_is_told_from_an_old_floor(workspace, name, content, is_held):
+    workspace.write(name, content)
+    assert admitted(workspace).is_held_below_2 is is_held
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "line"),
+    [
+        ("requirements.txt", "# torch>=1.7\nnumpy\ntorch>=1.7\n", 3),
+        ("pyproject.toml", '[project]\n# torch>=1.7\ndependencies = [\n  "torch>=1.7",\n]', 4),
+        ("pyproject.toml", '[tool.poetry.dependencies]\npython = "^3.8"\n\ntorch = ">=1.7"', 4),
+        ("setup.cfg", "[options]\ninstall_requires =\n    numpy\n    torch>=1.7  # old\n", 4),
+        ("setup.py", 'setup(\n    install_requires=["torch>=1.7"],\n)', 2),
+        ("environment.yml", "dependencies:\n  - pytorch>=1.7", 2),
+        ("requirements.txt", "torch==1.7", None),
+        ("requirements.txt", "torch>=2", None),
+    ],
+)
+def test_an_old_floor_has_a_place(workspace, name, content, line):
+    path = workspace.write(name, content)
+    floor = Settings(Overrides()).old_torch_floor(str(workspace.root / "src/a.py"))
+    assert floor == (line and ("torch>=1.7", str(path), line))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])

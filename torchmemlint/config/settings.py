@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from torchmemlint.config.configuration import Configuration, ConfigurationFinder
-from torchmemlint.config.requirements import TorchRequirements
+from torchmemlint.config.requirements import DeclaredRequirement, TorchRequirements
 from torchmemlint.config.selection import PathPatterns, Selection
 from torchmemlint.model.options import Profile
 
@@ -51,7 +51,15 @@ class Settings:
         configuration = self.configuration(path)
         version = self.overrides.torch_version or configuration.torch_version
         requirements = () if version else self._requirements.for_folder(os.path.dirname(path))
-        return Profile(version, requirements, configuration.frameworks)
+        return Profile(version, tuple(declared.text for declared in requirements), configuration.frameworks)
+
+    def old_torch_floor(self, path: str) -> DeclaredRequirement | None:
+        """The requirement, such as `torch>=1.7`, that lets this file run on a torch before 2.0 without making it."""
+        from torchmemlint.config.torch_versions import admitted_torch
+
+        admitted = admitted_torch(self.profile(path))
+        requirements = self._requirements.for_folder(os.path.dirname(path)) if admitted.is_old_floor else ()
+        return next((declared for declared in requirements if declared.text == admitted.requirement), None)
 
     def enables(self, path: str, code: str) -> bool:
         configuration = self.configuration(path)

@@ -1,44 +1,85 @@
-"""The oldest torch that some requirements admit. Apart from finding them, because a cached run never needs it."""
+"""Which torch a project's requirements admit. Apart from finding them, because a cached run seldom needs it."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from packaging.requirements import InvalidRequirement, Requirement
-from packaging.specifiers import SpecifierSet
+from packaging.specifiers import Specifier, SpecifierSet
+from packaging.version import InvalidVersion, Version
 
-_LAST_OF_TORCH_1 = (1, 13)
+from torchmemlint.model.options import Profile
+
+_TORCH_2 = (2, 0)
+_LAST_OF_TORCH_1 = 13
+_LAST_PATCH = {(1, 2): 0, (1, 4): 0, (1, 8): 2, (1, 10): 2, (1, 11): 0}
+"""Every other 1.x series ended at 1."""
+
+
+class AdmittedTorch(NamedTuple):
+    oldest: tuple[int, int] | None = None
+    """None stands for a current torch."""
+    is_held_below_2: bool = False
+    """Whether the project runs on a torch before 2.0, rather than merely allowing one as `torch>=1.7` does."""
+    requirement: str | None = None
+    """The one that gives `oldest`; None if a setting does."""
+
+    @property
+    def is_old_floor(self) -> bool:
+        return self.oldest is not None and self.oldest < _TORCH_2 and not self.is_held_below_2
+
+
+class _Bounds(NamedTuple):
+    oldest: tuple[int, int]
+    requirement: str
+    is_capped: bool
+    has_marker: bool
+
+
+def admitted_torch(profile: Profile) -> AdmittedTorch:
+    """Each requirement may be the one that applies, whatever its marker."""
+    if profile.torch_version is not None:
+        return AdmittedTorch(profile.torch_version, profile.torch_version < _TORCH_2)
+    bounds = sorted(filter(None, map(_bounds, profile.torch_requirements)))
+    if not bounds:
+        return AdmittedTorch()
+    # A cap in a constraints file holds the rest down; one for a single platform, or beside a pin of 2.x, does not.
+    is_capped = all(each.is_capped for each in bounds) or any(each.is_capped and not each.has_marker for each in bounds)
+    return AdmittedTorch(bounds[0].oldest, is_capped and bounds[-1].oldest < _TORCH_2, bounds[0].requirement)
 
 
 def oldest_admitted(requirements: Iterable[str]) -> tuple[int, int] | None:
-    """Each requirement may be the one that applies, whatever its marker. None stands for a current torch."""
-    return min(filter(None, map(_floor, requirements)), default=None)
+    return admitted_torch(Profile(torch_requirements=tuple(requirements))).oldest
 
 
-def _floor(line: str) -> tuple[int, int] | None:
+def _bounds(line: str) -> _Bounds | None:
+    text, has_marker, _ = line.partition(";")
     # Older pips took `>=1.8.*` and `>=1.13+cu117`, and projects still have them.
-    lenient = re.sub(r"([<>~]=?\s*\d+(?:\.\d+)*)(?:\.\*|\+[\w.]+)", r"\1", line.partition(";")[0])
+    lenient = re.sub(r"([<>~]=?\s*\d+(?:\.\d+)*)(?:\.\*|\+[\w.]+)", r"\1", text)
     try:
         requirement = Requirement(lenient.strip())
-    except InvalidRequirement:
+        named = re.search(r"(?:torch-|@v)(\d+\.\d+)", requirement.url or "")
+        clauses = SpecifierSet(f"=={named[1]}") if named else requirement.specifier
+        floors = [_floor(clause) for clause in clauses if clause.operator in ("==", "===", "~=", ">=", ">")]
+    except (InvalidRequirement, InvalidVersion):
         return None
-    if requirement.url:
-        wheel = re.search(r"(?:torch-|@v)(\d+\.\d+)", requirement.url)
-        return _release(wheel[1]) if wheel else None
-    bounds = (clause.version for clause in requirement.specifier if clause.operator in ("==", "===", "~=", ">=", ">"))
-    floor = max(filter(None, map(_release, bounds)), default=None)
-    return floor or _capped_below_torch_2(requirement.specifier)
+    caps = SpecifierSet(",".join(str(clause) for clause in clauses if clause.operator not in (">", ">=", "!=")))
+    oldest = max(floors, default=None) or _newest_under(caps)
+    return oldest and _Bounds(oldest, line, oldest < _TORCH_2 and not caps.contains("2.0.0"), bool(has_marker))
 
 
-def _capped_below_torch_2(specifier: SpecifierSet) -> tuple[int, int] | None:
+def _floor(clause: Specifier) -> tuple[int, int]:
+    version = Version(clause.version.removesuffix(".*"))
+    series = (version.major, version.minor)
+    if clause.operator == ">" and version.major == 1 and version.micro >= _LAST_PATCH.get(series, 1):
+        return (1, version.minor + 1) if version.minor < _LAST_OF_TORCH_1 else _TORCH_2
+    return series
+
+
+def _newest_under(caps: SpecifierSet) -> tuple[int, int] | None:
     """With no lower bound, what counts is what pip would install."""
-    caps = SpecifierSet(",".join(str(clause) for clause in specifier if clause.operator in ("<", "<=")))
     if caps.contains("2.0.0"):
         return None
-    return next(((1, minor) for minor in range(_LAST_OF_TORCH_1[1], 0, -1) if caps.contains(f"1.{minor}")), (1, 0))
-
-
-def _release(version: str) -> tuple[int, int] | None:
-    numbers = re.match(r"v?(\d{1,4})(?:\.(\d{1,4}))?", version)
-    return (int(numbers[1]), int(numbers[2] or 0)) if numbers else None
+    return next(((1, minor) for minor in range(_LAST_OF_TORCH_1, 0, -1) if caps.contains(f"1.{minor}")), (1, 0))
