@@ -17,7 +17,7 @@ settings.register_profile("seeded", derandomize=True, **_patient)
 settings.register_profile("thorough", max_examples=3000, **_patient)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
-STATIC_FOLDERS = ("analysis", "cli", "fixes", "project", "reports")
+STATIC_FOLDERS = ("analysis", "cli", "fixes", "project", "reports", "server")
 
 
 def pytest_addoption(parser):

@@ -161,7 +161,8 @@ def test_a_cached_run_help_and_explain_import_nothing_heavy(workspace, arguments
         subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True).stderr.split()
     )
     assert "click" in loaded
-    assert not loaded & {"libcst", "torch", "sarif_om", "packaging", "psutil", "pickle", "torchmemlint.engine.analysis"}
+    assert not loaded & {"libcst", "torch", "sarif_om", "packaging", "psutil", "pickle", "IPython", "pygls"}
+    assert not loaded & {"torchmemlint.engine.analysis", "torchmemlint.server"}
 
 
 def test_rules_lists_every_page(workspace):

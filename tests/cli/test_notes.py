@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.samples import FIXED, LEAK
-from torchmemlint.model.findings import Report
+from torchmemlint.model.findings import Remark, Report
 from torchmemlint.reports.formats import render
 
 TWO_NOTES = FIXED + "x = 1  # noqa: TML403\ny = 2  # noqa: TML403\n"
@@ -62,3 +62,15 @@ def test_statistics_leave_a_report_for_programs_whole(workspace):
 @pytest.mark.parametrize("format", ["text", "concise"])
 def test_a_spent_budget_is_always_mentioned(format):
     assert "work budget in 2 places" in render(Report(summary={"files_checked": 1, "budget_reached": 2}), format)
+
+
+def test_remarks_say_why_a_place_has_no_finding(workspace):
+    path = str(workspace.root / "a.ipynb")
+    report = Report(
+        dismissed=[Remark(path, 9, "TML101", "cleared at line 12", 2)], gave_up=[Remark(path, 3, "", "why", 2)]
+    )
+    lines = ["a.ipynb:cell 2:3: gave up: why", "a.ipynb:cell 2:9: TML101 dismissed: cleared at line 12"]
+    assert render(report, "text").splitlines()[:2] == render(report, "concise").splitlines()[:2] == lines
+    assert json.loads(render(report, "json"))["dismissed"] == [
+        {"path": "a.ipynb", "line": 9, "code": "TML101", "reason": "cleared at line 12", "cell": 2}
+    ]

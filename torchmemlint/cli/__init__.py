@@ -17,6 +17,7 @@ _COMMANDS = {
     "check": "Find memory problems without running the code.",
     "trace": "Run a program for a few steps and measure what it keeps.",
     "report": "Render a capture that `trace` saved.",
+    "server": "Run a language server, for an editor.",
     "explain": "Show a rule's page.",
     "rules": "List the rules.",
 }

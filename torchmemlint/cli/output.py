@@ -6,6 +6,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -17,6 +18,7 @@ from torchmemlint.model.errors import cause
 from torchmemlint.model.findings import SEVERITY, Report
 from torchmemlint.reports.formats import describe_error, relative_report, render
 from torchmemlint.reports.statistics import statistics
+from torchmemlint.reports.wording import remarks
 from torchmemlint.sources.walk import SOURCE_SUFFIXES
 from torchmemlint.sources.writing import write_atomically
 
@@ -115,6 +117,9 @@ def write_report(
     text = render(report, output.format, color, sources, output.show_notes)
     if output.file is not None or output.format in ("json", "sarif", "html"):
         say_errors(report)
+    if output.format in ("sarif", "github", "html"):  # They have no place for these.
+        for line in remarks(relative_report(replace(report, findings=[]))):
+            say(line)
     if "omitted" in report.summary:
         say(f"warning: the {report.summary['omitted']:,} least severe findings were left out, to fit GitHub's limits")
     if output.file is not None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torchmemlint.config.selection import code_prefix
 from torchmemlint.model.catalog import UNUSED_SUPPRESSION, is_trace_only
-from torchmemlint.model.findings import Finding
+from torchmemlint.model.findings import Edit, Finding
 from torchmemlint.sources.document import Document
 from torchmemlint.sources.statements import Statement, statements
 
@@ -75,6 +75,20 @@ class Suppressions:
         # A comment that names no rule would otherwise hide the note about itself.
         explicit = [entry for entry in self._all if entry.prefix != "TML"]
         return kept + [note for note in notes if not any(entry.covers(note) for entry in explicit)]
+
+
+def suppressing_edit(document: Document, finding: Finding) -> Edit:
+    """Adds the rule to a comment of ours in the statement, or a new comment at its end, where one is always allowed."""
+    found = next((each for each in statements(document, finding.cell) if finding.line in each.lines), None)
+    for comment in found.comments if found else ():
+        line, column = comment.start
+        for directive in _DIRECTIVE.finditer(" " * column + comment.string):
+            if directive["names"] and not directive["file"]:
+                at = directive.end("names") + 1
+                return Edit(line, at, line, at, f", {finding.code}", finding.cell)
+    line = found.lines[-1] if found else finding.line
+    at = len(document.lines(finding.cell)[line - 1].rstrip()) + 1
+    return Edit(line, at, line, at, f"  # torchmemlint: ignore[{finding.code}]", finding.cell)
 
 
 def _read(cell: int | None, statement: Statement) -> Iterator[_Suppression]:

@@ -6,7 +6,7 @@ from torchmemlint.model.findings import Finding, Report
 from torchmemlint.reports.escaping import printable
 from torchmemlint.reports.formats import describe_error
 from torchmemlint.reports.statistics import statistics_table
-from torchmemlint.reports.wording import LEVEL_COLORS, Painter, measured, place, totals
+from torchmemlint.reports.wording import LEVEL_COLORS, Painter, measured, place, remarks, totals
 
 
 def render_concise(report: Report, color: bool = False) -> str:
@@ -15,6 +15,7 @@ def render_concise(report: Report, color: bool = False) -> str:
         lines = statistics_table(report.summary["statistics"])
     else:
         lines = [_line(finding, paint) for finding in report.findings]
+    lines += remarks(report)
     if report.trace is not None and not report.findings:
         from torchmemlint.reports.trace_text import render_trace
 

@@ -41,7 +41,13 @@ def relative_report(report: Report) -> Report:
         return replace(finding, path=shown(finding.path), flow=flow)
 
     errors = [FileError(shown(error.path), error.message) for error in report.errors]
-    return replace(report, findings=[moved(finding) for finding in report.findings], errors=errors)
+    return replace(
+        report,
+        findings=[moved(finding) for finding in report.findings],
+        errors=errors,
+        dismissed=[replace(remark, path=shown(remark.path)) for remark in report.dismissed],
+        gave_up=[replace(remark, path=shown(remark.path)) for remark in report.gave_up],
+    )
 
 
 def describe_error(error: FileError) -> str:

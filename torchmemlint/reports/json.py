@@ -23,6 +23,9 @@ def report_data(report: Report) -> dict[str, Any]:
         "errors": [{"path": error.path, "message": error.message} for error in report.errors],
         "summary": report.summary,
     }
+    for key, remarks in (("dismissed", report.dismissed), ("gave_up", report.gave_up)):
+        if remarks:
+            data[key] = [asdict(remark) for remark in remarks]
     return data if report.trace is None else {**data, "trace": report.trace}
 
 

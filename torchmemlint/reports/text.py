@@ -13,7 +13,7 @@ from torchmemlint.reports.escaping import printable
 from torchmemlint.reports.excerpts import Excerpts
 from torchmemlint.reports.formats import describe_error
 from torchmemlint.reports.statistics import folded_notes, statistics_table
-from torchmemlint.reports.wording import LEVEL_COLORS, Painter, measured, place, totals
+from torchmemlint.reports.wording import LEVEL_COLORS, Painter, measured, place, remarks, totals
 
 _MAX_LINE_WIDTH = 160
 _MAX_SPAN_LINES = 4
@@ -40,6 +40,7 @@ def render_text(report: Report, excerpts: Excerpts, color: bool = False, show_no
         shown = [finding for finding in report.findings if show_notes or finding.level != "note"]
         blocks = ["\n".join(_Block(finding, excerpts, paint).lines()) for finding in shown]
         blocks.append("" if show_notes else paint(folded_notes(report.findings), LEVEL_COLORS["note"]))
+    blocks.append("\n".join(remarks(report)))
     if report.trace is not None:
         from torchmemlint.reports.trace_text import render_trace
 
@@ -114,21 +115,21 @@ class _Block:
 
     def _remarks(self) -> list[str]:
         finding, evidence, fix = self._finding, self._finding.evidence, self._finding.fix
-        remarks: list[tuple[str, str]] = []
+        details: list[tuple[str, str]] = []
         if evidence is not None and self._is_confirmed():
-            remarks.append((finding.level, finding.message))
+            details.append((finding.level, finding.message))
         else:
-            remarks += [("trace", measured(finding)), ("cost", finding.cost)]
+            details += [("trace", measured(finding)), ("cost", finding.cost)]
         if evidence is not None and evidence.holder and evidence.holder not in evidence.summary:
-            remarks.append(("holder", evidence.holder))
+            details.append(("holder", evidence.holder))
         if evidence is not None and len(evidence.ranks) > 1:
-            remarks.append(("ranks", ", ".join(map(str, evidence.ranks))))
-        remarks.append(("help", finding.advice))
-        remarks.append(("rule", f"{rule_name(finding.code)} (torchmemlint explain {finding.code})"))
+            details.append(("ranks", ", ".join(map(str, evidence.ranks))))
+        details.append(("help", finding.advice))
+        details.append(("rule", f"{rule_name(finding.code)} (torchmemlint explain {finding.code})"))
         if fix is not None:
-            remarks.append(("fix" if fix.safe else "unsafe fix", fix.description))
+            details.append(("fix" if fix.safe else "unsafe fix", fix.description))
         bar = self._gutter("", "=")
-        return [f"{bar} {self._paint(title + ':', bold=True)} {printable(text)}" for title, text in remarks if text]
+        return [f"{bar} {self._paint(title + ':', bold=True)} {printable(text)}" for title, text in details if text]
 
     def _preview(self) -> list[str]:
         out = []

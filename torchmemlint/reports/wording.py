@@ -56,6 +56,14 @@ def full_text(finding: Finding) -> list[str]:
     return [sentence(part) for part in parts if part]
 
 
+def remarks(report: Report) -> list[str]:
+    """What `--verbose` adds: why places have no finding."""
+    labelled = [(each, f"{each.code} dismissed") for each in report.dismissed]
+    labelled += [(each, "gave up") for each in report.gave_up]
+    labelled.sort(key=lambda pair: (pair[0].path, pair[0].cell or 0, pair[0].line))
+    return [f"{place(each.path, each.cell, each.line)}: {label}: {printable(each.reason)}" for each, label in labelled]
+
+
 def totals(report: Report) -> list[str]:
     """The closing lines of a report for people."""
     levels = Counter(finding.level for finding in report.findings)
@@ -74,7 +82,7 @@ def totals(report: Report) -> list[str]:
     if summary.get("budget_reached"):
         lines.append(
             f"The analysis ran out of its work budget in {counted(summary['budget_reached'], 'place')}, "
-            "where it may miss findings; --verbose names them."
+            f"where it may miss findings{'' if report.gave_up else '; --verbose says where'}."
         )
     if summary.get("baselined"):
         lines.append(f"The baseline hides {counted(summary['baselined'], 'finding')}.")

@@ -1,0 +1,1 @@
+"""The language server: `check` on an editor's unsaved buffers."""

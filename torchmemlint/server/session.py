@@ -1,0 +1,109 @@
+"""Keeping the editor's diagnostics up to date, with the analysis on a thread of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import traceback
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from lsprotocol import types
+from pygls.lsp.server import LanguageServer
+
+from torchmemlint.config.settings import Overrides
+from torchmemlint.server.buffers import Buffer, open_buffers
+from torchmemlint.server.diagnostics import diagnostics
+from torchmemlint.server.linter import Checked, Linter
+
+_Result = TypeVar("_Result")
+
+_PAUSE_SECONDS = 0.05
+"""Keys that are pressed within this time of each other cost one analysis."""
+
+
+class Session:
+    """Buffers go by the URI of their module or notebook. Only `in_background` leaves the event loop's thread."""
+
+    def __init__(self, server: LanguageServer, overrides: Overrides) -> None:
+        self._server = server
+        self._linter = Linter(overrides)
+        self._thread = ThreadPoolExecutor(1)
+        self._checked: dict[str, Checked] = {}
+        self._stale: dict[str, bool] = {}
+        """The buffers that wait for a check, the most urgent last, and whether files may have changed on disk."""
+        self._in_hand: str | None = None
+        self._progress = asyncio.Condition()
+        self._work: asyncio.Task[None] | None = None
+        self._last_complaint: str | None = None
+
+    def edited(self, uri: str, look_at_disk: bool = False) -> None:
+        """Checks this buffer, and then the open ones whose findings depend on it."""
+        known = self._checked.get(uri)
+        dependents = [other for other, checked in self._checked.items() if known and known.buffer.path in checked.read]
+        self._schedule([*dependents, uri], look_at_disk)
+
+    def disk_changed(self) -> None:
+        self._schedule(open_buffers(self._server.workspace), look_at_disk=True)
+
+    def closed(self, uri: str) -> None:
+        self.edited(uri)
+        self._withdraw(self._checked.pop(uri, None), keep=())
+
+    async def current(self, document_uri: str) -> Checked | None:
+        """The findings for the present text of a module, or of the notebook that a cell is in."""
+        notebook = self._server.workspace.get_notebook_document(cell_uri=document_uri)
+        uri = notebook.uri if notebook else document_uri
+        async with self._progress:
+            await self._progress.wait_for(lambda: uri not in self._stale and uri != self._in_hand)
+        return self._checked.get(uri)
+
+    async def in_background(self, work: Callable[[], _Result]) -> _Result:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+    def _schedule(self, uris: Iterable[str], look_at_disk: bool) -> None:
+        for uri in uris:
+            self._stale[uri] = self._stale.pop(uri, False) or look_at_disk
+        if self._work is None or self._work.done():
+            self._work = asyncio.create_task(self._check_stale())
+
+    async def _check_stale(self) -> None:
+        while self._stale:
+            await asyncio.sleep(_PAUSE_SECONDS)
+            self._in_hand, look_at_disk = self._stale.popitem()
+            try:
+                await self._check(self._in_hand, look_at_disk)
+            except Exception:
+                self._complain(f"a bug, please report it: {traceback.format_exc()}")
+            self._in_hand = None
+            async with self._progress:
+                self._progress.notify_all()
+
+    async def _check(self, uri: str, look_at_disk: bool) -> None:
+        buffers: dict[str, Buffer] = open_buffers(self._server.workspace)
+        if uri not in buffers:
+            return
+        before = self._checked.get(uri)
+        checked = await self.in_background(lambda: self._linter.lint(buffers[uri], buffers.values(), look_at_disk))
+        if uri in self._stale:  # It was edited or closed meanwhile, so these positions may be wrong already.
+            return
+        self._checked[uri] = checked
+        self._complain(checked.wrong_configuration)
+        self._withdraw(before, keep=[part.uri for part in checked.buffer.parts.values()])
+        for cell, found in diagnostics(checked).items():
+            part = checked.buffer.parts[cell]
+            self._server.text_document_publish_diagnostics(
+                types.PublishDiagnosticsParams(part.uri, found, part.version)
+            )
+
+    def _withdraw(self, checked: Checked | None, keep: Iterable[str]) -> None:
+        for uri in {part.uri for part in checked.buffer.parts.values()}.difference(keep) if checked else ():
+            self._server.text_document_publish_diagnostics(types.PublishDiagnosticsParams(uri, []))
+
+    def _complain(self, problem: str | None) -> None:
+        """Once, rather than at every key."""
+        if problem is not None and problem != self._last_complaint:
+            self._server.window_show_message(
+                types.ShowMessageParams(types.MessageType.Error, f"torchmemlint: {problem}")
+            )
+        self._last_complaint = problem
