@@ -30,6 +30,8 @@ outputs:
     value: ${{ steps.check.outputs.exit-code }}
 
 # Inputs reach the scripts as environment variables only, so the shell never reads them as code.
+# The job's own Python stays as it is. Ours finds its shared library by itself only on a hosted runner, so the steps that
+# start it set LD_LIBRARY_PATH, for containers and self-hosted runners.
 runs:
   using: composite
   steps:
@@ -45,22 +47,25 @@ runs:
       env:
         PYTHON: ${{ steps.python.outputs.python-path }}
       run: |
+        export LD_LIBRARY_PATH="${PYTHON%/*}/../lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
         environment="$RUNNER_TEMP/torchmemlint-environment"
         "$PYTHON" -I -m venv "$environment"
         scripts="$environment/bin"
         [ -d "$scripts" ] || scripts="$environment/Scripts"
-        "$scripts/python" -I -m pip install --quiet --disable-pip-version-check "$GITHUB_ACTION_PATH"
+        "$scripts/python" -I -m pip install --quiet --no-compile --disable-pip-version-check "$GITHUB_ACTION_PATH"
         echo "command=$scripts/torchmemlint" >> "$GITHUB_OUTPUT"
 
     - id: check
       name: Check
       shell: bash
       env:
+        PYTHON: ${{ steps.python.outputs.python-path }}
         COMMAND: ${{ steps.install.outputs.command }}
         PATHS: ${{ inputs.paths }}
         ARGS: ${{ inputs.args }}
         FAIL_ON: ${{ inputs.fail-on }}
       run: |
+        export LD_LIBRARY_PATH="${PYTHON%/*}/../lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
         read -r -d '' -a arguments <<< "$ARGS" || true
         case "$FAIL_ON" in
           "") ;;

@@ -8,6 +8,13 @@ from tests.samples import CHECKOUT, tool
 PUBLISHED = ("torchmemlint", "rules", "pyproject.toml", "README.md", ".pre-commit-hooks.yaml", ".gitignore")
 
 
+@pytest.fixture(autouse=True)
+def _quick_and_separate_installs(monkeypatch):
+    monkeypatch.setenv("PIP_COMPILE", "false")
+    monkeypatch.setenv("PIP_DISABLE_PIP_VERSION_CHECK", "true")
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
+
 @pytest.fixture(scope="session")
 def clone(tmp_path_factory):
     """What an install needs of the working tree, committed and tagged in a repository of its own."""

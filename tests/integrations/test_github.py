@@ -13,6 +13,11 @@ from tests.samples import CHECKOUT, FIXED, LEAK, posix_only, tool
 
 ACTION = yaml.safe_load((CHECKOUT / "action.yml").read_text())
 STEPS = {step.get("id"): step for step in ACTION["runs"]["steps"]}
+NO_INPUTS = {"PATHS": ACTION["inputs"]["paths"]["default"], "ARGS": "", "FAIL_ON": ""}
+NEEDS_LIBRARY = """#!/bin/sh
+[ -e "${{LD_LIBRARY_PATH%%:*}}/libpython.so" ] || exit 127
+exec "{}" "$@"
+"""
 EXAMPLES = [
     block
     for page in [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").rglob("*.md"))]
@@ -81,8 +86,7 @@ def test_the_action_writes_sarif_before_it_fails(workspace, tmp_path, inputs, co
     workspace.write("my code/train.py", LEAK)
     workspace.write("clean.py", FIXED)
     command = str(Path(sys.executable).with_name("torchmemlint"))
-    variables = {"COMMAND": command, "PATHS": ACTION["inputs"]["paths"]["default"], "ARGS": "", "FAIL_ON": "", **inputs}
-    status, outputs = run_step("check", tmp_path, **variables)
+    status, outputs = run_step("check", tmp_path, PYTHON=sys.executable, COMMAND=command, **{**NO_INPUTS, **inputs})
     log = outputs.get("sarif-file")
     assert (status, log and len(json.loads(Path(log).read_text())["runs"][0]["results"])) == (0, results)
     assert run_step("conclude", tmp_path, CODE=outputs["exit-code"])[0] == code
@@ -91,9 +95,18 @@ def test_the_action_writes_sarif_before_it_fails(workspace, tmp_path, inputs, co
 
 @posix_only
 @pytest.mark.install
-def test_the_action_installs_itself(clone, workspace, tmp_path):
+def test_the_action_installs_itself_with_a_python_that_must_be_shown_its_library(clone, workspace, tmp_path):
+    def needing_library(name, program):
+        path = workspace.write(f"../toolcache/bin/{name}", NEEDS_LIBRARY.format(program))
+        path.chmod(0o755)
+        return str(path)
+
     (tmp_path / "action").symlink_to(clone)
+    workspace.write("../toolcache/lib/libpython.so")
     workspace.write("venv.py", "raise SystemExit('the checked code was imported')")
-    status, outputs = run_step("install", tmp_path, PYTHON=sys.executable)
+    python = needing_library("python", sys.executable)
+    assert subprocess.run([python, "--version"]).returncode == 127
+    status, outputs = run_step("install", tmp_path, PYTHON=python)
     assert status == 0
-    assert subprocess.check_output([outputs["command"], "--version"], text=True).startswith("torchmemlint ")
+    command = needing_library("torchmemlint", outputs["command"])
+    assert run_step("check", tmp_path, PYTHON=python, COMMAND=command, **NO_INPUTS)[1]["exit-code"] == "0"
