@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import subprocess
@@ -6,8 +7,11 @@ import venv
 import zipfile
 
 import pytest
+import pytest_lsp
+from lsprotocol import types
 
-from tests.samples import FIXED, LEAK, notebook, posix_only
+from tests.samples import FIXED, LEAK, LEAK_LINE, notebook, posix_only
+from tests.server.editing import Editor
 
 pytestmark = [pytest.mark.install, posix_only]
 
@@ -22,15 +26,27 @@ def succeed(*command):
     return result.stdout
 
 
+async def served(command, workspace):
+    client = await pytest_lsp.ClientServerConfig([str(command), "server"]).start()
+    await client.initialize_session(types.InitializeParams(types.ClientCapabilities()))
+    editor = Editor(client)
+    found = await editor.found(editor.open((workspace.root / "unsaved.py").as_uri(), LEAK))
+    await client.shutdown_session()
+    await client.stop()
+    return found
+
+
 def install_and_try(workspace, requirement):
     scripts = workspace.root.parent / "environment/bin"
     venv.create(scripts.parent, symlinks=True)
-    succeed(sys.executable, "-m", "pip", "--python", scripts / "python", "install", "--no-compile", requirement)
+    succeed(sys.executable, "-m", "pip", "--python", scripts / "python", "install", requirement)
     workspace.write("train.py", LEAK)
     checked = run(scripts / "torchmemlint", "check", "--format", "sarif")
     assert [result["ruleId"] for result in json.loads(checked.stdout)["runs"][0]["results"]] == ["TML101"]
     assert succeed(scripts / "python", "-m", "torchmemlint", "explain", "TML101").startswith("# TML101")
-    assert "--steps" in succeed(scripts / "torchmemlint", "trace", "--help")
+    assert asyncio.run(served(scripts / "torchmemlint", workspace)) == [(LEAK_LINE, "TML101")]
+    traced = run(scripts / "torchmemlint", "trace", "--python", sys.executable, "--format", "json", "train.py")
+    assert [found["evidence"]["verdict"] for found in json.loads(traced.stdout)["findings"]] == ["confirmed"]
     assert "No module named 'torch'" in run(scripts / "python", "-c", "import torch").stderr
 
 
