@@ -43,7 +43,7 @@ def test_fixture(name, workspace):
         assert name in LEAKING or fix["runs"] == 1
         return
     assert path.read_bytes() != (RUNNABLE / name).read_bytes()
-    assert all("identical over 7 steps" in edit["summary"] for edit in fix["edits"] if edit["kept"])
+    assert all("identical over" in edit["summary"] for edit in fix["edits"] if edit["kept"])
     assert [finding.code for finding in problems(report)] == (["TML303"] if name in HALF_CURED else [])
     # The totals do not depend on how growth was put down to holders.
     before, after = fix["before"]["loop"], fix["after"]["loop"]

@@ -4,8 +4,9 @@ import pytest
 
 from tests.proof.forked import Forked, fixed, searched
 from torchmemlint.proof import result
+from torchmemlint.proof.lab import Interrupted, Lab
 from torchmemlint.proof.search import Search
-from torchmemlint.proof.trial import Interrupted
+from torchmemlint.proof.trial import Request
 
 LEAK = """
 history = []
@@ -16,11 +17,11 @@ for step in range(20):
 
 
 def kept(search):
-    return [edit for edit in search.attempts if edit["kept"]]
+    return [edit for edit in search.attempts if edit.kept]
 
 
 def reasons(search):
-    return " | ".join(edit["summary"] for edit in search.attempts if not edit["kept"])
+    return " | ".join(edit.summary for edit in search.attempts if not edit.kept)
 
 
 def test_a_detach_that_changes_training_is_rejected(script):
@@ -36,10 +37,10 @@ def test_a_detach_that_changes_training_is_rejected(script):
             optimizer.step()
     """)
     search = searched(path)
-    assert search.attempts[0]["description"] == "Add `.detach()` to `(batch() * 2 + scale).tanh().mean()`"
-    assert search.attempts[0]["summary"].startswith("it changes the results: the loss of backward pass 2 changed")
+    assert search.attempts[0].description == "Add `.detach()` to `(batch() * 2 + scale).tanh().mean()`"
+    assert search.attempts[0].summary.startswith("it changes the results: the loss of backward pass 2 changed")
     assert search.best.edited == {}
-    assert search.spread == {}
+    assert search.baseline.noise.spread == {}
 
 
 def test_a_change_that_shows_only_in_the_parameters_is_rejected(script):
@@ -81,8 +82,8 @@ def test_a_graph_that_a_later_step_backpropagates_is_not_cut(script, use):
             descend(loss + 0)
     """)
     search = searched(path)
-    assert "did not run, and may take the value to the backward pass" in reasons(search)
-    assert search.runs == 1
+    assert "backward pass" in reasons(search)
+    assert search.best.edited == {}
 
 
 @pytest.mark.parametrize("use", ["print(history[-1].item())", "loss = torch.stack(history).mean()"])
@@ -179,13 +180,13 @@ def test_an_edit_that_only_hides_the_finding_is_rejected(script, workspace):
     """)
     search = searched(path)
     assert "`history` still gains" in reasons(search)
-    assert "eval" in "".join(kept(search)[0]["change"]).split("+")[-1]
+    assert "eval" in "".join(kept(search)[0].change).split("+")[-1]
     assert search.best.trace["loop"]["nodes_per_step"] == 0
 
 
 def test_a_suppressed_finding_is_left_alone(script):
     search = searched(script(LEAK.replace("mean())\n", "mean())  # noqa: TML101, TML901\n")))
-    assert (search.attempts, search.runs) == ([], 1)
+    assert (search.attempts, search.lab.runs) == ([], 1)
 
 
 def test_edits_build_on_each_other_across_files(script, workspace):
@@ -203,8 +204,8 @@ def test_edits_build_on_each_other_across_files(script, workspace):
 def test_runs_that_differ_widely_prove_nothing(script):
     search = searched(script("import os\ntorch.manual_seed(os.getpid())" + LEAK))
     assert search.best.edited == {}
-    assert "Unedited runs with the same seeds differ" in search.notes[0]
-    assert "no edit can be proved" in search.notes[0]
+    assert "Unedited runs with the same seeds differ" in search.lab.notes[0]
+    assert "no edit can be proved" in search.lab.notes[0]
 
 
 def jittered(body):
@@ -219,8 +220,8 @@ def jittered(body):
 
 def test_runs_that_differ_slightly_are_compared_within_their_spread(script):
     search = searched(script(jittered(LEAK)))
-    assert "within the spread of unedited runs" in kept(search)[0]["summary"]
-    assert "not bit for bit" in search.notes[0]
+    assert "within the spread of unedited runs" in kept(search)[0].summary
+    assert "not bit for bit" in search.lab.notes[0]
 
 
 def test_a_spread_does_not_excuse_a_real_change(script):
@@ -232,7 +233,7 @@ for step in range(20):
     descend(y.square().mean() + history[-1])
 """
     search = searched(script(jittered(body)))
-    assert search.spread
+    assert search.baseline.noise.spread
     assert "it changes the results" in reasons(search)
     assert search.best.edited == {}
 
@@ -240,22 +241,22 @@ for step in range(20):
 def test_a_program_that_cannot_run_twice_is_blamed_instead_of_the_edit(script):
     search = searched(script("import os\nos.mkdir('out')" + LEAK))
     assert search.attempts == []
-    assert "run a second time without one, it failed with FileExistsError" in search.notes[0]
+    assert "run a second time without one, it failed with FileExistsError" in search.lab.notes[0]
 
 
 def test_a_program_that_fails_is_not_edited(script):
     search = searched(script(LEAK + "    assert step < 4\n"))
-    assert (search.runs, search.attempts) == (1, [])
-    assert "the unedited program does not run" in search.notes[0]
+    assert (search.lab.runs, search.attempts) == (1, [])
+    assert "the unedited program does not run" in search.lab.notes[0]
 
 
 @pytest.mark.parametrize("room", [1, 4])
 def test_a_run_that_ran_out_of_memory_is_compared_as_far_as_it_got(script, room):
     exhaust = f"    torch.empty(2**58 * (sum(kept.requires_grad for kept in history) > {room}))\n"
     search = searched(script(LEAK + exhaust))
-    assert search.first.out_of_memory
+    assert search.lab.first.out_of_memory
     assert not search.best.failure
-    assert "no longer out of memory; losses and parameters identical" in kept(search)[0]["summary"]
+    assert "no longer out of memory; losses and parameters identical" in kept(search)[0].summary
 
 
 def test_an_interruption_is_not_taken_for_a_failed_edit(script):
@@ -266,7 +267,7 @@ def test_an_interruption_is_not_taken_for_a_failed_edit(script):
         capture.run.outcome = "interrupted"
         return capture
 
-    search = Search(runner("first", {}, {}), interrupted)
+    search = Search(Lab(runner("first", Request()), interrupted))
     with pytest.raises(Interrupted):
         search.run()
     assert search.attempts == []

@@ -131,7 +131,8 @@ def test_seeded_runs_have_one_fingerprint_until_an_edit_changes_training(write):
     """)
     same = {str(script): script.read_text() + "\nprint('edited')\n"}
     other = {str(helper): "def blend(a, b): return a * b.detach()\n"}
-    first, second, third = (trace(script, seed=0, overlay=edits).record.fingerprint for edits in ({}, same, other))
+    records = (trace(script, seed=0, overlay=edits).record for edits in ({}, same, other))
+    first, second, third = (record.observed["results"]["series"] for record in records)
     assert len(first["losses"]) == len(first["parameters"]) == 7
     assert first == second
     assert third["losses"][0] == first["losses"][0]

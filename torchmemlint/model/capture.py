@@ -231,14 +231,6 @@ class Counts(Struct):
         return bool(self.forward or self.backward or self.optimizer)
 
 
-class Digest(Struct):
-    """One loss, output or set of parameters of a seeded run."""
-
-    digest: str
-    sum: float
-    magnitude: float
-
-
 class Process(Struct):
     """What one process measured."""
 
@@ -265,7 +257,6 @@ class Process(Struct):
     collected: dict[str, int]
     peak: Peak | None
     failure: Failure | None
-    fingerprint: dict[str, list[Digest]] | None = None
     observed: dict[str, Any] | None = None
     """What the observer recorded for proofs and for fitting a budget."""
 

@@ -37,6 +37,9 @@ class Candidate:
     effect: Effect
     affected: tuple[Statement, ...] = ()
     """The statements whose variables hold something else after the edit."""
+    doubt: str = ""
+    readers: tuple[tuple[str, int], ...] = ()
+    objection: str | None = None
 
 
 def candidates(finding: Finding, program: Program) -> list[Candidate]:

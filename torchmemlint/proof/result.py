@@ -7,7 +7,7 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from torchmemlint.config.selection import relative_path
 from torchmemlint.edits.apply import FixError, replace_file
@@ -19,7 +19,7 @@ from torchmemlint.proof.search import Search
 
 def patch(search: Search) -> bytes:
     return b"".join(
-        unified_diff(relative_path(path, os.getcwd()), search.originals[path], data)
+        unified_diff(relative_path(path, os.getcwd()), search.lab.originals[path], data)
         for path, data in sorted(search.best.edited.items())
     )
 
@@ -30,7 +30,7 @@ def write(search: Search) -> list[FileError]:
     with _uninterrupted():
         for path, data in search.best.edited.items():
             try:
-                replace_file(path, search.originals[path], data)
+                replace_file(path, search.lab.originals[path], data)
             except FixError as error:
                 return [FileError(path, f"the proved edits were not written: {error}"), *_undo(search, written)]
             written.append(path)
@@ -40,7 +40,7 @@ def write(search: Search) -> list[FileError]:
 def _undo(search: Search, paths: list[str]) -> Iterator[FileError]:
     for path in paths:
         try:
-            replace_file(path, search.best.edited[path], search.originals[path])
+            replace_file(path, search.best.edited[path], search.lab.originals[path])
         except FixError as error:
             yield FileError(path, f"its edit could not be taken back: {error}")
 
@@ -59,20 +59,20 @@ def _uninterrupted() -> Iterator[None]:
 
 def conclusion(search: Search, written: bool) -> tuple[Report, dict[str, bytes]]:
     """The report and its sources. It describes the files as they now are on disk."""
-    shown = search.best if written else search.first
+    shown = search.best if written else search.lab.first
     fix = {
-        "runs": search.runs,
+        "runs": search.lab.runs,
         "written": written and bool(search.best.edited),
         "files": sorted(relative_path(path, os.getcwd()) for path in search.best.edited),
         "diff": patch(search).decode(errors="backslashreplace"),
-        "edits": search.attempts,
-        "spread": None if search.spread is None else max(search.spread.values(), default=0.0),
-        "before": search.first.overview(),
+        "edits": [{**asdict(attempt), "kept": attempt.kept} for attempt in search.attempts],
+        "spread": search.baseline.noise and search.baseline.noise.widest,
+        "before": search.lab.first.overview(),
         "after": search.best.overview() if search.best.edited else None,
         "allocator": search.allocator,
-        "notes": search.notes,
+        "notes": search.lab.notes,
     }
-    fixed = sum(attempt["kept"] for attempt in search.attempts) if written else 0
+    fixed = sum(attempt.status == "cured" for attempt in search.attempts) if written else 0
     report = replace(
         shown.report,
         errors=list(shown.report.errors),

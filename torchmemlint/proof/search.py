@@ -1,240 +1,231 @@
-"""Tries one edit after another, each on top of those already proved. It writes nothing."""
+"""Tries the edits for each confirmed finding in turn, and keeps those that it can prove."""
 
 from __future__ import annotations
 
-import difflib
-import os
-from collections.abc import Mapping
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torchmemlint.config.selection import relative_path
-from torchmemlint.edits.apply import FixError, apply_fixes
-from torchmemlint.model.capture import Capture
-from torchmemlint.model.errors import UnreadableSource
+from torchmemlint.evidence.retention import WORTH_A_NOTE
 from torchmemlint.model.findings import SEVERITY, Evidence, Finding
-from torchmemlint.proof import agreement, allocator, cure
+from torchmemlint.proof import allocator, cure
+from torchmemlint.proof.agreement import Baseline
+from torchmemlint.proof.attempts import Attempt, Status, changed_lines
 from torchmemlint.proof.candidates import Candidate, Effect, candidates
-from torchmemlint.proof.program import Program
-from torchmemlint.proof.trial import Interrupted, Runner, Trial
-from torchmemlint.proof.unrun import Unrun
-from torchmemlint.sources.reading import decode_module, read_bytes
+from torchmemlint.proof.lab import Interrupted, Lab, Rejected, Unprovable
+from torchmemlint.proof.readers import Doubts, Readers, Unproved, doubts_after
+from torchmemlint.proof.trial import Request, Trial
 from torchmemlint.tracer.settings import DEFAULT_STEPS
 
-MAX_RUNS = 30
 _MAX_CANDIDATES = 6
-_NOT_ABOUT_A_LINE = ("TML902", "TML904")
+_NOT_ABOUT_A_LINE = ("TML902", "TML904", "TML907")
 _NO_EDIT = "no edit is known for this; see the finding's advice"
 _NEEDS_A_GPU = "its edit matters only on a GPU, so a run on the CPU cannot prove it"
-_INSTALLED = {"site-packages", "dist-packages"}
+_LEFT_OVER = 0.05
+_CAUTIONS = {
+    Effect.MOVES_TO_CPU: "the tensors now pile up in host memory, and later code gets them on the CPU",
+    Effect.FORGETS_TRACEBACK: "the stored exceptions no longer show where they were raised",
+    Effect.RECOMPUTES: "an argument that comes again is now computed again, random numbers included",
+    Effect.REMOVES_HOOK: "the hook no longer runs",
+}
 
 
-class _Unprovable(Exception):
-    """No edit to this program can be proved. The message says why."""
+@dataclass(frozen=True)
+class _State:
+    """The edits so far."""
 
-
-class _Rejected(Exception):
-    pass
+    trial: Trial
+    baseline: Baseline
+    attempts: tuple[Attempt, ...] = ()
+    tried: frozenset[object] = frozenset()
+    doubts: Doubts = field(default_factory=Doubts)
+    """Two leaks may each keep a run from reaching the reader of the other, so an edit can wait for the next one."""
 
 
 class Search:
-    def __init__(self, capture: Capture, runner: Runner, with_notes: bool = False) -> None:
-        """`capture` is that of a seeded run of the files as they are."""
-        self.first = self.best = Trial(capture)
-        self.originals: dict[str, bytes] = {}
-        self.attempts: list[dict[str, Any]] = []
-        self.notes: list[str] = []
+    def __init__(self, lab: Lab, with_notes: bool = False) -> None:
+        self.lab = lab
+        self.readers = Readers(lab)
         self.allocator: dict[str, Any] | None = None
-        self.runs = 1
-        self.spread: agreement.Spread | None = None
-        """None until a difference makes it worth the runs to measure."""
-        self._runner = runner
         self._lowest = SEVERITY["note" if with_notes else "warning"]
-        self._reference = self.first
-        self._tried: set[object] = set()
+        self._state = self._proved = _State(lab.first, Baseline(lab, lab.first))
+        self._may_wait = True
 
-    def run(self) -> None:
-        """Raises Interrupted."""
-        if self.first.trace["outcome"] == "interrupted":
+    @property
+    def best(self) -> Trial:
+        """The run with every proved edit."""
+        return self._proved.trial
+
+    @property
+    def baseline(self) -> Baseline:
+        return self._proved.baseline
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        return [self._judged_at_the_end(attempt) for attempt in self._proved.attempts]
+
+    def run(self) -> bool:
+        """Returns whether further edits could be proved. Raises Interrupted."""
+        first = self.lab.first
+        if first.capture.run.outcome == "interrupted":
             raise Interrupted
         try:
-            if self.first.failure and not self.first.out_of_memory and self.first.trace["outcome"] != "timeout":
-                raise _Unprovable(f"No edit was tried, since the unedited program does not run: {self.first.failure}.")
-            while self._improve():
+            if first.crash and not first.out_of_memory:
+                raise Unprovable(f"No edit was tried, since the unedited program does not run: {first.crash}.")
+            while self._improve() or self._give_up_waiting():
                 pass
-        except _Unprovable as error:
-            self.notes.append(str(error))
-        if allocator.is_worth_trying(self.best):
-            trial = self._trial("with expandable segments", self.best.edited, dict([allocator.setting()]))
-            self.allocator = allocator.outcome(self.best, trial)
+            if allocator.is_worth_trying(self.best):
+                request = Request(self.best.edited, environment=dict([allocator.setting()]))
+                self.allocator = allocator.outcome(self.best, self.lab.run("with expandable segments", request))
+        except Unprovable as error:
+            self.lab.notes.append(str(error))
+            return False
+        return True
+
+    def _give_up_waiting(self) -> bool:
+        """Goes back to the last proof. The runs made since then are not made again."""
+        waits = self._state is not self._proved
+        self._state, self._may_wait = self._proved, False
+        return waits
+
+    def _advance(self, **changes: Any) -> None:
+        self._state = replace(self._state, **changes)
+        if not self._state.doubts:
+            self._proved = self._state
 
     def _improve(self) -> bool:
-        findings = self._targets()
-        if not findings:
-            return False
-        program = Program(self.best)
-        unrun = Unrun(program)
-        for finding in findings:
+        for finding in self._targets():
+            program = self._state.trial.program
             place = program.statement_at(finding.path, finding.line)
-            evidence = finding.evidence or Evidence("not-run")
             # Lines move as edits are kept, so a finding goes by its text.
-            identity = finding.code, finding.path, place and place[0].source(place[1]), evidence.holder
-            offered = candidates(finding, program)[:_MAX_CANDIDATES]
-            if not offered and identity not in self._tried:
-                self._tried.add(identity)
-                self._record(finding, None, _NEEDS_A_GPU if finding.fix else _NO_EDIT)
+            identity = finding.code, finding.path, place and place[0].source(place[1]), _evidence(finding).holder
+            offered = _offered(finding, self._state.trial)[:_MAX_CANDIDATES]
+            if not offered and self._is_new(identity):
+                self._record(self._attempt(finding, None, "no edit", _NEEDS_A_GPU if finding.fix else _NO_EDIT))
             for candidate in offered:
-                if (identity, candidate.fix.description) not in self._tried:
-                    self._tried.add((identity, candidate.fix.description))
-                    if self._attempt(finding, candidate, unrun):
-                        return True
+                if (identity, "suggested") in self._state.tried or not self._is_new(
+                    (identity, candidate.fix.description)
+                ):
+                    continue
+                attempt = self._try(finding, candidate)
+                if attempt.kept:
+                    return True
+                self._is_new((identity, attempt.status))
         return False
+
+    def _is_new(self, key: object) -> bool:
+        is_new = key not in self._state.tried
+        self._advance(tried=self._state.tried | {key})
+        return is_new
 
     def _targets(self) -> list[Finding]:
         """The costliest first. A run that ran out of memory early could confirm nothing, so all are suspects."""
-        verdicts = ("confirmed", "not-run") if self.best.out_of_memory else ("confirmed",)
+        trial = self._state.trial
+        verdicts = ("confirmed", "not-run") if trial.out_of_memory else ("confirmed",)
         found = [
-            (finding, evidence)
-            for finding in self.best.report.findings
-            if (evidence := finding.evidence) is not None and evidence.verdict in verdicts
+            finding
+            for finding in trial.report.findings
+            if finding.evidence is not None and finding.evidence.verdict in verdicts
             if finding.code not in _NOT_ABOUT_A_LINE and SEVERITY[finding.level] >= self._lowest
         ]
-        found.sort(key=lambda pair: (-pair[1].bytes_per_step, -SEVERITY[pair[0].level], -pair[1].bytes_held))
-        return [finding for finding, _ in found]
+        return sorted(found, key=lambda f: (-_evidence(f).bytes_per_step, -SEVERITY[f.level], -_evidence(f).bytes_held))
 
-    def _attempt(self, finding: Finding, candidate: Candidate, unrun: Unrun) -> bool:
-        holder = finding.evidence.holder if finding.evidence else None
-        change: list[str] = []
-        runs = self.runs
+    def _try(self, finding: Finding, candidate: Candidate) -> Attempt:
+        state, change, runs = self._state, [], self.lab.runs
         try:
-            before, after = self._edited(candidate)
-            change = _changed_lines(before, after)
-            if (objection := unrun.objection(candidate, holder)) is not None:
-                raise _Rejected(objection)
-            if self.runs >= MAX_RUNS:
-                raise _Unprovable(f"The search ended after {self.runs} runs; run it again to go on.")
-            purpose = f"{finding.code} at {self._shown(finding.path)}:{finding.line}: {candidate.fix.description}"
-            trial = self._trial(purpose, {**self.best.edited, candidate.path: after})
-            outcome, results = self._proved(finding, candidate, trial)
-        except _Rejected as error:
+            edited = self.lab.edit(state.trial, [(candidate.path, candidate.fix)])
+            change = changed_lines(self.lab.source(state.trial, candidate.path), edited[candidate.path])
+            if candidate.objection is not None:
+                raise Rejected(candidate.objection)
+            purpose = f"{finding.code} at {self.lab.shown(finding.path)}:{finding.line}: {candidate.fix.description}"
+            trial = self.lab.run(purpose, Request(edited))
+            outcome = self._cure(finding, candidate, trial)
+            results = state.baseline.compare(trial)
+            doubts = doubts_after(state.doubts, candidate, state.trial.program, edited)
+            results, doubts = self._beyond(trial, doubts, results)
+        except (Rejected, Unproved) as error:
+            is_open = isinstance(error, Unproved)
+            reason = "; ".join(filter(None, (candidate.doubt if is_open else "", str(error))))
+            attempt = self._attempt(finding, candidate, "suggested" if is_open else "rejected", reason, change)
             # One obstacle often rules out every edit for a finding, and is told once.
-            obstacle = finding.path, finding.line, str(error)
-            if self.runs > runs or obstacle not in self._tried:
-                self._record(finding, candidate, str(error), change=change)
-            self._tried.add(obstacle)
-            return False
-        caution = unrun.caution(candidate, holder) or self._untrained(candidate, trial)
-        summary = "; ".join(filter(None, (outcome.text, results)))
-        self._record(finding, candidate, summary, change, kept=outcome, caution=caution)
-        self.best = trial
-        if self._reference.failure and trial.steps > self._reference.steps:
-            self._reference = trial  # It agrees with the first run as far as that got, and gets further.
-        return True
+            if self._is_new((finding.path, finding.line, reason)) or self.lab.runs > runs:
+                self._record(attempt)
+            return attempt
+        attempt = self._attempt(finding, candidate, "cured", "; ".join(filter(None, (outcome.text, results))), change)
+        attempt.caution, attempt.bytes_per_step_after = _CAUTIONS.get(candidate.effect), outcome.bytes_per_step
+        # A run that agrees with the first as far as that got, and gets further, is the better one to compare with.
+        gets_further = state.baseline.trial.failure and trial.work > state.baseline.trial.work
+        baseline = Baseline(self.lab, trial) if gets_further else state.baseline
+        self._advance(trial=trial, baseline=baseline, doubts=doubts, attempts=(*self._state.attempts, attempt))
+        return attempt
 
-    def _edited(self, candidate: Candidate) -> tuple[bytes, bytes]:
-        path = candidate.path
-        if _INSTALLED.intersection(Path(path).parts):
-            raise _Rejected("the file belongs to an installed package")
+    def _beyond(self, trial: Trial, doubts: Doubts, results: str) -> tuple[str, Doubts]:
+        """What is proved of the code after the traced steps, and what is still in doubt."""
+        if not doubts:
+            return f"{results}; every later use was read, and none can tell the difference", doubts
         try:
-            if path not in self.originals:
-                self.originals[path] = read_bytes(path)
-            before = self.best.edited.get(path, self.originals[path])
-            if decode_module(before) != self.best.capture.sources.get(self._shown(path)):
-                raise _Rejected("the file changed during the run")
-            return before, apply_fixes(path, before, [candidate.fix])[0]
-        except (UnreadableSource, FixError) as error:
-            raise _Rejected(str(error)) from None
+            return self.readers.prove(self._proved.trial, trial, doubts), Doubts()
+        except Unproved as error:
+            if not error.lacks_memory or not self._may_wait:
+                raise
+        return f"{results}; run on to its reader together with the next edit", doubts
 
-    def _trial(self, purpose: str, edited: Mapping[str, bytes], environment: Mapping[str, str] | None = None) -> Trial:
-        overlay = {path: decode_module(data) for path, data in edited.items()}
-        capture = self._runner(purpose, overlay, environment or {})
-        self.runs += 1
-        if capture.run.outcome == "interrupted":
-            raise Interrupted
-        return Trial(capture, edited)
-
-    def _proved(self, finding: Finding, candidate: Candidate, trial: Trial) -> tuple[cure.Outcome, str]:
-        """What the edit saved, and how the results compare. Raises _Rejected."""
-        best = self.best
-        if trial.failure and trial.failure != best.failure:
-            self._repeat_unedited()
-            raise _Rejected(f"with this edit, {trial.failure}")
+    def _cure(self, finding: Finding, candidate: Candidate, trial: Trial) -> cure.Outcome:
+        """What the edit saved. Raises Rejected."""
+        before = self._state.trial
+        if trial.failure and trial.failure != before.failure:
+            self._state.baseline.repeat()
+            raise Rejected(f"with this edit, {trial.failure}")
         # Where the clock ends a run, no two take the same number of steps.
-        asked = best.capture.run.steps or (DEFAULT_STEPS if best.trace["outcome"] == "timeout" else None)
-        needed = best.steps if asked is None else min(best.steps, asked + best.trace["warmup"])
+        asked = before.capture.run.steps or (DEFAULT_STEPS if before.timed_out else None)
+        needed = before.steps if asked is None else min(before.steps, asked + before.trace["warmup"])
         if trial.steps < needed:
-            self._repeat_unedited()
-            raise _Rejected(f"with this edit, it took {trial.steps:,} steps, not {needed:,}")
-        outcome = cure.judge(finding, candidate.fix, candidate.path, best, trial)
+            self._state.baseline.repeat()
+            raise Rejected(f"with this edit, it took {trial.steps:,} steps, not {needed:,}")
+        outcome = cure.judge(finding, candidate.fix, candidate.path, before, trial)
         if not outcome.cured:
-            raise _Rejected(outcome.text)
-        comparison = agreement.compare(self._reference, trial, {})
-        if not comparison.agrees:
-            comparison = agreement.compare(self._reference, trial, self._repeat_unedited())
-        if not comparison.agrees:
-            raise _Rejected(comparison.text)
-        return outcome, comparison.text
+            raise Rejected(outcome.text)
+        return outcome
 
-    def _repeat_unedited(self) -> agreement.Spread:
-        """Before an edit is blamed, shows that the program repeats itself without it."""
-        if self.spread is not None:
-            return self.spread
-        trials = [self._reference]
-        while len(trials) == 1 or (len(trials) == 2 and self.spread):
-            trials.append(self._trial("unedited, to see whether it repeats itself", self._reference.edited))
-            if trials[-1].failure and trials[-1].failure != self._reference.failure:
-                raise _Unprovable(f"No edit can be proved: run a second time without one, {trials[-1].failure}.")
-            self.spread = agreement.spread_of(trials)
-            differ = f"Unedited runs with the same seeds differ by {max(self.spread.values(), default=0):.0e}"
-            if agreement.is_too_wide(self.spread, self._reference):
-                raise _Unprovable(
-                    f"{differ}, which could hide a change to training, so no edit can be proved. Seed every source "
-                    "of randomness, and see that a run leaves nothing behind for the next, such as a checkpoint."
-                )
-        if self.spread:
-            self.notes.append(f"{differ}, so edits were compared within that spread, not bit for bit.")
-        return self.spread or {}
+    def _judged_at_the_end(self, attempt: Attempt) -> Attempt:
+        """A finding is cured only if its memory is gone once all the edits are made."""
+        left = max((found.bytes for found in self.best.retentions if found.holder == attempt.holder), default=0)
+        grows = left >= max(WORTH_A_NOTE, attempt.bytes_per_step_before * _LEFT_OVER)
+        is_unmeasured = attempt.holder is None and not attempt.bytes_per_step_before and self.best.out_of_memory
+        return replace(attempt, status="reduced") if attempt.kept and (grows or is_unmeasured) else attempt
 
-    def _untrained(self, candidate: Candidate, trial: Trial) -> str | None:
-        backpropagates = any(record.counts.backward for record in trial.records)
-        if candidate.effect is Effect.CUTS_GRAPH and backpropagates and not agreement.parameters_moved(trial):
-            return "no parameter changed in the traced steps, so a change to the gradients would not have shown"
-        return None
+    def _record(self, attempt: Attempt) -> None:
+        self._advance(attempts=(*self._state.attempts, attempt))
 
-    def _shown(self, path: str) -> str:
-        return relative_path(path, self.first.directory) if os.path.isabs(path) else path
-
-    def _record(
+    def _attempt(
         self,
         finding: Finding,
         candidate: Candidate | None,
+        status: Status,
         summary: str,
         change: list[str] | None = None,
-        kept: cure.Outcome | None = None,
-        caution: str | None = None,
-    ) -> None:
-        evidence = finding.evidence or Evidence("not-run")
-        self.attempts.append(
-            {
-                "code": finding.code,
-                "path": self._shown(finding.path),
-                "line": finding.line,
-                "message": finding.message,
-                "holder": evidence.holder,
-                "measured": evidence.summary,
-                "description": candidate and candidate.fix.description,
-                "edited_path": candidate and self._shown(candidate.path),
-                "change": change or [],
-                "kept": kept is not None,
-                "summary": summary,
-                "caution": caution,
-                "bytes_per_step_before": evidence.bytes_per_step,
-                "bytes_per_step_after": kept and kept.bytes_per_step,
-            }
+    ) -> Attempt:
+        evidence = _evidence(finding)
+        return Attempt(
+            code=finding.code,
+            path=self.lab.shown(finding.path),
+            line=finding.line,
+            message=finding.message,
+            holder=evidence.holder,
+            measured=evidence.summary,
+            status=status,
+            summary=summary,
+            description=candidate.fix.description if candidate else None,
+            edited_path=self.lab.shown(candidate.path) if candidate else None,
+            change=change or [],
+            bytes_per_step_before=evidence.bytes_per_step,
         )
 
 
-def _changed_lines(before: bytes, after: bytes) -> list[str]:
-    """The hunks of a unified diff, with a line of context."""
-    old, new = (decode_module(data).removesuffix("\n").split("\n") for data in (before, after))
-    return list(difflib.unified_diff(old, new, n=1, lineterm=""))[2:]
+def _evidence(finding: Finding) -> Evidence:
+    return finding.evidence or Evidence("not-run")
+
+
+def _offered(finding: Finding, trial: Trial) -> list[Candidate]:
+    from torchmemlint.proof.program import Program
+
+    return [replace(c, fix=replace(c.fix, safe=False)) for c in candidates(finding, Program(trial))]

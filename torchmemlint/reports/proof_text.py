@@ -10,13 +10,13 @@ from torchmemlint.reports.wording import Painter, counted, place
 
 _BAR_WIDTH = 20
 _CHART_ROWS = 8
-_CHANGED_LINES = 8
+_CHANGED_LINES = 24
 
 
 def status_of(edit: dict[str, Any], fix: dict[str, Any]) -> str:
-    if edit["kept"]:
-        return "fixed" if fix["written"] else "proved"
-    return "rejected" if edit["description"] else "not fixed"
+    words = {"cured": "fixed" if fix["written"] else "proved", "no edit": "left as it is"}
+    status: str = edit["status"]
+    return words.get(status, status)
 
 
 def closing(fix: dict[str, Any]) -> str:
@@ -54,18 +54,23 @@ def render_proof(trace: dict[str, Any], color: bool) -> str:
 def _edit(edit: dict[str, Any], fix: dict[str, Any], paint: Painter) -> list[str]:
     status = paint(f"{edit['code']} {status_of(edit, fix)}:", "green" if edit["kept"] else "yellow", bold=True)
     where = paint(place(edit["path"], None, edit["line"]), bold=True)
+    if edit["status"] == "suggested":
+        reason = f"    = not proved, so not written: {printable(edit['summary'])}"
+        return [f"{where} {status} {printable(edit['description'])}", *changed_lines(edit["change"], paint), reason]
     if not edit["kept"]:
         tried = [f"{where} {status} {printable(edit['description'] or edit['summary'])}"]
         return tried + ([f"    = reason: {printable(edit['summary'])}"] if edit["description"] else [])
     lines = [f"{where} {status} {printable(edit['summary'])}", f"    = was: {printable(edit['measured'])}"]
     elsewhere = f" in {edit['edited_path']}" if edit["edited_path"] != edit["path"] else ""
     lines.append(f"    = edit: {printable(edit['description'] + elsewhere)}")
-    changed = [line for line in edit["change"] if line[:1] in ("-", "+")]
-    for line in changed[:_CHANGED_LINES]:
-        text = printable(line[1:].replace("\t", "    "))
-        lines.append(paint(f"    {line[0]} {text}", "red" if line[0] == "-" else "green"))
-    lines += ["    :"] if len(changed) > _CHANGED_LINES else []
+    lines += changed_lines(edit["change"], paint)
     return lines + ([f"    = {paint('check:', bold=True)} {printable(edit['caution'])}"] if edit["caution"] else [])
+
+
+def changed_lines(hunks: list[str], paint: Painter) -> list[str]:
+    changed = [(line[0], line[1:].replace("\t", "    ")) for line in hunks if line[:1] in ("-", "+")]
+    lines = [paint(f"    {sign} {printable(text)}", "red" if sign == "-" else "green") for sign, text in changed]
+    return lines[:_CHANGED_LINES] + ["    :"] * (len(lines) > _CHANGED_LINES)
 
 
 def _chart(before: dict[str, Any], after: dict[str, Any], paint: Painter) -> list[str]:

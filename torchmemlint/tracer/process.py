@@ -54,7 +54,7 @@ class TracedProcess:
         inherited.abandon()
         if was_active and not has_cuda:
             self._session = self._new_session(dataclasses.replace(self._settings, seed=None))
-            self._session.work.fingerprint = inherited.work.fingerprint
+            self._session.observer = inherited.observer
             self._session.start()
 
     def _new_session(self, settings: Settings) -> Session:

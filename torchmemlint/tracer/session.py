@@ -18,11 +18,11 @@ import torch
 from .batches import limit_batches
 from .census import Census
 from .failures import Failures, frames_in, is_out_of_memory
-from .fingerprint import seed_everything
 from .frames import stack_of
 from .host import compiles_under_modes
 from .lines import LineTracer
 from .memory import Memory
+from .observer import Observer
 from .orphans import Orphans
 from .outline import Loop, outline_of
 from .peak import BACKWARD, FORWARD, OPTIMIZER_STEP, Phases, split
@@ -54,6 +54,7 @@ class Session:
         if torch.__version__ < OLDEST_TORCH:
             raise RuntimeError(f"tracing needs torch {OLDEST_TORCH} or later")
         self.settings = settings
+        self._for_results = bool(settings.trial.get("whole"))
         self.active = False
         self.abandoned = False
         self.runs: list[Run] = []
@@ -61,6 +62,7 @@ class Session:
         self.phases = Phases()
         self.memory = Memory(self.phases, settings.snapshot is not None, self._on_allocator_failure)
         self.stores = StoreWatcher()
+        self.observer = Observer(settings, on_enough or (lambda: None))
         self.work = Work(self)
         self.probes = Probes(self.memory, self._paused_census, self.work.gradient_bytes)
         self.lines = LineTracer(self, self.work.handlers())
@@ -81,8 +83,7 @@ class Session:
 
     def start(self, explicit_steps: bool = False) -> None:
         """With `explicit_steps`, the caller marks the end of each step by calling `step()`."""
-        if self.settings.seed is not None:
-            seed_everything(self.settings.seed)
+        self.observer.start()
         if self.settings.max_batches is not None:
             self._restore_loaders = limit_batches(self.settings.max_batches, self._note_pass)
         self.active = True
@@ -209,7 +210,8 @@ class Session:
         self._failures_seen = self._failures.count
         if not run.end_iteration(time.perf_counter() - self._pause_seconds):
             return
-        if run.is_due(last_step(self.settings), self.settings.warmup):
+        # A run that takes an edit to the program's end is there for its results, and one sample keeps its capture.
+        if run.is_due(last_step(self.settings), self.settings.warmup) and not (self._for_results and run.samples):
             self._sample(run, frame)
         if self._on_enough is None or self.settings.steps is None or run.steps < MIN_SAMPLES:
             return
@@ -268,7 +270,6 @@ class Session:
             if not census.complete and _TOO_MUCH not in self._problems:
                 self._problems.append(_TOO_MUCH)
         del census
-        self.work.fingerprint_parameters()
         if self._on_sample is not None:
             self._on_sample()
 
@@ -326,7 +327,7 @@ class Session:
             "collected": self._orphans.collected,
             "peak": self._peak,
             "failure": failure and {**failure, "count": self._failures.count, "fatal": is_out_of_memory(error)},
-            "fingerprint": self.work.fingerprint and self.work.fingerprint.entries,
+            "observed": self.guarded(self.observer.record),
         }
         capture = {"format": CAPTURE_FORMAT, "version": CAPTURE_VERSION, "processes": [record]}
         copy: dict[str, Any] = json.loads(json.dumps(capture))

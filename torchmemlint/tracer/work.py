@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .fingerprint import Fingerprint
 from .forwards import Forwards, gradient_bytes, is_model, parameters_of
 from .frames import variables_of
 from .hooks import Handler
@@ -29,10 +28,8 @@ class Work:
         self.counts = {FORWARD: 0, BACKWARD: 0, OPTIMIZER_STEP: 0}
         self.compiled = False
         self.forwards = Forwards(session.memory)
-        self.fingerprint = None if session.settings.seed is None else Fingerprint()
         self.unstepped: set[int] = set()
         self._session = session
-        self._used: dict[int, None] = {}
         self._running = session.phases.running
         self._optimizers: weakref.WeakValueDictionary[int, torch.optim.Optimizer] = weakref.WeakValueDictionary()
         self._models: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
@@ -61,12 +58,6 @@ class Work:
             return 0
         return gradient_bytes(self._parameters(list(self._optimizers) or list(self._models)))
 
-    def fingerprint_parameters(self) -> None:
-        """Only those used since the last time, because which models are still alive may be just what a fix changes."""
-        if self.fingerprint is not None:
-            self.fingerprint.add("parameters", self._parameters(self._used))
-        self._used = {}
-
     def _parameters(self, owners: Iterable[int]) -> list[torch.Tensor]:
         found = []
         for key in owners:
@@ -76,10 +67,6 @@ class Work:
             elif optimizer is not None:
                 found += [p for group in attributes_of(optimizer).get("param_groups", ()) for p in group["params"]]
         return list({id(parameter): parameter for parameter in found}.values())
-
-    def _note_use(self, owner: object) -> None:
-        if self.fingerprint is not None:
-            self._used[id(owner)] = None
 
     def _enter(self, phase: str, frame: FrameType, begin: Callable[[FrameType], bool], end: Callable[..., None]) -> Any:
         session = self._session
@@ -98,9 +85,15 @@ class Work:
         return on_return(frame, leave)
 
     def _on_module_call(self, frame: FrameType) -> Any:
-        if FORWARD in self._running or BACKWARD in self._running:
+        session = self._session
+        if BACKWARD in self._running:
             return None
-        return self._enter(FORWARD, frame, self._begin_forward, self._end_forward)
+        if FORWARD not in self._running:
+            return self._enter(FORWARD, frame, self._begin_forward, self._end_forward)
+        if session.observer.wants_modules and session.lines.on_own_thread():
+            session.guarded(session.observer.enter_module, frame)
+            return on_return(frame, lambda *_: session.observer.leave_module())
+        return None
 
     def on_product(self, frame: FrameType) -> None:
         session = self._session
@@ -121,10 +114,10 @@ class Work:
             if not is_model(module):
                 return False
             self._models[id(module)] = module
-            self._note_use(module)
             training = bool(module.__dict__.get("training"))
         for run in self._session.enter_loops(frame):
             run.note_forward(id(module), training)
+        self._session.paused(self._session.observer.before_forward, module, frame)
         stack = user_stack(frame)
         if self.forwards.wants(stack):
             self.forwards.begin(stack)
@@ -133,8 +126,7 @@ class Work:
 
     def _end_forward(self, frame: FrameType, output: Any) -> None:
         self.forwards.end(output, self._session.runs, self.compiled)
-        if self.fingerprint is not None:
-            self.fingerprint.add("outputs", tensors_in(output))
+        self._session.paused(self._session.observer.after_forward, output)
 
     def _on_backward(self, frame: FrameType) -> Any:
         if BACKWARD in self._running:
@@ -148,8 +140,7 @@ class Work:
             run.note_backward()
         variables = variables_of(frame)
         roots = tensors_in(variables.get("tensors", variables.get("outputs")))
-        if self.fingerprint is not None:
-            self.fingerprint.add("losses", roots)
+        self._session.paused(self._session.observer.before_backward, roots, frame, self._session.memory.hooks_used)
         nodes = [node for node in (native(root, "grad_fn") for root in roots) if node is not None]
         self._session.memory.host.spare(nodes)
         for node in nodes if self.counts[BACKWARD] < 2 else ():
@@ -189,7 +180,6 @@ class Work:
         if not isinstance(optimizer, torch.optim.Optimizer):
             return False
         self._optimizers[id(optimizer)] = optimizer
-        self._note_use(optimizer)
         self.unstepped.discard(id(optimizer))
         self._session.note_training()
         for run in self._session.runs:
@@ -197,4 +187,6 @@ class Work:
         return True
 
     def _end_optimizer_step(self, frame: FrameType, _: Any) -> None:
+        optimizer = variables_of(frame)["args"][0]
+        self._session.paused(self._session.observer.after_optimizer_step, optimizer, frame)
         self._session.after_optimizer_step(frame)
