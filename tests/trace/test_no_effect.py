@@ -133,7 +133,7 @@ def test_seeded_runs_have_one_fingerprint_until_an_edit_changes_training(write):
     other = {str(helper): "def blend(a, b): return a * b.detach()\n"}
     records = (trace(script, seed=0, overlay=edits).record for edits in ({}, same, other))
     first, second, third = (record.observed["results"]["series"] for record in records)
-    assert len(first["losses"]) == len(first["parameters"]) == 7
+    assert (len(first["losses"]), len(first["parameters"])) == (7, 6)
     assert first == second
     assert third["losses"][0] == first["losses"][0]
     assert third["parameters"][0] != first["parameters"][0]
