@@ -84,7 +84,7 @@ def test_the_program_sees_what_it_sees_under_python(write, words):
 def test_stopping_runs_none_of_the_programs_saving_code(write, start_method):
     write(SAVES_ON_EXIT % (start_method, -1))
     Path("checkpoint").write_text("trained")
-    result, report = json_report("trace", "train.py")
+    result, report = json_report("trace", "--keep-writes", "train.py")
     assert (result.returncode, report["trace"]["outcome"]) == (1, "enough")
     assert_nothing_is_lost_or_left(report)
 
@@ -92,7 +92,7 @@ def test_stopping_runs_none_of_the_programs_saving_code(write, start_method):
 def test_ctrl_c_gives_the_report_so_far(write):
     write(SAVES_ON_EXIT % ("fork", 4))
     Path("checkpoint").write_text("trained")
-    arguments = [*COMMAND, "trace", "--format", "json", "train.py"]
+    arguments = [*COMMAND, "trace", "--keep-writes", "--format", "json", "train.py"]
     with subprocess.Popen(
         arguments, stdout=subprocess.PIPE, start_new_session=True, env=os.environ | CPU_ONLY
     ) as child:
@@ -133,7 +133,7 @@ def test_a_program_with_no_step_is_never_called_clean(write):
 
 def test_a_clean_run_says_what_it_measured(write):
     write("for step in range(50):\n    print('from the program')\n    descend(model(batch()).sum())")
-    result = command("trace", "--max-batches", "3", "train.py")
+    result = command("trace", "--keep-writes", "--max-batches", "3", "train.py")
     assert result.returncode == 0
     for text in ("from the program", "Traced 7 steps of the training loop at train.py:9 on cpu", "The peak", "No leak"):
         assert text in result.stdout

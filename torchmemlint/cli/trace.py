@@ -84,6 +84,11 @@ def _destination(context: click.Context, parameter: click.Parameter, value: str 
     "--max-batches", type=click.IntRange(min=1), metavar="N", help="End every DataLoader pass after N batches."
 )
 @click.option(
+    "--keep-writes",
+    is_flag=True,
+    help="Let a run that is cut short change files. Without it, they are left as they were.",
+)
+@click.option(
     "--timeout",
     type=click.FloatRange(min=0, min_open=True),
     metavar="SECONDS",
@@ -121,21 +126,27 @@ def trace(
     capture_name: str | None,
     fix: bool,
     diff: bool,
+    keep_writes: bool,
     **settings: Any,
 ) -> None:
     """Run a program for a few steps, and name what holds its memory.
 
-    This RUNS the program, with all that it reads and writes. After enough steps it is killed, without running its
+    This RUNS the program, though the files that it writes are left as they were. After enough steps it is killed, without running its
     `finally` or `atexit` code. Everything after the script, module or command belongs to it.
     """
     if not program:
         raise click.UsageError("name a script, -m MODULE or a command to run")
-    if settings["max_batches"] is not None:
+    if settings["max_batches"] is not None and keep_writes:
         say("warning: with --max-batches, epochs end early and the program will reach its own saving code")
     started = time.monotonic()
     try:
         stdout = _STANDARD_ERROR if output.owns_stdout or diff else None
-        job = Job(find_target(program, python), Settings(**settings), timeout, stdout=stdout)
+        job = Job(
+            find_target(program, python),
+            Settings(protect=False if keep_writes else None, **settings),
+            timeout,
+            stdout=stdout,
+        )
         if fix or diff:
             from torchmemlint.cli import trace_fix  # It loads the parser, which a plain trace may not need.
 

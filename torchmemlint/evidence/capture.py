@@ -49,6 +49,9 @@ def complete(capture: dict[str, Any], overlay: Mapping[str, str] | None = None) 
         "static_errors": msgspec.to_builtins(static.errors),
         "sources": {path: text for path, text in texts.items() if text is not None},
     }
+    run["writes"] = [
+        {**write, "path": relative_path(write["path"], run["directory"])} for write in run.get("writes", ())
+    ]
     return decode(_with_relative_paths(whole, run["directory"], {*ran, *mentioned}))
 
 

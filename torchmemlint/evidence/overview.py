@@ -26,6 +26,7 @@ def overview(capture: Capture, record: Process | None, retentions: list[Retentio
         "exit_code": run.exit_code,
         "ranks": sorted({other.rank for other in records}),
         "snapshots": run.snapshots,
+        "writes": [asdict(write) for write in run.writes],
         **dict.fromkeys(("rank", "torch", "device", "warmup", "loop", "peak", "allocator", "tracer_seconds")),
         **{"steps": 0, "loops": [], "memory": [], "advice": [], "notes": []},
     }

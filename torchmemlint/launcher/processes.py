@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from collections.abc import Callable
 
 import psutil
 
@@ -36,7 +37,7 @@ def is_running(pid: int) -> bool:
         return False
 
 
-def kill_job(root: int | None, folder: str) -> None:
+def kill_job(root: int | None, folder: str, when_frozen: Callable[[], object] = tuple) -> None:
     """Freezes all before killing any, so that none can answer another's death by saving a checkpoint."""
     frozen: dict[int, psutil.Process] = {}
     trackers: dict[int, psutil.Process] = {}
@@ -48,6 +49,7 @@ def kill_job(root: int | None, folder: str) -> None:
             frozen[process.pid] = process
             with contextlib.suppress(*_GONE):
                 process.suspend()
+    when_frozen()
     _kill(list(frozen.values()))
     # These remove the job's semaphores and shared memory once it is dead, and then exit.
     _wait(list(trackers.values()), 2)

@@ -261,6 +261,13 @@ class Process(Struct):
     """What the observer recorded for proofs and for fitting a budget."""
 
 
+class Write(Struct):
+    """A path that a protected job changed, and what became of the change."""
+
+    path: str
+    action: str
+
+
 class Run(Struct):
     """How the job was started, and how it ended."""
 
@@ -274,6 +281,7 @@ class Run(Struct):
     tracer_error: str | None = None
     snapshots: list[str] = []
     host_available: int | None = None
+    writes: list[Write] = []
     budget: int | None = None
     fit: dict[str, Any] | None = None
 

@@ -14,6 +14,12 @@ from torchmemlint.reports.wording import Painter, counted, place
 _BAR_WIDTH = 32
 _CHART_ROWS = 8
 _LOOPS_SHOWN = 6
+_PATHS_SHOWN = 4
+_WRITES = {
+    "protected": "Left as they were, though the program changed them",
+    "discarded": "Made by the program, and removed again",
+    "left": "Made by the program, and left because other code wrote there",
+}
 _PHASES = {
     "forward": " in the forward pass",
     "backward": " in the backward pass",
@@ -27,12 +33,15 @@ def render_trace(report: Report, color: bool) -> str:
         return ""
     sections = [[paint(f"note: {printable(note)}", "cyan") for note in trace["notes"]]]
     if "fix" in trace and trace["fix"]["after"] is not None:  # The proof has the chart, before and after.
-        return "\n\n".join(filter(None, ["\n".join(sections[0]), render_proof(trace, color)]))
+        return "\n\n".join(
+            filter(None, ["\n".join(sections[0]), "\n".join(_writes(trace)), render_proof(trace, color)])
+        )
     if trace["loop"] is not None:
         sections.insert(0, [paint(_heading(trace), bold=True), *_chart(trace, paint), *_other_loops(trace)])
     is_quiet = not any(f.level != "note" and f.evidence and f.evidence.bytes_per_step for f in report.findings)
     if is_quiet and trace["peak"] and trace["peak"]["bytes"] and trace["loop"] is not None:
         sections[1:1] = [_peak(trace, paint), _advice(trace, paint), _cache(trace)]
+    sections.append(_writes(trace))
     sections.append([f"Allocator snapshot for pytorch.org/memory_viz: {printable(p)}" for p in trace["snapshots"]])
     if trace["loops"] and not report.errors and not any(map(_is_growth, report.findings)):
         sections.append([paint(f"No leak in the {counted(trace['steps'], 'step')} that were measured.", "green")])
@@ -43,6 +52,15 @@ def render_trace(report: Report, color: bool) -> str:
 def _is_growth(finding: Any) -> bool:
     evidence = finding.evidence
     return bool(evidence and (evidence.bytes_per_step or evidence.host_bytes_per_step or finding.code == "TML904"))
+
+
+def _writes(trace: dict[str, Any]) -> list[str]:
+    lines = []
+    for action, words in _WRITES.items():
+        paths = [printable(write["path"]) for write in trace["writes"] if write["action"] == action]
+        more = f" and {len(paths) - _PATHS_SHOWN:,} more" if len(paths) > _PATHS_SHOWN else ""
+        lines += [f"{words}: {', '.join(paths[:_PATHS_SHOWN])}{more}"] * bool(paths)
+    return [*lines, "Use --keep-writes to let the program's changes stand."] if lines else []
 
 
 def _where(loop: dict[str, Any]) -> str:

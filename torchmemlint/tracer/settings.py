@@ -30,7 +30,13 @@ class Settings:
     """Seeds the random generators, and records a fingerprint of what the program computes."""
     snapshot: str | None = None
     """Where to save the CUDA allocator's raw snapshot."""
+    protect: bool | None = None
+    """Whether to keep the program from changing files. None: unless it runs whole, as the user's real run."""
     budget: int | None = None
     """The bytes that the job's tensors should fit in."""
     trial: dict[str, Any] = field(default_factory=dict)
     """What a run that tries an edit asks of the observer, as JSON values."""
+
+    @property
+    def protects(self) -> bool:
+        return self.steps is not None or self.max_batches is not None if self.protect is None else self.protect

@@ -11,6 +11,7 @@ import torch
 
 from .objects import attributes_of, edges_of, is_a
 
+_C: Any = torch._C
 _TENSOR: Any = torch._C._TensorBase
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _SHOWS_PACKED = hasattr(torch._C._autograd.SavedTensor, "data")
@@ -24,10 +25,13 @@ def unobserved() -> Iterator[None]:
     gc.disable()  # A collection set off by the tracer's garbage would hide the program's cycles.
     frames = torch._C._dynamo.eval_frame
     compiler = frames.set_eval_frame(None)
+    recording = _C._get_tracing_state()  # Of `torch.jit.trace`, which crashes on what the tracer asks of tensors.
+    _C._set_tracing_state(None)
     try:
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             yield
     finally:
+        _C._set_tracing_state(recording)
         frames.set_eval_frame(compiler)
         if collecting:
             gc.enable()
