@@ -72,7 +72,7 @@ def test_a_terminal_shows_progress_and_an_interruption_changes_nothing(workspace
 
     source = (
         "import os, time\n"
-        "with open('runs', 'a') as file: file.write('x')\n"
+        "os.system('printf x >> runs')\n"
         "if os.path.getsize('runs') == 3: time.sleep(60)\n"
         + LEAK
         + "    others.append(model(torch.randn(128, 64)).tanh().mean())\n"

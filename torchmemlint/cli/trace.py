@@ -131,8 +131,9 @@ def trace(
 ) -> None:
     """Run a program for a few steps, and name what holds its memory.
 
-    This RUNS the program, though the files that it writes are left as they were. After enough steps it is killed, without running its
-    `finally` or `atexit` code. Everything after the script, module or command belongs to it.
+    This RUNS the program, though the files that it writes are left as they were. After enough steps it is
+    killed, without running its `finally` or `atexit` code. Everything after the script, module or command belongs
+    to it.
     """
     if not program:
         raise click.UsageError("name a script, -m MODULE or a command to run")

@@ -178,8 +178,9 @@ class _Python:
             options["opener"] = lambda path, flags: self._open(real.open, path, flags, 0o666)
         return original(file, *arguments, **options)
 
-    def _open(self, original: Function, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None) -> int:
-        descriptor: int
+    def _open(
+        self, original: Callable[..., int], path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None
+    ) -> int:
         if not flags & (_WRITING | os.O_CREAT) and not self._diverts():
             descriptor = original(path, flags, mode, dir_fd=dir_fd)
             self._opened.pop(descriptor, None)
