@@ -19,7 +19,7 @@ from torchmemlint.server.diagnostics import SOURCE, findings_at, rule_pages
 from torchmemlint.server.session import Session
 from torchmemlint.version import __version__
 
-_WATCHED = "**/*.{py,toml,cfg,txt,in,yml,yaml,json}"
+_WATCHED = "**/{*.py,*.toml,setup.cfg,*requirements*,*constraints*,environment.y*ml,*baseline*}"
 """Modules, and where settings, requirements and baselines are kept."""
 _STACK_BYTES = 128 * 1024 * 1024
 """The parser and the analysis recurse, and a thread's stack is smaller than the main one's on some systems."""
