@@ -6,6 +6,7 @@ import ast
 import warnings
 from collections.abc import Collection, Iterator
 from functools import cached_property
+from pathlib import PurePath
 
 from torchmemlint.model.findings import Edit
 
@@ -91,6 +92,28 @@ class File:
         """Every name that the code could look up, those in strings such as `getattr`'s included."""
         fields = (getattr(node, field, None) for node in self.nodes for field in ("id", "attr", "name", "value"))
         return {field for field in fields if isinstance(field, str)}
+
+    def calls_of(self, name: str) -> list[ast.Call]:
+        return self._calls.get(name, [])
+
+    @cached_property
+    def _calls(self) -> dict[str | None, list[ast.Call]]:
+        found: dict[str | None, list[ast.Call]] = {}
+        for node in self.nodes:
+            if isinstance(node, ast.Call):
+                found.setdefault(called_name(node), []).append(node)
+        return found
+
+    def may_import(self, other: File) -> bool:
+        """Whether an import here names the other file, or the package that it is the `__init__.py` of."""
+        path = PurePath(other.path)
+        return (path.parent.name if path.stem == "__init__" else path.stem) in self._imported_names
+
+    @cached_property
+    def _imported_names(self) -> set[str]:
+        imports = (node for node in self.statements if isinstance(node, ast.Import | ast.ImportFrom))
+        dotted = (name for node in imports for name in (getattr(node, "module", None), *(a.name for a in node.names)))
+        return {part for name in dotted if name for part in name.split(".")}
 
     def has_run(self, statement: ast.stmt) -> bool:
         return not self.ran.isdisjoint(range(statement.lineno, (statement.end_lineno or statement.lineno) + 1))

@@ -1,0 +1,239 @@
+"""The values that stand in for a program's objects, what each holds, and the work list that settles that.
+
+A value stands for all the objects that one expression makes. Cells only gain values, so running again whatever
+read a changed cell comes to an end.
+"""
+
+from __future__ import annotations
+
+import ast
+from abc import ABC, abstractmethod
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterable
+from enum import Enum, IntEnum, auto
+from typing import NamedTuple
+
+from torchmemlint.edits.file import File
+from torchmemlint.edits.reading.names import Names
+
+
+class Kind(IntEnum):
+    NONE = auto()
+    PLAIN = auto()
+    """A number, a string or a NumPy array."""
+    TENSOR = auto()
+    LIKELY = auto()
+    """What a tensor's method or operator gave on something unknown."""
+    UNKNOWN = auto()
+    BOX = auto()
+    """A list, tuple or dict, as `label` says."""
+    INSTANCE = auto()
+    CLASS = auto()
+    FUNCTION = auto()
+    SUPER = auto()
+    LAYER = auto()
+    """One of torch's own modules."""
+    REPORTER = auto()
+    """A figure, a logger, an array: what a package that only reads values gave."""
+    IMPORTED = auto()
+    """`label` is its dotted name."""
+
+
+class Value(NamedTuple):
+    kind: Kind
+    site: ast.AST | None = None
+    label: str = ""
+    of: Value | None = None
+    """An instance's class, or a bound method's object."""
+    is_marked: bool = False
+    """It is a followed value, or is made from one."""
+    in_marked_call: bool = False
+
+
+Values = frozenset[Value]
+NOTHING: Values = frozenset()
+NONE, PLAIN = frozenset({Value(Kind.NONE)}), frozenset({Value(Kind.PLAIN)})
+UNKNOWN = frozenset({Value(Kind.UNKNOWN)})
+PARAMETER = Value(Kind.TENSOR, label="parameter")
+"""Stands for all the parameters of all models."""
+TENSORS = (Kind.TENSOR, Kind.LIKELY)
+FOLLOWED, COMPUTED, OUTPUT = "followed", "computed", "output"
+"""The labels of a followed value itself, of the result of arithmetic, and of a module's result."""
+
+
+class Part(IntEnum):
+    """A value's cells, besides one for each attribute's name and each constant key."""
+
+    EVERYTHING = auto()
+    LOOSE = auto()
+    """The items whose key or position is not known."""
+    KEYS = auto()
+    HOLDERS = auto()
+    SHARES = auto()
+    """The tensors whose storage it may use."""
+    BASES = auto()
+    CARRIES = auto()
+    ESCAPED = auto()
+
+
+class How(Enum):
+    NEEDS_GRAPH = auto()
+    WRITES = auto()
+    COMPARES_IDENTITY = auto()
+    ESCAPES = auto()
+    MIXES = auto()
+    """It goes into a model or, where the device is followed, meets a tensor that is not followed."""
+    READS = auto()
+
+
+class Use(NamedTuple):
+    how: How
+    names: Names
+    node: ast.AST
+    what: str
+    """A clause, in which `{}` stands for the code: "{} backpropagates it"."""
+
+    @property
+    def line(self) -> int:
+        return getattr(self.node, "lineno", 1)
+
+    def describe(self, seen_from: File | None) -> str:
+        file = self.names.file
+        code = file.quoted(self.node) if isinstance(self.node, ast.expr | ast.stmt) and "{}" in self.what else ""
+        return f"{self.what.replace('{}', code)} ({'line ' if file is seen_from else f'{file.name}:'}{self.line})"
+
+
+class Task(NamedTuple):
+    """A statement without those nested in it, or the body of a lambda."""
+
+    node: ast.AST
+    names: Names
+    in_marked_call: bool = False
+    """A function that is given a followed value is read a second time, so its other callers stay unmarked."""
+
+
+class Memory(ABC):
+    def __init__(self, names: Names) -> None:
+        self.task = Task(names.file.tree, names)
+        self.uses: dict[tuple[How, ast.AST], Use] = {}
+        self.escapes: dict[Value, Use] = {}
+        self.cells: dict[Hashable, Values] = {}
+        self._readers: dict[Hashable, dict[Task, None]] = defaultdict(dict)
+        self._waiting: deque[Task] = deque()
+        self._queued: set[Task] = set()
+        self._trail: list[tuple[Hashable, Values]] | None = None
+
+    @abstractmethod
+    def run(self, task: Task) -> None: ...
+
+    @abstractmethod
+    def expose(self, value: Value, use: Use) -> None:
+        """Does to a value whatever unseen code could."""
+
+    def schedule(self, task: Task) -> None:
+        if task not in self._queued:
+            self._queued.add(task)
+            self._waiting.append(task)
+
+    def schedule_once(self, task: Task) -> None:
+        if self.add(task, PLAIN):
+            self.schedule(task)
+
+    def settle(self) -> None:
+        while self._waiting:
+            self.task = self._waiting.popleft()
+            self._queued.remove(self.task)
+            self.run(self.task)
+
+    @property
+    def is_following(self) -> bool:
+        return self._trail is not None
+
+    def begin(self) -> None:
+        """What is written from here on can be undone."""
+        self._trail, self.uses = [], {}
+
+    def undo(self) -> None:
+        for cell, values in reversed(self._trail or []):
+            self.cells[cell] = values
+        self._trail = None
+
+    def get(self, cell: Hashable) -> Values:
+        self._readers[cell][self.task] = None
+        return self.cells.get(cell, NOTHING)
+
+    def add(self, cell: Hashable, values: Values) -> Values:
+        """Returns those that are new there."""
+        known = self.cells.get(cell, NOTHING)
+        fresh = values - known
+        if fresh:
+            if self._trail is not None:
+                self._trail.append((cell, known))
+            self.cells[cell] = known | fresh
+            for task in self._readers.get(cell, ()):
+                self.schedule(task)
+        return fresh
+
+    def new(self, kind: Kind, site: ast.AST, label: str = "", is_marked: bool = False) -> Value:
+        return Value(kind, site, label, None, is_marked, self.task.in_marked_call)
+
+    def put(self, holder: Value, part: Hashable, values: Values) -> None:
+        self.add((holder, part), values)
+        for value in self.add((holder, Part.EVERYTHING), values):
+            if value.kind > Kind.PLAIN:
+                self.add((value, Part.HOLDERS), frozenset({holder}))
+                if value.is_marked or self.cells.get((value, Part.CARRIES)):
+                    self.taint(holder)
+                if self.cells.get((holder, Part.ESCAPED)):
+                    self._escape(value, self.escapes[holder])
+
+    def taint(self, value: Value) -> None:
+        """From now on it holds a followed value, and so does whatever holds it."""
+        waiting = [value]
+        while waiting:
+            value = waiting.pop()
+            if self.add((value, Part.CARRIES), PLAIN):
+                if self.cells.get((value, Part.ESCAPED)):
+                    self._record(self.escapes[value])
+                waiting += self.cells.get((value, Part.HOLDERS), ())
+
+    def carries(self, values: Iterable[Value]) -> bool:
+        # Every cell is read, so that a change to any of them brings the task back.
+        found = [value.is_marked or self.get((value, Part.CARRIES)) for value in values if value.kind > Kind.PLAIN]
+        return any(found)
+
+    def storages(self, values: Iterable[Value]) -> set[Value]:
+        """The values, with all that they are views of."""
+        found, waiting = set(), list(values)
+        while waiting:
+            if (value := waiting.pop()) not in found and value.kind > Kind.PLAIN:
+                found.add(value)
+                waiting += self.get((value, Part.SHARES))
+        return found
+
+    def use(self, how: How, node: ast.AST, what: str) -> Use:
+        return Use(how, self.task.names, node, what)
+
+    def note(self, how: How, node: ast.AST, what: str) -> None:
+        self._record(self.use(how, node, what))
+
+    def _record(self, use: Use) -> None:
+        self.uses.setdefault((use.how, use.node), use)
+
+    def escape(self, values: Iterable[Value], use: Use) -> None:
+        for value in values:
+            self._escape(value, use)
+
+    def _escape(self, value: Value, use: Use) -> None:
+        if value.kind <= Kind.PLAIN:
+            return
+        if self.carries([value]):
+            self._record(use)
+        if self.add((value, Part.ESCAPED), PLAIN):
+            self.escapes[value] = use
+            for held in self.cells.get((value, Part.EVERYTHING), NOTHING) | self.cells.get(
+                (value, Part.SHARES), NOTHING
+            ):
+                if held.kind not in TENSORS or value.kind not in TENSORS:
+                    self._escape(held, use)
+            self.expose(value, use)
