@@ -77,6 +77,10 @@ class File:
             return None
         first = min(inside, key=self.start)
         widest = max((node for node in inside if self.start(node) == self.start(first)), key=self.end)
+        line, column = self.end(widest)
+        rest = self.lines[line - 1][column - 1 : end[1] - 1 if end[0] == line else None].partition("#")[0]
+        if isinstance(widest, ast.expr) and rest.strip("), \t"):
+            return None
         return widest.value if isinstance(widest, ast.Expr) else widest
 
     @cached_property

@@ -161,8 +161,12 @@ def set_to_none(judge: Judge, call: ast.Call) -> Offer | None:
     # The rest of a loop over the parameters or the optimizers is about the next one.
     is_for_each = loops and isinstance(loops[0], ast.For) and _is_about(call, loops[0].target)
     start = loops.pop(0) if is_for_each else statement
-    points = list(judge.timeline.after(start, _surely_backpropagates))
-    against = [_minds_none(judge, point, call) for point in points if not _surely_backpropagates(point.node)]
+
+    def backpropagates(node: ast.AST) -> bool:
+        return node not in loops and _surely_backpropagates(node)
+
+    points = list(judge.timeline.after(start, backpropagates))
+    against = [_minds_none(judge, point, call) for point in points if not backpropagates(point.node)]
     against += [_kept_gradient(judge, loops[-1] if loops else start)]
     action, assumption = "Set the gradients to None", "every parameter gets a gradient on every step"
     if any(against):

@@ -168,10 +168,21 @@ def drop_retain_graph(judge: Judge, call: ast.Call) -> Offer | None:
     later = [node for point in judge.timeline.after(statement, lambda _: False) if (node := point.find(differentiates))]
     shared = set().union(*(_root_of(judge, other) for other in later)) & _root_of(judge, call)
     against = next(filter(None, (_second_pass(judge, statement, value) for value in shared if value.site)), None)
+    against = against or _carried_to_a_second_pass(judge, statement, _root_of(judge, call))
     edit = judge.file.remove_argument(call, keyword)
     return judge.offer(
         "Remove `retain_graph=True`", [edit], "no later backward pass goes through this graph", [against]
     )
+
+
+def _carried_to_a_second_pass(judge: Judge, statement: ast.stmt, graph: set[Value]) -> Use | None:
+    """A variable that takes a part of the graph on to the next iteration, as `h = cell(x, h)` does."""
+    loops = judge.file.loops_around(statement)
+    assigned = (node for loop in loops[-1:] for node in ast.walk(loop) if isinstance(node, ast.Name))
+    held = {node.id for node in assigned if judge.bears_graph(judge.reader.cells.get((node, False), NOTHING) & graph)}
+    reads = [read for name in sorted(held) for read in judge.names.reads_after(statement, name)]
+    uses = judge.reader.follow(reads)
+    return next((use for use in uses if use.how is How.NEEDS_GRAPH and differentiates(use.node)), None)
 
 
 def _second_pass(judge: Judge, statement: ast.stmt, value: Value) -> Use | None:
@@ -181,9 +192,10 @@ def _second_pass(judge: Judge, statement: ast.stmt, value: Value) -> Use | None:
     if is_leaf or value.kind is Kind.BOX or not (value.label and judge.bears_graph(made_from)):
         return None
     maker = judge.statement_making(value)
-    for point in judge.timeline.after(statement, lambda node: node is maker):
+    makes = judge.timeline.or_in_a_callee(lambda node: node is maker)
+    for point in judge.timeline.after(statement, makes):
         node = point.find(differentiates)
-        if node is not None and point.node is not maker and value in _root_of(judge, node):
+        if node is not None and not makes(point.node) and value in _root_of(judge, node):
             return point.use("{} goes through the same graph", node, How.NEEDS_GRAPH)
     return None
 

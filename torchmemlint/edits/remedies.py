@@ -49,9 +49,7 @@ class Remedies:
 
     def offer(self, finding: Finding, wishes: Sequence[Wish]) -> Finding:
         """With its fixes, best first, and with advice that does not ask for an edit that would be wrong."""
-        if not wishes or self._judge is None:
-            return finding
-        built = [(wish, offer) for wish in wishes if (offer := self._build(self._judge, wish)) is not None]
+        built = [(wish, offer) for wish in wishes if (offer := self.judged(wish)) is not None]
         # Wishes of one kind are places for the same edit, such as a store and the call that feeds it.
         best = {
             kind: min((offer for wish, offer in built if wish.kind == kind), key=lambda offer: offer.verdict)
@@ -63,7 +61,10 @@ class Remedies:
         alternatives = (*fixes[1:], *([removal.fix] if removal and removal.fix else []))
         return replace(finding, advice=advice, fix=next(iter(fixes), None), alternatives=alternatives)
 
-    def _build(self, judge: Judge, wish: Wish) -> Offer | None:
+    def judged(self, wish: Wish) -> Offer | None:
+        """The edit with its verdict, or None if it cannot be written there."""
+        if (judge := self._judge) is None:
+            return None
         nodes = [judge.file.node_between(*map(self._position, span)) for span in wish.spans]
         if not nodes or nodes[0] is None or judge.file.is_in_string(nodes[0]):
             return None

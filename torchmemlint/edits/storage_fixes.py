@@ -123,10 +123,9 @@ def _graph_outlives(judge: Judge, assignment: ast.Assign) -> Use | None:
         made = (value for node in own_nodes(statement) for value in judge.values(node) if value.site is node)
         return any(PARAMETER in judge.reader.made_from.get(value, NOTHING) for value in made)
 
-    for point in judge.timeline.after(
-        assignment, lambda node: node is not assignment and runs_model(node) and not _updates(node)
-    ):
-        if (backward := point.find(differentiates)) and not runs_model(point.node):
+    makes_graph = judge.timeline.or_in_a_callee(lambda node: runs_model(node) and not _updates(node))
+    for point in judge.timeline.after(assignment, makes_graph):
+        if (backward := point.find(differentiates)) and not makes_graph(point.node):
             return point.use("{} goes through a graph that was made before it", backward)
     return None
 

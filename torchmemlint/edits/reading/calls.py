@@ -49,6 +49,8 @@ class Calls(Containers):
         """The file of each module, class and function."""
         self.callees: dict[ast.AST, set[ast.AST]] = defaultdict(set)
         self.called: dict[ast.AST, Values] = {}
+        self.seen: dict[ast.AST, Values] = {}
+        """The values of each expression, before any is followed."""
         self.unlisted_calls: set[ast.AST] = set()
 
     @abstractmethod
@@ -73,8 +75,29 @@ class Calls(Containers):
         if not self.is_following:
             self.unlisted_calls.add(node)
             self.made_from[result] = self.made_from.get(result, NOTHING) | values
+        if is_marked and self.guesses:
+            self._guess_effect(node, one(result))
         returned = union(self.invoke(function, Arguments(node, loose=one(result))) for function in functions)
         return one(result._replace(is_marked=True) if self.carries(returned) and self.guesses else result)
+
+    def _guess_effect(self, node: ast.AST, given: Values) -> None:
+        """A call whose result is dropped, as `heappush(heap, x)`, probably changes its object or first argument."""
+        if not isinstance(node, ast.Call) or not isinstance(self.task.names.file.parents.get(node), ast.Expr):
+            return
+        subject = node.func.value if isinstance(node.func, ast.Attribute) else node.func
+        unknown = [value for value in self.seen.get(subject, NOTHING) if value.kind is Kind.UNKNOWN]
+        changed = union(self.made_from.get(value, NOTHING) for value in unknown)
+        changed |= self.seen.get(subject, NOTHING) | (
+            self.seen.get(node.args[0], NOTHING) if node.args[1:] else NOTHING
+        )
+        for value in changed:
+            if value.kind is Kind.BOX:
+                self.put(value, Part.LOOSE, given)
+            elif value.kind is Kind.TENSOR and value != PARAMETER:
+                self.write(one(value), node, given)
+            elif value.kind is Kind.INSTANCE and called_name(node) == "setattr":
+                for name in self._names_of(value.of):
+                    self.put(value, name, given)
 
     def expose(self, value: Value, use: Use) -> None:
         if value.kind is Kind.BOX and value.label != "tuple":
@@ -337,10 +360,9 @@ class Calls(Containers):
         self.escape(given, self.use(How.ESCAPES, node, UNLISTED))
         if name in operations.MODULE_ITSELF and receiver.label != OUTPUT and not receiver.is_marked:
             return one(receiver)
-        found = self.operation(name, one(receiver), arguments, Kind.LIKELY)
-        if found is None and self.is_following and self.guesses:
-            self.call(self._foreign(name) - {Value(Kind.UNKNOWN, label=f".{name}")}, arguments)
-        return found
+        if name.endswith("_") and self.guesses and self.carries(given):
+            self.unlisted(node, given)
+        return self.operation(name, one(receiver), arguments, Kind.LIKELY)
 
     def report(self, arguments: Arguments, result: Values) -> Values:
         """A use that reads values at most."""

@@ -34,7 +34,6 @@ _NUMERIC = (Kind.NONE, Kind.PLAIN, Kind.REPORTER, Kind.UNKNOWN, Kind.IMPORTED, *
 class Expressions(Library):
     def __init__(self, names: Names) -> None:
         super().__init__(names)
-        self.seen: dict[ast.AST, Values] = {}
         self.followed: dict[ast.AST, Value] = {}
         """The expressions that an edit would change, each with the value that stands for its result."""
 

@@ -8,7 +8,7 @@ from abc import abstractmethod
 from torchmemlint.edits.file import is_switched_on
 from torchmemlint.edits.reading import operations
 from torchmemlint.edits.reading.calls import Calls
-from torchmemlint.edits.reading.memory import NOTHING, PARAMETER, PLAIN, How, Kind, Part, Value, Values
+from torchmemlint.edits.reading.memory import NOTHING, PARAMETER, PLAIN, UNKNOWN, How, Kind, Part, Value, Values
 from torchmemlint.edits.reading.tensors import Arguments, one, union
 
 _LAYER_CLASSES = operations.LAYERS | operations.CRITERIA | operations.PAIR_LAYERS | {"Sequential"}
@@ -22,7 +22,8 @@ class Library(Calls):
     def library_call(self, name: str, arguments: Arguments) -> Values:
         node, (package, _, last) = arguments.node, name.rpartition(".")
         if name.startswith(operations.DIFFERENTIATING) and last != "Variable":
-            self.needs_graph(arguments.everything, node, last)
+            functions = frozenset(value for value in arguments.everything if value.kind is Kind.FUNCTION)
+            self.needs_graph(arguments.everything | self.call(functions, Arguments(node, loose=UNKNOWN)), node, last)
         if package == "builtins" and last in operations.BLIND_BUILTINS:
             return self.report(arguments, PLAIN)
         if name in operations.REPORTING_FUNCTIONS or name.partition(".")[0] in operations.REPORTING_PACKAGES:
@@ -37,7 +38,9 @@ class Library(Calls):
         if name in operations.REFLECTION or (name == "builtins.vars" and not arguments.positional):
             variables = self.reflect(node)
             self.escape(variables, self.use(How.ESCAPES, node, "{} can reach any variable"))
-            return self.unlisted(node, variables if name == "builtins.locals" else NOTHING)
+            # `globals()[args.model]` is common, and is not after a stored value.
+            is_named = isinstance(getattr(self.task.names.file.parents.get(node), "slice", None), ast.Constant)
+            return self.unlisted(node, variables if name == "builtins.locals" or is_named else NOTHING)
         if name == "builtins.id" and self.carries(arguments.everything):
             self.note(How.COMPARES_IDENTITY, node, "{} takes its identity")
         if name == "types.SimpleNamespace" and not arguments.loose and not arguments.positional:

@@ -272,9 +272,11 @@ class Reader(Expressions):
         clauses = [statement, *getattr(statement, "cases", ()), *getattr(statement, "handlers", ())]
         values = union(self._parts(clause) for clause in clauses)
         result = self.unlisted(statement, values, "the statement there is not known to ignore its graph")
+        if isinstance(statement, ast.Raise):
+            self.add("raised", result)
         for node in own_nodes(statement):
             if isinstance(node, ast.pattern | ast.ExceptHandler) and bound_name(node):
-                self._bind_name(node, result)
+                self._bind_name(node, result | self.get("raised") if isinstance(node, ast.ExceptHandler) else result)
 
 
 def _module_name(statement: ast.ImportFrom) -> str:

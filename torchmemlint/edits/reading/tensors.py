@@ -196,7 +196,8 @@ class Tensors(Memory):
         if name not in operations.WITH_INDICES and name not in operations.EXTREMES:
             return None
         values = one(self.computed(kind, node, operands))
-        if name in operations.EXTREMES and not rest.everything:
+        is_pairwise = "other" in rest.keywords or {value.kind for value in rest.at(0)} == {Kind.TENSOR}
+        if name in operations.EXTREMES and (is_pairwise or not (rest.positional or rest.keywords or rest.loose)):
             return values
         indices = one(self.computed(kind, node, operands, keeps_graph=False, label="indices"))
         for parts, given in ((("values", ("[]", 0)), values), (("indices", ("[]", 1)), indices)):

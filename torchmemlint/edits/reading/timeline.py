@@ -55,6 +55,11 @@ class Timeline:
         names = self._reader.home[function]
         return [Point(names, node) for node in names.statements_in(function)] or [Point(names, function)]
 
+    def or_in_a_callee(self, test: Test) -> Test:
+        return lambda node: (
+            test(node) or any(test(point.node) for callee in self._callees(node) for point in self.within(callee))
+        )
+
     def after(self, statement: ast.stmt, stops: Test) -> Iterator[Point]:
         """From the end of the statement up to and with the stops, on every way."""
         names = self._reader.names_of(statement)
