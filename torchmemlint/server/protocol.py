@@ -19,7 +19,7 @@ from torchmemlint.server.diagnostics import SOURCE, findings_at, rule_pages
 from torchmemlint.server.session import Session
 from torchmemlint.version import __version__
 
-_WATCHED = "**/{*.py,*.toml,setup.cfg,*requirements*,*constraints*,environment.y*ml,*baseline*}"
+_WATCHED = ("*.py", "*.toml", "setup.cfg", "*requirements*", "*constraints*", "environment.y*ml", "*baseline*")
 """Modules, and where settings, requirements and baselines are kept."""
 _STACK_BYTES = 128 * 1024 * 1024
 """The parser and the analysis recurse, and a thread's stack is smaller than the main one's on some systems."""
@@ -65,7 +65,8 @@ def initialize(params: types.InitializeParams) -> None:
 def watch_files(_: types.InitializedParams) -> None:
     workspace = server.client_capabilities.workspace
     if workspace and workspace.did_change_watched_files and workspace.did_change_watched_files.dynamic_registration:
-        options = types.DidChangeWatchedFilesRegistrationOptions([types.FileSystemWatcher(_WATCHED)])
+        watchers = [types.FileSystemWatcher(f"**/{name}") for name in _WATCHED]
+        options = types.DidChangeWatchedFilesRegistrationOptions(watchers)
         watching = types.Registration("files", types.WORKSPACE_DID_CHANGE_WATCHED_FILES, options)
         server.client_register_capability(types.RegistrationParams([watching]))
 
