@@ -7,8 +7,8 @@ import pytest
 from tests.pages import measure
 from tests.pages.samples import FIXTURES, PAGES, TRUTH, fixture
 
-# The first needs no program; the others need a CUDA allocator.
-WITHOUT_FIXTURE = {"TML001", "TML902", "TML904"}
+# The first needs no program; the others need a CUDA allocator or a budget.
+WITHOUT_FIXTURE = {"TML001", "TML902", "TML904", "TML907"}
 
 
 def test_truth_covers_every_script_and_every_rule():

@@ -78,17 +78,21 @@ class Forked:
 
 def lab_for(script, *arguments, **settings):
     runner = Forked(script, *arguments, **settings)
-    return Lab(runner("first", Request()), runner)
+    return Lab(runner("first", Request()), runner, runner.command)
 
 
-def searched(script, with_notes=False, **settings):
-    search = Search(lab_for(script, **settings), with_notes)
-    search.run()
-    return search
+def found_for(script, *arguments, with_notes=False, **settings):
+    found = result.Result(Search(lab_for(script, *arguments, **settings), with_notes))
+    found.find()
+    return found
 
 
-def fixed(script, **options):
+def searched(script, **options):
+    return found_for(script, **options).search
+
+
+def fixed(script, *arguments, **options):
     """The report after the proved edits are written."""
-    search = searched(script, **options)
-    assert result.write(search) == []
-    return result.conclusion(search, written=True)[0]
+    found = found_for(script, *arguments, **options)
+    assert result.write(found) == []
+    return result.conclusion(found, written=True)[0]

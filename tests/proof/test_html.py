@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.proof.forked import searched
+from tests.proof.forked import found_for
 from torchmemlint.proof.result import conclusion
 from torchmemlint.reports.formats import render
 
@@ -58,7 +58,7 @@ def page_of(report, sources):
 
 
 def test_before_and_after_are_drawn_to_one_scale(script, opened):
-    report, sources = conclusion(searched(script(LEAK)), written=False)
+    report, sources = conclusion(found_for(script(LEAK)), written=False)
     page, fix = opened(page_of(report, sources)), report.trace["fix"]
     drawn, measured = [], []
     for figure, run in zip(page.locator("figure").all(), (fix["before"], fix["after"]), strict=True):
@@ -74,7 +74,7 @@ def test_before_and_after_are_drawn_to_one_scale(script, opened):
 
 def test_source_names_and_keys_stay_text(script, opened):
     name = "<b>&amp;\"'.py"
-    page = opened(page_of(*conclusion(searched(script(LEAK, name)), written=False)))
+    page = opened(page_of(*conclusion(found_for(script(LEAK, name)), written=False)))
     assert page.locator("script, img, h1 b, .place b").count() == 0
     assert name in page.title()
     card = page.locator("#findings .card.error")
@@ -85,7 +85,7 @@ def test_source_names_and_keys_stay_text(script, opened):
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_it_is_legible_in_both_schemes_and_fits_a_phone(script, opened, scheme):
-    html = page_of(*conclusion(searched(script(LEAK)), written=False))
+    html = page_of(*conclusion(found_for(script(LEAK)), written=False))
     page = opened(html, color_scheme=scheme, viewport={"width": 390, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") == 390
     pairs = page.evaluate("""() => [...document.querySelectorAll("main :not(svg, svg *)")].map(element => {

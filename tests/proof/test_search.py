@@ -278,6 +278,6 @@ def test_files_are_written_together_or_not_at_all(script, workspace, obstacle):
     last = workspace.root / list(search.best.edited)[-1]
     last.chmod(0o444) if obstacle == "read-only" else last.write_text("# Mine.\n" + last.read_text())
     before = helper.read_bytes(), path.read_bytes()
-    (error,) = result.write(search)
+    (error,) = result.write(result.Result(search))
     assert error.path == str(last)
     assert (helper.read_bytes(), path.read_bytes()) == before

@@ -24,7 +24,9 @@ _SECONDS_TO_GO_ON = 60
 class Reruns:
     def __init__(self, job: Job, first: Capture, first_seconds: float) -> None:
         quiet = subprocess.DEVNULL
-        job = replace(job, settings=replace(job.settings, snapshot=None), stdin=quiet, stdout=quiet, stderr=quiet)
+        job = replace(
+            job, settings=replace(job.settings, snapshot=None, protect=True), stdin=quiet, stdout=quiet, stderr=quiet
+        )
         patience = max(first_seconds * _PATIENCE, _SHORTEST_PATIENCE_SECONDS)
         self._short = replace(job, timeout=job.timeout or patience)
         whole = replace(job.settings, steps=None, max_batches=None)

@@ -18,6 +18,7 @@ from torchmemlint.launcher.job import Job, run_job
 from torchmemlint.launcher.target import LaunchError, find_target
 from torchmemlint.model.capture import Capture
 from torchmemlint.model.findings import FileError, Report
+from torchmemlint.model.fit import parse_size
 from torchmemlint.sources.walk import SOURCE_SUFFIXES
 from torchmemlint.tracer.settings import DEFAULT_STEPS, DEFAULT_WARMUP, Settings
 
@@ -42,6 +43,13 @@ def _steps(context: click.Context, parameter: click.Parameter, value: str) -> in
     if not value.isdecimal() or int(value) < 1:
         raise click.BadParameter(f"{value!r} is neither a positive number nor 'all'")
     return int(value)
+
+
+def _budget(context: click.Context, parameter: click.Parameter, value: str | None) -> int | None:
+    try:
+        return None if value is None else parse_size(value)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 def _destination(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
@@ -84,6 +92,13 @@ def _destination(context: click.Context, parameter: click.Parameter, value: str 
     "--max-batches", type=click.IntRange(min=1), metavar="N", help="End every DataLoader pass after N batches."
 )
 @click.option(
+    "--budget",
+    metavar="SIZE",
+    callback=_budget,
+    help="What the job's tensors may take, as 24GiB, 800MiB or bytes. Runs it a few more times, to find its peak and "
+    "its largest batch. Default: what the device allows.",
+)
+@click.option(
     "--keep-writes",
     is_flag=True,
     help="Let a run that is cut short change files. Without it, they are left as they were.",
@@ -114,7 +129,7 @@ def _destination(context: click.Context, parameter: click.Parameter, value: str 
     "--fix",
     is_flag=True,
     help="Try edits for the confirmed findings, running the program again for each, and write those that cure the "
-    "leak and leave the losses and parameters as they were.",
+    "leak, or make the job fit, and leave its results as they were.",
 )
 @click.option("--diff", is_flag=True, help="As --fix, but print the proved edits as a patch and write nothing.")
 @output_options
@@ -157,6 +172,10 @@ def trace(
         capture = complete(run_job(job, Reminder(job.target.name)))
     except LaunchError as error:
         raise CommandError(str(error)) from None
+    if not fix and not diff and (settings["budget"] is not None or _ran_out_of_memory(capture)):
+        from torchmemlint.cli import trace_fix
+
+        capture = trace_fix.weighed(job, capture, started)
     report = build_report(capture)
     if settings["snapshot"] is not None and not capture.run.snapshots:
         say("warning: no snapshot was saved, since the program did not use CUDA")
@@ -165,6 +184,10 @@ def trace(
         sys.exit(trace_fix.prove(job, capture, started, unsaved, output, diff))
     report.errors += unsaved
     sys.exit(write_report(report, output, sources_for(capture)))
+
+
+def _ran_out_of_memory(capture: Capture) -> bool:
+    return any(record.failure and record.failure.fatal for record in capture.processes)
 
 
 def _save(capture: Capture, name: str, report: Report) -> list[FileError]:

@@ -68,7 +68,7 @@ def candidates(finding: Finding, program: Program) -> list[Candidate]:
     )
     for file, offer, effect in found:
         if offer is not None and not ((empties_cache or effect is Effect.MOVES_TO_CPU) and evidence.device == "cpu"):
-            distinct.setdefault((file.path, offer.edits), _candidate(file, offer, effect))
+            distinct.setdefault((file.path, offer.edits), candidate_of(file, offer, effect))
     return sorted(
         distinct.values(),
         key=lambda each: (
@@ -79,7 +79,7 @@ def candidates(finding: Finding, program: Program) -> list[Candidate]:
     )
 
 
-def _candidate(file: File, offer: Offer, effect: Effect) -> Candidate:
+def candidate_of(file: File, offer: Offer, effect: Effect) -> Candidate:
     fix = Fix(offer.verdict <= Verdict.UNOPPOSED, offer.action, offer.edits)
     if offer.verdict is Verdict.WRONG:
         return Candidate(file.path, fix, effect, objection=offer.reason)

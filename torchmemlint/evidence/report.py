@@ -8,6 +8,7 @@ from dataclasses import replace
 from torchmemlint.engine.checker import Checker
 from torchmemlint.engine.suppression import Suppressions
 from torchmemlint.evidence.allocator import fragmentation, out_of_memory
+from torchmemlint.evidence.fit import fit_of, over_budget, with_fit
 from torchmemlint.evidence.overview import overview
 from torchmemlint.evidence.retention import Retention, retentions_of
 from torchmemlint.evidence.source import Source, encoded, named
@@ -37,10 +38,15 @@ def build_report(capture: Capture) -> Report:
             holder = found.evidence and found.code in ("TML901", "TML903") and found.evidence.holder
             discovered.setdefault((found.code, found.path, found.line, holder), []).append(found)
     findings = [_located(capture, _across_ranks(by_rank)) for by_rank in judged if by_rank]
-    findings += _admitted(capture, [_located(capture, _across_ranks(by_rank)) for by_rank in discovered.values()])
+    fit = fit_of(capture)
+    discovered["TML907"] = over_budget(capture, fit, source)
+    findings += _admitted(
+        capture, [_located(capture, _across_ranks(by_rank)) for by_rank in discovered.values() if by_rank]
+    )
     findings.sort(key=lambda finding: (finding.path, finding.line, finding.column, finding.code))
     shown = max(range(len(records)), key=lambda index: _interest(records[index], growth[index]), default=None)
     trace = overview(capture, None, []) if shown is None else overview(capture, records[shown], growth[shown])
+    with_fit(trace, findings, capture, fit)
     errors = [FileError(_path_here(capture, error.path), error.message) for error in capture.static_errors]
     errors += [FileError(capture.run.target, message) for message in _failures(capture)]
     files = {path for record in records for path in record.ran}

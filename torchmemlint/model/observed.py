@@ -74,6 +74,9 @@ class Module(Struct):
     trained: int
     activations: int
     inputs: int
+    calls: int
+    """Before the first backward pass."""
+    in_place: bool
     site: tuple[str, int, int] | None
     """Where the user's own call of it ends: path, line and column in bytes."""
     called_at: Place | None
@@ -112,6 +115,7 @@ class Observed(Struct):
     results: Results = msgspec.field(default_factory=Results)
     tripwires: Tripwires = msgspec.field(default_factory=Tripwires)
     scale: Weight | None = None
+    step_seconds: list[float] = []
 
 
 def observed_in(process: Process) -> Observed:

@@ -19,7 +19,9 @@ _KINDS = {
     "buffers": "the buffers after step",
     "keys": "the keys of `state_dict` after step",
     "outputs": "model output",
+    "counters": "a module's counter or list after step",
 }
+_USUAL_KINDS = ("losses", "parameters", "buffers", "keys", "outputs")
 _ROUNDING = 1e-12
 """Values whose bits differ are at least this far apart, even where their sums are equal."""
 _MARGIN = 4
@@ -65,7 +67,7 @@ class Baseline:
         """None until a difference makes it worth the runs to measure."""
         self._lab = lab
 
-    def compare(self, edited: Trial, kinds: Collection[str] = tuple(_KINDS)) -> str:
+    def compare(self, edited: Trial, kinds: Collection[str] = _USUAL_KINDS) -> str:
         """Says what agrees, and over how many steps. Raises Rejected, or Unprovable."""
         if len(self.trial.records) != len(edited.records):
             raise Rejected(f"it ran as {len(edited.records)} processes, not {len(self.trial.records)}")

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import difflib
 import os
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from torchmemlint.config.selection import relative_path
@@ -34,9 +35,10 @@ class Rejected(Exception):
 
 
 class Lab:
-    def __init__(self, capture: Capture, runner: Runner) -> None:
+    def __init__(self, capture: Capture, runner: Runner, command: Sequence[str] = ()) -> None:
         """`capture` is that of a run of the files as they are."""
         self.first = Trial(capture)
+        self.command = command
         self.originals: dict[str, bytes] = {}
         self.notes: list[str] = []
         self.runs = 1
@@ -49,11 +51,12 @@ class Lab:
     def rerun(self, purpose: str, request: Request) -> Trial:
         if self.runs >= MAX_RUNS:
             raise Unprovable(f"The search ended after {self.runs} runs; run it again to go on.")
+        started = time.monotonic()
         capture = self._runner(purpose, request)
         self.runs += 1
         if capture.run.outcome == "interrupted":
             raise Interrupted
-        self._trials.append(Trial(capture, request))
+        self._trials.append(Trial(capture, request, time.monotonic() - started))
         return self._trials[-1]
 
     def source(self, base: Trial, path: str) -> bytes:

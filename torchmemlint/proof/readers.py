@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
+from torchmemlint.edits.candidates import Candidate, Effect
 from torchmemlint.edits.file import called_name, own_nodes
 from torchmemlint.edits.program import Program
 from torchmemlint.evidence.source import named
 from torchmemlint.model.capture import Place
 from torchmemlint.proof.agreement import Baseline
-from torchmemlint.proof.candidates import Candidate, Effect
 from torchmemlint.proof.lab import Lab, Rejected
 from torchmemlint.proof.trial import Request, Sources, Trial
 from torchmemlint.proof.tripwires import Wire, wired, wires_added, wires_moved
@@ -41,17 +41,23 @@ class Doubts:
         return bool(self.wires) or self.has_unwired
 
 
-def doubts_after(doubts: Doubts, candidate: Candidate, program: Program, edited: Sources) -> Doubts:
-    """`program` is without the candidate's edit, and `edited` with it."""
-    wires = wires_moved(doubts.wires, candidate.path, candidate.fix.edits)
-    if candidate.fix.safe:
-        return replace(doubts, wires=tuple(wires))
-    added = wires_added(candidate.path, edited[candidate.path], candidate.fix.edits)
-    is_wired = bool(added) and candidate.effect in (Effect.CUTS_GRAPH, Effect.NONE)
-    known = ((path, line) for path, line in candidate.readers if path in program.files)
-    statements = ((path, program.files[path].statement_at(line)) for path, line in known)
-    readers = {(path, program.files[path].lines[found.lineno - 1].strip()) for path, found in statements if found}
-    return Doubts((*wires, *added), doubts.has_unwired or not is_wired, doubts.readers | readers)
+def doubts_about(
+    candidates: Sequence[Candidate], program: Program, edited: Sources, earlier: Doubts | None = None
+) -> Doubts:
+    """`program` is without the candidates' edits, and `edited` has them all."""
+    earlier = earlier or Doubts()
+    wires, has_unwired, readers = list(earlier.wires), earlier.has_unwired, earlier.readers
+    for path in dict.fromkeys(candidate.path for candidate in candidates):
+        own = [candidate for candidate in candidates if candidate.path == path]
+        edits = [edit for candidate in own for edit in candidate.fix.edits]
+        wires = wires_moved(wires, path, edits)
+        for candidate in (candidate for candidate in own if not candidate.fix.safe):
+            added = wires_added(path, edited[path], edits, candidate.fix.edits)
+            wires += added
+            has_unwired |= not added or candidate.effect not in (Effect.CUTS_GRAPH, Effect.NONE)
+            places = filter(None, (program.statement_at(*place) for place in candidate.readers))
+            readers |= {(file.path, file.lines[statement.lineno - 1].strip()) for file, statement in places}
+    return Doubts(tuple(wires), has_unwired, readers)
 
 
 class Readers:
@@ -79,6 +85,15 @@ class Readers:
         if not reference.ended:
             results = self._compare_with_room(reference, edited, kinds)
         return f"{results}; run to the program's end"
+
+    def go_on(self, before: Trial, after: Trial, kinds: Collection[str] | None = None) -> str:
+        """Compares for as long as time allows, for an edit that does not depend on it. Raises Rejected."""
+        edited = self.whole(after, "with the edit, on to the end")
+        reference = self.whole(before, "without the edit, on to the end")
+        if edited.crash and not edited.out_of_memory and edited.crash != reference.crash:
+            raise Rejected(f"with this edit, {edited.crash} after {counted(edited.work, 'step')}")
+        until = "to the program's end" if edited.ended else f"for {counted(edited.work, 'step')}"
+        return f"{self.compare(reference, edited, kinds)}; run {until}"
 
     def whole(self, trial: Trial, purpose: str) -> Trial:
         return trial if trial.ended else self._lab.run(purpose, replace(trial.request, whole=True))

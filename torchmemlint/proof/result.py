@@ -1,4 +1,4 @@
-"""Writing the proved edits, and the report of a search. docs/fixing.md lists the keys of `trace.fix`."""
+"""The whole search, writing its proved edits, and its report. docs/fixing.md lists the keys of `trace.fix`."""
 
 from __future__ import annotations
 
@@ -7,40 +7,71 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
+
+import msgspec
 
 from torchmemlint.config.selection import relative_path
 from torchmemlint.edits.apply import FixError, replace_file
 from torchmemlint.edits.diff import unified_diff
-from torchmemlint.evidence.report import sources_for
+from torchmemlint.evidence.fit import with_further_runs
+from torchmemlint.evidence.report import build_report, sources_for
 from torchmemlint.model.findings import FileError, Report
+from torchmemlint.proof.fit.fitting import Fitting, calls_for_fitting
+from torchmemlint.proof.lab import Unprovable
 from torchmemlint.proof.search import Search
+from torchmemlint.proof.trial import Request, Trial
 
 
-def patch(search: Search) -> bytes:
+class Result:
+    def __init__(self, search: Search) -> None:
+        self.search = search
+        self.fitting: Fitting | None = None
+        self._fitted: Trial | None = None
+
+    def find(self) -> None:
+        """Cures the leaks, and then makes what is left fit. Raises Interrupted."""
+        if self.search.run() and calls_for_fitting(self.search.best):
+            try:
+                self.fitting = Fitting(self.search.lab, self.search.best)
+                self.fitting.run(tries_edits=True)
+                if self.fitting.best is not None:
+                    self._fitted = self.search.lab.run(
+                        "with the edits, for the report", Request(self.fitting.best.edited)
+                    )
+            except Unprovable as error:
+                self.search.lab.notes.append(str(error))
+
+    @property
+    def best(self) -> Trial:
+        """A short run with every proved edit."""
+        return self._fitted or self.search.best
+
+
+def patch(found: Result) -> bytes:
     return b"".join(
-        unified_diff(relative_path(path, os.getcwd()), search.lab.originals[path], data)
-        for path, data in sorted(search.best.edited.items())
+        unified_diff(relative_path(path, os.getcwd()), found.search.lab.originals[path], data)
+        for path, data in sorted(found.best.edited.items())
     )
 
 
-def write(search: Search) -> list[FileError]:
+def write(found: Result) -> list[FileError]:
     """All of the files or none, since the edits were proved together."""
     written: list[str] = []
     with _uninterrupted():
-        for path, data in search.best.edited.items():
+        for path, data in found.best.edited.items():
             try:
-                replace_file(path, search.lab.originals[path], data)
+                replace_file(path, found.search.lab.originals[path], data)
             except FixError as error:
-                return [FileError(path, f"the proved edits were not written: {error}"), *_undo(search, written)]
+                return [FileError(path, f"the proved edits were not written: {error}"), *_undo(found, written)]
             written.append(path)
     return []
 
 
-def _undo(search: Search, paths: list[str]) -> Iterator[FileError]:
+def _undo(found: Result, paths: list[str]) -> Iterator[FileError]:
     for path in paths:
         try:
-            replace_file(path, search.best.edited[path], search.lab.originals[path])
+            replace_file(path, found.best.edited[path], found.search.lab.originals[path])
         except FixError as error:
             yield FileError(path, f"its edit could not be taken back: {error}")
 
@@ -57,26 +88,32 @@ def _uninterrupted() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def conclusion(search: Search, written: bool) -> tuple[Report, dict[str, bytes]]:
+def conclusion(found: Result, written: bool) -> tuple[Report, dict[str, bytes]]:
     """The report and its sources. It describes the files as they now are on disk."""
-    shown = search.best if written else search.lab.first
+    search, lab, best = found.search, found.search.lab, found.best
     fix = {
-        "runs": search.lab.runs,
-        "written": written and bool(search.best.edited),
-        "files": sorted(relative_path(path, os.getcwd()) for path in search.best.edited),
-        "diff": patch(search).decode(errors="backslashreplace"),
+        "runs": lab.runs,
+        "written": written and bool(best.edited),
+        "files": sorted(relative_path(path, os.getcwd()) for path in best.edited),
+        "diff": patch(found).decode(errors="backslashreplace"),
         "edits": [{**asdict(attempt), "kept": attempt.kept} for attempt in search.attempts],
+        "edits_to_fit": len(found.fitting.choice) if found.fitting else 0,
         "spread": search.baseline.noise and search.baseline.noise.widest,
-        "before": search.lab.first.overview(),
-        "after": search.best.overview() if search.best.edited else None,
+        "before": lab.first.overview(),
+        "after": best.overview() if best.edited else None,
         "allocator": search.allocator,
-        "notes": search.lab.notes,
+        "notes": lab.notes,
     }
-    fixed = sum(attempt.status == "cured" for attempt in search.attempts) if written else 0
-    report = replace(
-        shown.report,
-        errors=list(shown.report.errors),
-        summary={**shown.report.summary, "fixed": fixed},
-        trace={**shown.trace, "fix": fix},
+    capture = (best if written else lab.first).capture
+    chosen = [remedy for remedy in found.fitting.fit.remedies if remedy.chosen] if found.fitting else []
+    if found.fitting is not None:
+        fit = found.fitting.fit
+        needed = max(fit.needed, lab.first.peak) if search.best.edited else fit.needed
+        peak = needed if not written else chosen[0].peak if chosen else fit.needed
+        capture = with_further_runs(capture, msgspec.structs.replace(fit, needed=needed, peak=peak))
+    report = build_report(capture)
+    report.summary["fixed"] = (
+        sum(attempt.status == "cured" for attempt in search.attempts) + len(chosen) if written else 0
     )
-    return report, sources_for(shown.capture)
+    report.trace = {**(report.trace or {}), "fix": fix}
+    return report, sources_for(capture)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from torchmemlint.edits.candidates import Candidate, Effect, candidates
 from torchmemlint.evidence.retention import WORTH_A_NOTE
 from torchmemlint.model.findings import SEVERITY, Evidence, Finding
 from torchmemlint.proof import allocator, cure
 from torchmemlint.proof.agreement import Baseline
 from torchmemlint.proof.attempts import Attempt, Status, changed_lines
-from torchmemlint.proof.candidates import Candidate, Effect, candidates
 from torchmemlint.proof.lab import Interrupted, Lab, Rejected, Unprovable
-from torchmemlint.proof.readers import Doubts, Readers, Unproved, doubts_after
+from torchmemlint.proof.readers import Doubts, Readers, Unproved, doubts_about
 from torchmemlint.proof.trial import Request, Trial
 from torchmemlint.tracer.settings import DEFAULT_STEPS
 
@@ -98,7 +98,7 @@ class Search:
             place = program.statement_at(finding.path, finding.line)
             # Lines move as edits are kept, so a finding goes by its text.
             identity = finding.code, finding.path, place and place[0].source(place[1]), _evidence(finding).holder
-            offered = _offered(finding, self._state.trial)[:_MAX_CANDIDATES]
+            offered = candidates(finding, program)[:_MAX_CANDIDATES]
             if not offered and self._is_new(identity):
                 self._record(self._attempt(finding, None, "no edit", _NEEDS_A_GPU if finding.fix else _NO_EDIT))
             for candidate in offered:
@@ -140,8 +140,8 @@ class Search:
             trial = self.lab.run(purpose, Request(edited))
             outcome = self._cure(finding, candidate, trial)
             results = state.baseline.compare(trial)
-            doubts = doubts_after(state.doubts, candidate, state.trial.program, edited)
-            results, doubts = self._beyond(trial, doubts, results)
+            doubts = doubts_about([candidate], state.trial.program, edited, state.doubts)
+            results, doubts = self._beyond(candidate, trial, doubts, results)
         except (Rejected, Unproved) as error:
             is_open = isinstance(error, Unproved)
             reason = "; ".join(filter(None, (candidate.doubt if is_open else "", str(error))))
@@ -158,10 +158,13 @@ class Search:
         self._advance(trial=trial, baseline=baseline, doubts=doubts, attempts=(*self._state.attempts, attempt))
         return attempt
 
-    def _beyond(self, trial: Trial, doubts: Doubts, results: str) -> tuple[str, Doubts]:
+    def _beyond(self, candidate: Candidate, trial: Trial, doubts: Doubts, results: str) -> tuple[str, Doubts]:
         """What is proved of the code after the traced steps, and what is still in doubt."""
         if not doubts:
-            return f"{results}; every later use was read, and none can tell the difference", doubts
+            # What a library does with gradients, hooks or variables cannot be read, so these get a longer run too.
+            if candidate.effect is not Effect.CUTS_GRAPH:
+                results = self.readers.go_on(self._proved.trial, trial)
+            return f"{results}; every later use in the code was read", doubts
         try:
             return self.readers.prove(self._proved.trial, trial, doubts), Doubts()
         except Unproved as error:
@@ -223,9 +226,3 @@ class Search:
 
 def _evidence(finding: Finding) -> Evidence:
     return finding.evidence or Evidence("not-run")
-
-
-def _offered(finding: Finding, trial: Trial) -> list[Candidate]:
-    from torchmemlint.proof.program import Program
-
-    return [replace(c, fix=replace(c.fix, safe=False)) for c in candidates(finding, Program(trial))]

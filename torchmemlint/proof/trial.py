@@ -41,9 +41,10 @@ Runner = Callable[[str, Request], Capture]
 
 
 class Trial:
-    def __init__(self, capture: Capture, request: Request | None = None) -> None:
+    def __init__(self, capture: Capture, request: Request | None = None, seconds: float = 0) -> None:
         self.capture = capture
         self.request = request or Request()
+        self.seconds = seconds
         self.edited = self.request.edited
         self.directory = capture.run.directory or os.getcwd()
         self.records: list[Process] = capture.processes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from torchmemlint.edits.file import File
@@ -25,13 +25,13 @@ class Wire(NamedTuple):
     name: str
 
 
-def wires_added(path: str, edited: bytes, edits: Iterable[Edit]) -> list[Wire]:
-    """`edited` is the file after the edits."""
+def wires_added(path: str, edited: bytes, edits: Iterable[Edit], by: Collection[Edit]) -> list[Wire]:
+    """`edited` is the file after all the `edits`, of which those in `by` are asked about."""
     edits = _in_order(edits)
     spans = []
     for index, edit in enumerate(edits):
         start = _moved((edit.line, edit.column), edits[:index])
-        spans.append((start, _after(start, edit.text)))
+        spans += [(start, _after(start, edit.text))] if edit in by else []
     found = _stand_in_names(File(path, path, decode_module(edited), ()))
     return [wire for wire in found if any(start <= wire.start < end for start, end in spans)]
 

@@ -20,7 +20,7 @@ def status_of(edit: dict[str, Any], fix: dict[str, Any]) -> str:
 
 
 def closing(fix: dict[str, Any]) -> str:
-    kept = counted(sum(edit["kept"] for edit in fix["edits"]), "proved edit")
+    kept = counted(sum(edit["kept"] for edit in fix["edits"]) + fix["edits_to_fit"], "proved edit")
     runs, files = counted(fix["runs"], "run"), ", ".join(fix["files"])
     if fix["written"]:
         return f"Wrote {kept} to {files}, after {runs}."

@@ -8,6 +8,7 @@ from torchmemlint.evidence.allocator import PART_NAMES
 from torchmemlint.evidence.units import size
 from torchmemlint.model.findings import Report
 from torchmemlint.reports.escaping import printable
+from torchmemlint.reports.fit_text import is_asked, render_fit, render_modules
 from torchmemlint.reports.proof_text import render_proof
 from torchmemlint.reports.wording import Painter, counted, place
 
@@ -32,19 +33,26 @@ def render_trace(report: Report, color: bool) -> str:
     if trace is None:
         return ""
     sections = [[paint(f"note: {printable(note)}", "cyan") for note in trace["notes"]]]
+    fit = render_fit(trace, color) if is_asked(trace) else ""
     if "fix" in trace and trace["fix"]["after"] is not None:  # The proof has the chart, before and after.
         return "\n\n".join(
-            filter(None, ["\n".join(sections[0]), "\n".join(_writes(trace)), render_proof(trace, color)])
+            filter(None, ["\n".join(sections[0]), "\n".join(_writes(trace)), fit, render_proof(trace, color)])
         )
     if trace["loop"] is not None:
         sections.insert(0, [paint(_heading(trace), bold=True), *_chart(trace, paint), *_other_loops(trace)])
     is_quiet = not any(f.level != "note" and f.evidence and f.evidence.bytes_per_step for f in report.findings)
     if is_quiet and trace["peak"] and trace["peak"]["bytes"] and trace["loop"] is not None:
-        sections[1:1] = [_peak(trace, paint), _advice(trace, paint), _cache(trace)]
+        sections[1:1] = [
+            _peak(trace, paint),
+            [] if fit else render_modules(trace, paint),
+            _advice(trace, paint),
+            _cache(trace),
+        ]
     sections.append(_writes(trace))
     sections.append([f"Allocator snapshot for pytorch.org/memory_viz: {printable(p)}" for p in trace["snapshots"]])
     if trace["loops"] and not report.errors and not any(map(_is_growth, report.findings)):
         sections.append([paint(f"No leak in the {counted(trace['steps'], 'step')} that were measured.", "green")])
+    sections.append([fit] if fit else [])
     sections.append([render_proof(trace, color)] if "fix" in trace else [])
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 

@@ -42,6 +42,7 @@ class Anatomy:
         self._sizes = sizes or _sizes
         self._modules: list[Entry] = []
         self._known: dict[int, tuple[weakref.ref[torch.nn.Module], Entry]] = {}
+        self._buffers: dict[int, list[tuple[int, int]]] = {}
         self._parameters: set[int] = set()
         self._starts: list[int] = []
         self._owners: list[Entry | None] = []
@@ -77,6 +78,8 @@ class Anatomy:
             entry["site"] = _call_site(frame)
             entry["called_at"] = next(iter(user_stack(frame)), None)
             entry["is_outermost"] = not self._calling
+        if entry is not None and not self._backwards:
+            entry["calls"] += 1
         self._calling.append(entry or next(reversed(self._calling), None))
         self._mark()
 
@@ -108,10 +111,16 @@ class Anatomy:
                 full_precision += new if new and owner and tensor.dtype is torch.float32 else 0
         for entry in self._modules:
             entry["activations"] = max(entry["activations"], by_owner[entry["number"]])
+        self._note_changed_buffers()
         if by_owner.total() > self._most_saved:
             self._most_saved = by_owner.total()
             self._facts.update(outside=by_owner[None], full_precision=full_precision)
         self._note_bound(frame, set(saved))
+
+    def _note_changed_buffers(self) -> None:
+        for key, (reference, entry) in self._known.items():
+            module = reference()
+            entry["has_statistics"] |= module is not None and _buffer_versions(module) != self._buffers[key]
 
     def after_optimizer_step(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> None:
         self._steps += 1
@@ -164,6 +173,8 @@ class Anatomy:
             "trained": sum(size for key, size in sizes.items() if key in trained),
             "activations": 0,
             "inputs": 0,
+            "calls": 0,
+            "in_place": vars(module).get("inplace") is True,
             "site": None,
             "called_at": None,
             "is_outermost": False,
@@ -175,6 +186,7 @@ class Anatomy:
         }
         self._modules.append(entry)
         self._known[id(module)] = weakref.ref(module), entry
+        self._buffers[id(module)] = _buffer_versions(module)
 
     def _note_bound(self, frame: FrameType, saved: set[int]) -> None:
         """`saved` are the storages that the graph would keep without any variable."""
@@ -192,6 +204,11 @@ class Anatomy:
 
 def _named(model: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
     return list(torch.nn.Module.named_modules(model))
+
+
+def _buffer_versions(module: torch.nn.Module) -> list[tuple[int, int]]:
+    buffers = (buffer for _, buffer in module._buffers.items() if buffer is not None)
+    return [(id(buffer), buffer._version) for buffer in buffers if not buffer.is_inference()]
 
 
 def _arguments(frame: FrameType) -> list[torch.Tensor]:

@@ -82,7 +82,7 @@ class Fingerprint:
         owners = list(self._used.values())
         self._used.clear()
         parameters: dict[int, torch.Tensor] = {}
-        buffers, keys = [], []
+        buffers, keys, counters = [], [], []
         for owner in owners:
             if isinstance(owner, torch.optim.Optimizer):
                 parameters.update({id(p): p for group in owner.param_groups for p in group["params"]})
@@ -92,6 +92,10 @@ class Fingerprint:
                 parameters.update({id(p): p for p in own_parameters.values() if p is not None})
                 buffers += [buffer for buffer in own_buffers.values() if buffer is not None]
                 keys += [f"{prefix}.{name}" for name in (*own_parameters, *own_buffers)]
+                # A recomputed block counts its calls, or adds to a list, twice.
+                plain = (value for value in vars(module).values() if type(value) in (int, list))
+                counters += [len(value) if type(value) is list else abs(value) for value in plain]
+        self._series.setdefault("counters", Series()).add(str(counters).encode(), sum(counters), sum(counters))
         self.add("parameters", parameters.values())
         self.add("buffers", buffers)
         self._series.setdefault("keys", Series()).add(" ".join(keys).encode(), len(keys), len(keys))

@@ -6,9 +6,11 @@ to use]) and `whole` (true where nothing else will end a run that leaks).
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -23,6 +25,7 @@ from .tensors import native, tensors_in
 from .tripwire import Tripwires
 
 _EVERY_STEP_UNTIL = 100
+_WARM_UP = 2
 _SHARE_OF_THE_HOST = 6
 
 
@@ -37,6 +40,8 @@ class Observer:
         self._fingerprint = None if settings.seed is None else Fingerprint(fetch)
         self._started = False
         self._backwards = self._steps = self._next_state = 0
+        self._step_began = 0.0
+        self._step_seconds: list[float] = []
         self._resident_at_first: int | None = None
 
     def start(self) -> None:
@@ -76,7 +81,8 @@ class Observer:
     def after_forward(self, output: object) -> None:
         self._anatomy.leave_module()
         if self._fingerprint is not None and output is not None:
-            self._fingerprint.add("outputs", tensors_in(output))
+            with self._off_the_clock():
+                self._fingerprint.add("outputs", tensors_in(output))
 
     def before_backward(self, roots: list[torch.Tensor], frame: FrameType, hooks_used: bool = True) -> None:
         """`hooks_used` says that saved tensors may be packed, so that reading one could recompute it."""
@@ -86,7 +92,9 @@ class Observer:
         if self._tripwires is not None:
             self._tripwires.before_backward(nodes, frame)
         if self._fingerprint is not None:
-            self._fingerprint.add("losses", roots)
+            with self._off_the_clock():
+                self._fingerprint.add("losses", roots)
+            self._end_step()
             if any(root.is_cuda for root in roots):
                 steady_attention(nodes)
             if not self._steps and self._backwards > 1:  # It may update its parameters by hand.
@@ -106,18 +114,35 @@ class Observer:
             "tripwires": self._tripwires,
             "scale": self._scale,
         }
-        return {name: part.record() for name, part in parts.items() if part is not None}
+        recorded = {name: part.record() for name, part in parts.items() if part is not None}
+        return {**recorded, "step_seconds": self._step_seconds}
 
     def _note_state(self, step: int) -> None:
         if self._fingerprint is not None and (step <= _EVERY_STEP_UNTIL or step >= self._next_state):
             self._next_state = step + step // 20
-            self._fingerprint.add_state()
+            with self._off_the_clock():
+                self._fingerprint.add_state()
+
+    @contextlib.contextmanager
+    def _off_the_clock(self) -> Iterator[None]:
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            torch.cuda.synchronize()  # Or the wait for the program's own kernels would be left out too.
+        started = time.perf_counter()
+        yield
+        self._step_began += time.perf_counter() - started
+
+    def _end_step(self) -> None:
+        began, self._step_began = self._step_began, time.perf_counter()
+        if self._backwards > _WARM_UP and len(self._step_seconds) < _EVERY_STEP_UNTIL:
+            self._step_seconds.append(self._step_began - began)
 
     def _is_pointless_to_go_on(self) -> bool:
         if self._tripwires is not None and self._tripwires.tripped is not None:
             return True
         trial = self._settings.trial
-        if not trial.get("whole") or os.name != "posix" or "cpu" in trial.get("scale", ()):
+        if self._scale is not None and "cpu" in trial["scale"]:
+            return self._scale.fills_the_disk
+        if not trial.get("whole") or os.name != "posix":
             return False
         resident = _resident_pages()
         self._resident_at_first = self._resident_at_first or resident

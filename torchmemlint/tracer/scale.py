@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import os
+import shutil
 import sys
 import tempfile
 import threading
@@ -69,6 +70,10 @@ class Scale:
 
     def record(self) -> dict[str, Any]:
         return self._peak
+
+    @property
+    def fills_the_disk(self) -> bool:
+        return bool(self._away) and self._device == "cpu" and self._away > shutil.disk_usage(tempfile.gettempdir()).free
 
     def sizes(self, tensors: Iterable[object]) -> dict[int, int]:
         return {s._cdata: s.nbytes() or self._size_of(s._cdata) for s in _storages(tensors)}
@@ -232,11 +237,9 @@ def _phase() -> str:
     if torch._C._current_graph_task_id() != -1:
         return "backward"
     optimizers = os.path.join(torch_folder(), "optim")
-    return (
-        "optimizer"
-        if any(f.f_code.co_filename.startswith(optimizers) for f in stack_of(sys._getframe()))
-        else "forward"
-    )
+    if any(frame.f_code.co_filename.startswith(optimizers) for frame in stack_of(sys._getframe())):
+        return "optimizer"
+    return "forward" if torch.is_grad_enabled() else "evaluation"
 
 
 def _memory_of(storage: Storage) -> Any:

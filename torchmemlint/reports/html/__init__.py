@@ -9,6 +9,7 @@ from torchmemlint.model.findings import Report
 from torchmemlint.reports.excerpts import Excerpts
 from torchmemlint.reports.formats import describe_error
 from torchmemlint.reports.html import cards, memory
+from torchmemlint.reports.html.fit import budget, by_module
 from torchmemlint.reports.html.markup import Element, prose, serialized, tag
 from torchmemlint.reports.html.style import STYLE
 from torchmemlint.reports.proof_text import closing
@@ -38,10 +39,12 @@ def render_html(report: Report, excerpts: Excerpts | None = None) -> str:
         _header(report, title),
         *(tag("p", describe_error(error), class_="banner error") for error in report.errors),
         *(tag("p", *prose(note), class_="banner note") for note in notes),
+        budget(trace) if trace else None,
         memory.by_step(trace, grows) if trace else None,
         _proof(fix) if fix else None,
         _findings(report, excerpts or Excerpts(), is_left=bool(fix and fix["written"])),
         memory.peak(trace) if trace else None,
+        by_module(trace) if trace else None,
     ]
     return serialized(tag("html", head, tag("body", tag("main", *body)), lang="en"))
 

@@ -10,6 +10,7 @@ from typing import Any
 from torchmemlint.model.catalog import rule_name
 from torchmemlint.model.findings import Finding
 from torchmemlint.reports.excerpts import Excerpts
+from torchmemlint.reports.fit_text import remedy_figures, remedy_status
 from torchmemlint.reports.html.markup import Element, prose, tag
 from torchmemlint.reports.proof_text import status_of
 from torchmemlint.reports.wording import place
@@ -69,6 +70,18 @@ def edit(tried: dict[str, Any], fix: dict[str, Any]) -> Element:
         tag("p", *prose(summary[:1].upper() + summary[1:]), class_="lead"),
         _facts(facts),
         _code(_hunks(tried["change"])),
+    )
+
+
+def remedy(found: dict[str, Any], trace: dict[str, Any]) -> Element:
+    kind = "good" if found["chosen"] else "note" if found["same_results"] else "warning"
+    figures = remedy_figures(found, trace["fit"])
+    return _card(
+        kind,
+        [badge(remedy_status(found, trace), kind), tag("span", *prose(found["description"]))],
+        tag("p", figures[:1].upper() + figures[1:], class_="lead" if found["chosen"] else ""),
+        _facts([("Proof" if found["proved"] else "Run", prose(found["proof"] or ""))]),
+        _code(_hunks(found["change"])) if found["chosen"] else None,
     )
 
 

@@ -66,5 +66,6 @@ summary { cursor: pointer; font-size: 13px; }
 .figures table { white-space: nowrap; }
 .figures caption, .parts th, .parts .place { text-align: left; }
 .figures caption { padding-top: 8px; font-weight: 600; }
+.parts .bar { width: 40%; min-width: 160px; }
 .parts th { padding-left: 0; font-weight: 400; }
 """

@@ -1,0 +1,161 @@
+"""The largest batch at which the unedited program stays within its budget, found by running it."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from torchmemlint.edits import batch_size
+from torchmemlint.edits.file import File
+from torchmemlint.evidence.modules import Modules
+from torchmemlint.evidence.units import GIB
+from torchmemlint.model.findings import Fix
+from torchmemlint.proof.fit.weighing import heaviest, step_seconds, weight
+from torchmemlint.proof.lab import Lab, Rejected
+from torchmemlint.proof.trial import Request, Trial
+
+_MAX_RUNS = 7
+_CLOSE_ENOUGH = 1.2
+_WORTH_A_RUN = 1.05
+_LONGEST_STRIDE = 8
+_BELOW_A_FAILURE = 0.9
+_MARGIN = 0.97
+
+
+class Knob(NamedTuple):
+    """A way to set the batch size."""
+
+    size: int
+    request_for: Callable[[int], Request]
+
+
+class Largest(NamedTuple):
+    size: int
+    """As the program has it."""
+    largest: int | None
+    peak: int = 0
+    ran: bool = False
+    step_seconds: float | None = None
+    """Scaled to the program's own batch size."""
+
+
+def largest_batch(lab: Lab, reference: Trial, needed: int, budget: int, failed: bool) -> Largest | None:
+    """`failed` says that it ran out of memory as it is. None where no batch size can be changed from outside."""
+    for knob in _knobs(lab, reference, budget):
+        try:
+            return _Search(lab, reference, knob, needed, budget, failed).result()
+        except Rejected:
+            continue
+    return None
+
+
+def accumulation(size: int, largest: int) -> tuple[int, int]:
+    """The largest batch that fits and divides the program's own, and how many of them make it up."""
+    batch = max(divisor for divisor in range(1, min(largest, size) + 1) if size % divisor == 0)
+    return batch, size // batch
+
+
+def _knobs(lab: Lab, reference: Trial, budget: int) -> Iterator[Knob]:
+    """The program's own setting comes first, since more than its loader may depend on it."""
+    limits = [record.allocator.usable for record in reference.records if record.allocator]
+    base = replace(reference.request, observe={}) if limits and budget <= min(limits) else reference.request
+    shape = heaviest(reference).anatomy.input_shape
+    sizes = dict.fromkeys([*shape[:2], *(length * len(reference.records) for length in shape[:1])])
+    for size in sizes:
+        words = batch_size.in_command(lab.command, size)
+        numbers = [
+            (file, node) for file in reference.program.files.values() for node in batch_size.in_source(file, size)
+        ]
+
+        def by_command(new: int, words: dict[int, str] = words) -> Request:
+            return replace(base, arguments={index: f"{before}{new}" for index, before in words.items()})
+
+        def by_source(new: int, numbers: list[tuple[File, ast.Constant]] = numbers) -> Request:
+            fixes = ((file.path, Fix(False, "", (file.replace(node, str(new)),))) for file, node in numbers)
+            return replace(base, edited=lab.edit(reference, fixes))
+
+        yield from (Knob(size, way) for way, found in ((by_command, words), (by_source, numbers)) if found)
+    for size in shape[:1]:
+        yield Knob(size, lambda new: replace(base, observe={**base.observe, "batch": [shape[0], new]}))
+
+
+class _Search:
+    def __init__(self, lab: Lab, reference: Trial, knob: Knob, needed: int, budget: int, failed: bool) -> None:
+        self._lab, self._reference, self._knob, self._budget = lab, reference, knob, budget
+        self._peaks = {knob.size: needed}
+        self._fitting: dict[int, Trial] = {}
+        self._too_large: set[int] = set()
+        if needed > budget or (failed and lab.first.capture.run.budget is None):
+            self._too_large.add(knob.size)
+        else:
+            self._fitting[knob.size] = reference
+        # A budget may be that of a far larger machine than this one.
+        limits = [record.allocator.usable for record in reference.records if record.allocator]
+        self._affordable = max(
+            min(limits, default=min(2 * GIB, (lab.first.capture.run.host_available or 0) // 4)), needed
+        )
+
+    def result(self) -> Largest:
+        """Raises Rejected if the knob sets no batch size."""
+        for _ in range(_MAX_RUNS):
+            size = self._next()
+            if size is None or not self._try(size):
+                break
+        if not self._fitting:
+            return Largest(self._knob.size, None)
+        size = max(self._fitting)
+        estimate = 0 if self._too_large or len(self._peaks) < 2 else self._size_for(int(self._budget * _MARGIN))
+        if estimate > size * _WORTH_A_RUN and self._budget > self._affordable:
+            return Largest(self._knob.size, estimate, int(self._budget * _MARGIN))
+        seconds = step_seconds(self._fitting[size])
+        return Largest(self._knob.size, size, self._peaks[size], True, seconds and seconds * self._knob.size / size)
+
+    def _next(self) -> int | None:
+        low, high = max(self._fitting, default=0), min(self._too_large, default=None)
+        if high is not None and high <= max(low + 1, low * _CLOSE_ENOUGH):
+            return None
+        guess = self._size_for(min(self._budget, self._affordable))
+        if high is None and self._budget > self._affordable:
+            if len(self._peaks) == 1:
+                return min(max(guess, low * 2), low * _LONGEST_STRIDE) if guess > low or low == 1 else low // 2
+            return min(guess, low * _LONGEST_STRIDE) if guess >= low * 2 else None
+        if guess < low * _WORTH_A_RUN:
+            guess = int(low * _CLOSE_ENOUGH)  # To see that somewhat more does not fit.
+        if high is None:
+            return max(min(guess, low * _LONGEST_STRIDE), low + 1)
+        failed_below_budget = self._peaks.get(high, 0) <= self._budget
+        return max(min(guess, int(high * _BELOW_A_FAILURE) if failed_below_budget else high - 1), low + 1)
+
+    def _size_for(self, peak: int) -> int:
+        """On the line through the two measurements that are nearest to that peak."""
+        state = Modules(heaviest(self._reference).anatomy).state
+        points = self._peaks if len(self._peaks) > 1 else {0: min(state, min(self._peaks.values()) - 1), **self._peaks}
+        (one, at_one), (other, at_other) = sorted(points.items(), key=lambda point: abs(point[1] - peak))[:2]
+        slope = (at_other - at_one) / (other - one)
+        if slope <= 0:  # The peak lies where the batch does not matter.
+            return max(points) * _LONGEST_STRIDE if at_one <= peak else 1
+        return int(one + (peak - at_one) / slope)
+
+    def _try(self, size: int) -> bool:
+        """Returns whether further sizes are worth a run."""
+        trial = self._lab.run(f"unedited, with a batch of {size:,}", self._knob.request_for(size))
+        if trial.out_of_memory:
+            self._too_large.add(size)
+            return True
+        shapes = [heaviest(run).anatomy.input_shape for run in (self._reference, trial)]
+        if trial.crash or not shapes[1] or shapes[0] == shapes[1]:
+            if len(self._peaks) == 1:
+                raise Rejected("it does not set the batch size")
+            return False
+        # Past the size of the data set, a batch grows no more.
+        is_all_data = size > self._knob.size and self._knob.size in shapes[0] and size > max(shapes[1][:2])
+        size = shapes[1][shapes[0].index(self._knob.size)] if is_all_data else size
+        self._peaks[size] = weight(trial)
+        if self._peaks[size] > self._budget:
+            self._too_large.add(size)
+            return True
+        self._fitting[size] = trial
+        self._affordable = self._budget if is_all_data else self._affordable
+        return not is_all_data

@@ -1,0 +1,50 @@
+"""Runs that measure a job's peak, each in the cheapest way that still sees it."""
+
+from __future__ import annotations
+
+import statistics
+from dataclasses import replace
+
+from torchmemlint.evidence.fit import needed_by
+from torchmemlint.model.observed import Observed
+from torchmemlint.proof.lab import Lab
+from torchmemlint.proof.trial import Request, Trial
+
+_QUICK_SECONDS = 30
+_THE_SAME_PEAK = 0.97
+
+
+def weight(trial: Trial) -> int:
+    """The worst rank decides."""
+    return max(map(needed_by, trial.records, trial.observed), default=0)
+
+
+def heaviest(trial: Trial) -> Observed:
+    ranks = zip(trial.records, trial.observed, strict=True)
+    return max(ranks, key=lambda rank: needed_by(*rank))[1] if trial.records else Observed()
+
+
+def step_seconds(trial: Trial) -> float | None:
+    """Only a whole run's steps are free of the tracer's pauses."""
+    observed = heaviest(trial)
+    is_slowed = not trial.request.whole or (observed.scale is not None and (trial.on_gpu or observed.scale.moved_out))
+    return statistics.median(observed.step_seconds) if observed.step_seconds and not is_slowed else None
+
+
+class Weighing:
+    def __init__(self, lab: Lab, base: Trial) -> None:
+        """`base` ran the sources to weigh."""
+        # A GPU's allocator knows its own peak, as long as the job fits.
+        observe = {} if base.on_gpu and not base.out_of_memory else lab.scale(base)
+        self.whole = lab.run("unedited, on to the end, for its peak", Request(base.edited, True, observe))
+        if self.whole.out_of_memory and not observe:
+            request = Request(base.edited, True, lab.scale(self.whole))
+            self.whole = lab.run("unedited, with tensors moved out to make room, for its peak", request)
+        self.reference = self.whole
+        """The unedited run that trials are made like, and compared with."""
+        if not self.whole.crash and not (self.whole.ended and self.whole.seconds < _QUICK_SECONDS):
+            short = lab.run(
+                "unedited, to see whether a short run has that peak", replace(self.whole.request, whole=False)
+            )
+            self.reference = short if weight(short) >= weight(self.whole) * _THE_SAME_PEAK else self.whole
+        self.heaviest = max(self.whole, self.reference, key=weight)
