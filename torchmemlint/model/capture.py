@@ -257,6 +257,8 @@ class Process(Struct):
     collected: dict[str, int]
     peak: Peak | None
     failure: Failure | None
+    fingerprint: dict[str, Any] | None = None
+    """What seeded runs recorded before there was `observed`."""
     observed: dict[str, Any] | None = None
     """What the observer recorded for proofs and for fitting a budget."""
 
