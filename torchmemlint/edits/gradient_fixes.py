@@ -290,6 +290,11 @@ def _is_layer_call(judge: Judge, call: ast.Call) -> bool:
     )
 
 
+def _has_own_step(branch: ast.If) -> bool:
+    """As the generator's has in a GAN that trains it on every fifth batch."""
+    return {"backward", "step"} <= {called_name(node) for node in ast.walk(branch)}
+
+
 def _is_chosen(point: Point, call: ast.Call, step: ast.AST | None) -> bool:
     file = point.names.file
     if isinstance(call.func, ast.IfExp) or (
@@ -301,7 +306,7 @@ def _is_chosen(point: Point, call: ast.Call, step: ast.AST | None) -> bool:
         if any(isinstance(getattr(found, "value", None), ast.IfExp | ast.Subscript) for found in bound):
             return True
     for outer in file.ancestors(call):
-        if outer is step or outer is file.function_around(call):
+        if outer is step or outer is file.function_around(call) or (isinstance(outer, ast.If) and _has_own_step(outer)):
             break
         # A test of the object's own attributes, such as `self.downsample is not None`, is the same on every step.
         if isinstance(outer, ast.If | ast.IfExp) and any(

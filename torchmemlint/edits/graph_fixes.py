@@ -31,7 +31,7 @@ def fitted(judge: Judge, offer: Offer, exprs: Sequence[ast.expr], are_tensors: b
             if is_never_a_tensor(judge, expr):
                 return replace(offer, verdict=Verdict.WRONG, reason=f"{code} is not a tensor", uses=())
             return replace(offer, verdict=Verdict.SUSPECT, reason=f"{code} is not always a tensor", uses=())
-        if kinds - {Kind.TENSOR, Kind.LIKELY if are_tensors else Kind.TENSOR}:
+        if not kinds or kinds - {Kind.TENSOR, Kind.LIKELY if are_tensors else Kind.TENSOR}:
             assumption = f"{code} is always a tensor"
             reason = assumption if offer.verdict is Verdict.SAFE else f"{assumption} and that {offer.reason}"
             offer = replace(offer, verdict=max(offer.verdict, Verdict.UNOPPOSED), reason=reason)

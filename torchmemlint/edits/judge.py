@@ -10,7 +10,7 @@ from functools import cached_property
 
 from torchmemlint.edits.file import File, called_name, own_nodes
 from torchmemlint.edits.reading import operations
-from torchmemlint.edits.reading.memory import NOTHING, PARAMETER, How, Kind, Part, Use, Value, Values
+from torchmemlint.edits.reading.memory import NOTHING, PARAMETER, UNKNOWN, How, Kind, Part, Use, Value, Values
 from torchmemlint.edits.reading.reader import Reader, Surroundings
 from torchmemlint.edits.reading.timeline import Timeline
 from torchmemlint.model.findings import Edit, Fix
@@ -103,16 +103,18 @@ class Judge:
     def cut(self, action: str, edits: Iterable[Edit], exprs: Collection[ast.AST], minds: Collection[How]) -> Offer:
         """An edit that takes the graph from what the expressions give. `minds` has the uses that it would change."""
         assumption = "nothing needs its graph"
-        uses = self.reader.follow(exprs)
+        uses = self.reader.follow(exprs, enough=How.NEEDS_GRAPH)
         unseen = [use for use in uses if use.how is How.ESCAPES or (use.how is How.MIXES and How.MIXES in minds)]
         unseen += [
             self.use(expr, "no way to {} is seen", How.ESCAPES) for expr in exprs if expr not in self.reader.seen
         ]
         against = [use for use in uses if use.how in minds and use.how is not How.MIXES]
-        if against or not unseen:
-            return self.offer(action, edits, assumption, sorted(against, key=lambda use: use.how.value))
-        suspects = [use for use in self.reader.follow(exprs, guesses=True) if use.how is How.NEEDS_GRAPH]
-        suspects = [use._replace(what=use.what.replace(" it", " what may be made from it")) for use in suspects]
+        if against or not unseen or not self.reader.mentions_graphs:
+            return self.offer(action, edits, assumption, sorted(against, key=lambda use: use.how.value), unseen)
+        suspects = [
+            use for use in self.reader.follow(exprs, guesses=True, enough=How.NEEDS_GRAPH) if use.how is How.NEEDS_GRAPH
+        ]
+        suspects = [use._replace(what=f"{use.what}, if unlisted code passes it on") for use in suspects]
         return self.offer(action, edits, assumption, suspects, unseen, Verdict.SUSPECT)
 
     def later_reader(self, name: str, after: ast.stmt, including: bool = False) -> Use | None:
@@ -147,7 +149,7 @@ class Judge:
         return PARAMETER in self.ancestors(values)
 
     def storages(self, expr: ast.AST) -> set[Value]:
-        return self.reader.storages(self.values(expr))
+        return self.reader.storages(self.values(expr)) - UNKNOWN
 
     def later_writes(self, storages: set[Value], after: ast.stmt) -> list[Use]:
         """The in-place changes that can reach these storages between the statement and their being made anew."""

@@ -94,7 +94,7 @@ def _related(judge: Judge, statement: ast.stmt) -> list[ast.AST]:
 def _old_storage_kept(judge: Judge, assignment: ast.Assign, tensor: ast.expr) -> Use | None:
     """A view, a `.data` or a `state_dict()` that something holds would see the new values."""
     storages = judge.storages(tensor)
-    is_unknown = any(value.kind is not Kind.TENSOR for value in storages)
+    is_unknown = any(value.kind is not Kind.TENSOR for value in judge.values(tensor))
     for node in _related(judge, assignment):
         parent = judge.file.parents[node] if node in judge.reader.seen else assignment
         is_kept = isinstance(parent, _KEEPERS) or called_name(parent) in (*operations.STORING_METHODS, "Parameter")
@@ -139,7 +139,7 @@ def load_to_host(judge: Judge, call: ast.Call) -> Offer:
     given = keyword.value if keyword else next(iter(call.args[1:2]), None)
     edit = file.replace(given, '"cpu"') if given else file.add_argument(call, 'map_location="cpu"')
     against = []
-    for use in judge.reader.follow([call], guesses=True, device=True):
+    for use in judge.reader.follow([call], device=True):
         is_adopted = isinstance(use.node, ast.Call) and is_switched_on(use.node, "assign")
         if is_adopted or use.how is How.MIXES or called_name(use.node) in ("Parameter", "register_buffer"):
             against.append(use._replace(what="{} needs its tensors on the device"))

@@ -34,6 +34,7 @@ MODULE = "torch.nn.Module"
 _INERT_BASES = {MODULE, "builtins.object", "abc.ABC", "typing.NamedTuple", "torch.autograd.Function"}
 """They do nothing with what a subclass keeps in its attributes."""
 _CONSTRUCTORS = ("__init__", "__post_init__")
+_CALLED_IN_SIGHT = (*_CONSTRUCTORS, "__call__", "__enter__", "__getitem__", "__setitem__")
 
 
 def decorators_of(definition: ast.AST | None) -> set[str | None]:
@@ -68,8 +69,7 @@ class Calls(Containers):
     def unlisted(self, node: ast.AST, values: Values, what: str = UNLISTED) -> Values:
         self.escape(values, self.use(How.ESCAPES, node, what))
         functions = [value for value in values if value.kind is Kind.FUNCTION]
-        # A wrapper such as `DistributedDataParallel(model)` does not hand back what the model stores.
-        given = [value for value in values if value.kind is not Kind.INSTANCE or MODULE not in self.outside(value.of)]
+        given = [value for value in values if value.kind is not Kind.INSTANCE or self._is_taken_apart(value, node)]
         is_marked = self.carries(given) and (self.guesses or any(v.is_marked and v.kind is Kind.UNKNOWN for v in given))
         result = self.new(Kind.UNKNOWN, node, is_marked=is_marked)
         if not self.is_following:
@@ -79,6 +79,13 @@ class Calls(Containers):
             self._guess_effect(node, one(result))
         returned = union(self.invoke(function, Arguments(node, loose=one(result))) for function in functions)
         return one(result._replace(is_marked=True) if self.carries(returned) and self.guesses else result)
+
+    def _is_taken_apart(self, instance: Value, node: ast.AST) -> bool:
+        """As a record or a container is. `DistributedDataParallel(model)` does not hand back what the model stores."""
+        if not self.guesses or instance.of is None or called_name(node) in ("getattr", "vars"):
+            return self.guesses
+        is_record = instance.label == "named tuple" or "dataclass" in decorators_of(instance.of.site)
+        return is_record or any(self._defines(instance.of, name) for name in ("__iter__", "__getitem__", "__add__"))
 
     def _guess_effect(self, node: ast.AST, given: Values) -> None:
         """A call whose result is dropped, as `heappush(heap, x)`, probably changes its object or first argument."""
@@ -309,7 +316,7 @@ class Calls(Containers):
             what = f"a base class of `{getattr(cls.site, 'name', '')}` is out of sight, and could read it"
             self.escape([instance], Use(How.ESCAPES, self.home[cls.site], cls.site or node, what))
         for name in self._names_of(cls):
-            if name.startswith("__") and name.endswith("__") and name not in (*_CONSTRUCTORS, "__call__", "__enter__"):
+            if name.startswith("__") and name.endswith("__") and name not in _CALLED_IN_SIGHT:
                 self._call_implicitly(instance, name, node)
         return one(instance)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torchmemlint.edits.file import FUNCTIONS
@@ -34,8 +34,8 @@ _NUMERIC = (Kind.NONE, Kind.PLAIN, Kind.REPORTER, Kind.UNKNOWN, Kind.IMPORTED, *
 class Expressions(Library):
     def __init__(self, names: Names) -> None:
         super().__init__(names)
-        self.followed: dict[ast.AST, Value] = {}
-        """The expressions that an edit would change, each with the value that stands for its result."""
+        self.followed: Collection[ast.AST] = ()
+        """The expressions that an edit would change."""
 
     @abstractmethod
     def binding(self, names: Names, node: ast.AST, is_own: bool) -> Values: ...
@@ -53,7 +53,7 @@ class Expressions(Library):
         values = _EXPRESSIONS.get(type(expr), Expressions._unmodelled)(self, expr)
         if not self.is_following:
             self.seen[expr] = values
-        return values | {self.followed[expr]} if expr in self.followed else values
+        return values | _THE_FOLLOWED if expr in self.followed else values
 
     def _parts(self, expr: ast.AST) -> Values:
         return union(self.evaluate(part) for part in ast.iter_child_nodes(expr) if isinstance(part, ast.expr))
@@ -241,10 +241,7 @@ class Expressions(Library):
         return UNKNOWN
 
 
-def followed_value(expr: ast.AST) -> Value:
-    return Value(Kind.TENSOR, expr, FOLLOWED, is_marked=True)
-
-
+_THE_FOLLOWED = one(Value(Kind.TENSOR, label=FOLLOWED, is_marked=True))
 _EXPRESSIONS: dict[type, Callable[[Expressions, Any], Values]] = {
     ast.Constant: Expressions._constant,
     ast.Name: Expressions.variable,

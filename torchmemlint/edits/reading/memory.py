@@ -57,8 +57,8 @@ UNKNOWN = frozenset({Value(Kind.UNKNOWN)})
 PARAMETER = Value(Kind.TENSOR, label="parameter")
 """Stands for all the parameters of all models."""
 TENSORS = (Kind.TENSOR, Kind.LIKELY)
-FOLLOWED, COMPUTED, OUTPUT = "followed", "computed", "output"
-"""The labels of a followed value itself, of the result of arithmetic, and of a module's result."""
+FOLLOWED, VIEW, COMPUTED, OUTPUT = "followed", "view", "computed", "output"
+"""The labels of a followed value itself, of a view, of the result of arithmetic, and of a module's result."""
 
 
 class Part(IntEnum):
@@ -116,6 +116,9 @@ class Memory(ABC):
     def __init__(self, names: Names) -> None:
         self.task = Task(names.file.tree, names)
         self.uses: dict[tuple[How, ast.AST], Use] = {}
+        self.enough: How | None = None
+        """One use of this kind ends the following."""
+        self._found: set[How] = set()
         self.escapes: dict[Value, Use] = {}
         self.cells: dict[Hashable, Values] = {}
         self._readers: dict[Hashable, dict[Task, None]] = defaultdict(dict)
@@ -143,7 +146,8 @@ class Memory(ABC):
         while self._waiting:
             self.task = self._waiting.popleft()
             self._queued.remove(self.task)
-            self.run(self.task)
+            if self.enough is None or self.enough not in self._found:
+                self.run(self.task)
 
     @property
     def is_following(self) -> bool:
@@ -151,7 +155,7 @@ class Memory(ABC):
 
     def begin(self) -> None:
         """What is written from here on can be undone."""
-        self._trail, self.uses = [], {}
+        self._trail, self.uses, self._found = [], {}, set()
 
     def undo(self) -> None:
         for cell, values in reversed(self._trail or []):
@@ -175,6 +179,8 @@ class Memory(ABC):
         return fresh
 
     def new(self, kind: Kind, site: ast.AST, label: str = "", is_marked: bool = False) -> Value:
+        if is_marked and label != VIEW:
+            return Value(kind, None, label, None, True)  # Nothing tells these apart, and fewer values are quicker.
         return Value(kind, site, label, None, is_marked, self.task.in_marked_call)
 
     def put(self, holder: Value, part: Hashable, values: Values) -> None:
@@ -219,6 +225,7 @@ class Memory(ABC):
 
     def _record(self, use: Use) -> None:
         self.uses.setdefault((use.how, use.node), use)
+        self._found.add(use.how)
 
     def escape(self, values: Iterable[Value], use: Use) -> None:
         for value in values:

@@ -8,9 +8,10 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
 from torchmemlint.edits.file import FUNCTIONS, File, Function, own_nodes
+from torchmemlint.edits.reading import operations
 from torchmemlint.edits.reading.calls import Exposure, decorators_of
 from torchmemlint.edits.reading.containers import key_of
-from torchmemlint.edits.reading.expressions import Expressions, followed_value
+from torchmemlint.edits.reading.expressions import Expressions
 from torchmemlint.edits.reading.memory import NONE, NOTHING, TENSORS, UNKNOWN, How, Kind, Part, Task, Use, Value, Values
 from torchmemlint.edits.reading.names import Names, bound_name
 from torchmemlint.edits.reading.tensors import Arguments, one, union
@@ -18,6 +19,8 @@ from torchmemlint.edits.reading.tensors import Arguments, one, union
 _DEFINITIONS = (*FUNCTIONS, ast.ClassDef)
 _INERT_DECORATORS = {"staticmethod", "classmethod", "property", "cached_property", "abstractmethod", "dataclass"}
 _INERT_DECORATORS |= {"no_grad", "inference_mode", "enable_grad", "autocast"}
+_GRAPH_WORDS = {"autograd", "func", "functorch", "forward_ad", "unpack_dual", *operations.RETURNS_A_LOSS}
+_GRAPH_WORDS |= operations.BACKWARD_METHODS | operations.GRAPH_ATTRIBUTES
 _NEVER_THE_PROJECTS = sys.stdlib_module_names | {"torch", "numpy"}
 _LONGEST_NAME = 8
 """`node = node.parent` in a loop would otherwise make dotted names without end."""
@@ -49,14 +52,13 @@ class Reader(Expressions):
             self.schedule(Task(names.file.tree, names))
         self.settle()
 
-    def follow(self, exprs: Collection[ast.AST], guesses: bool = False, device: bool = False) -> list[Use]:
+    def follow(
+        self, exprs: Collection[ast.AST], guesses: bool = False, device: bool = False, enough: How | None = None
+    ) -> list[Use]:
         """The uses of what the expressions give, and of all that holds it or is made from it."""
         self.begin()
-        self.followed, self.guesses, self.follows_device = (
-            {expr: followed_value(expr) for expr in exprs},
-            guesses,
-            device,
-        )
+        self.enough = enough
+        self.followed, self.guesses, self.follows_device = set(exprs), guesses, device
         try:
             for expr in exprs:
                 names = self.names_of(expr)
@@ -71,7 +73,12 @@ class Reader(Expressions):
             )
         finally:
             self.undo()
-            self.followed, self.guesses, self.follows_device = {}, False, False
+            self.followed, self.guesses, self.follows_device = (), False, False
+
+    @property
+    def mentions_graphs(self) -> bool:
+        """Whether anything that was read could need a graph, wherever a value went."""
+        return any(not _GRAPH_WORDS.isdisjoint(names.file.identifiers) for names in self._files.values())
 
     def names_of(self, node: ast.AST) -> Names:
         return next(names for names in self._files.values() if node in names.scope)
@@ -106,7 +113,10 @@ class Reader(Expressions):
 
     def expose(self, value: Value, use: Use) -> None:
         """Whoever gets a module, as `getattr(models, name)` does, gets all that is in it."""
-        super().expose(value, use)
+        definition = value.of.site if value.kind is Kind.INSTANCE and value.of else value.site
+        # What an imported class holds has escaped with it, so its methods could add nothing.
+        if value.kind not in (Kind.INSTANCE, Kind.CLASS) or self.home.get(definition) in self.whole:
+            super().expose(value, use)
         if value.kind is Kind.IMPORTED and (names := self._project_file(value)):
             self.add((names.file.tree, Part.ESCAPED), UNKNOWN)
 

@@ -6,6 +6,7 @@ import ast
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from torchmemlint.edits.file import is_switched_on, keyword_of
 from torchmemlint.edits.reading import operations
@@ -17,6 +18,7 @@ from torchmemlint.edits.reading.memory import (
     PARAMETER,
     PLAIN,
     TENSORS,
+    VIEW,
     How,
     Kind,
     Memory,
@@ -38,7 +40,7 @@ class Arguments:
     loose: Values = NOTHING
     """What `*items` and `**options` give, and so any parameter may get."""
 
-    @property
+    @cached_property
     def everything(self) -> Values:
         return self.loose.union(*self.positional, *self.keywords.values())
 
@@ -91,7 +93,7 @@ class Tensors(Memory):
         return result
 
     def view(self, base: Values, node: ast.AST, kind: Kind, keeps_graph: bool = True, more: Values = NOTHING) -> Values:
-        result = self.computed(kind, node, base | more, keeps_graph, "view")
+        result = self.computed(kind, node, base | more, keeps_graph, VIEW)
         self.add((result, Part.SHARES), base)
         return one(result)
 
@@ -163,7 +165,8 @@ class Tensors(Memory):
         if name in operations.CONVERSIONS:
             moves = self.follows_device and name in ("to", "cpu", "cuda", "type_as")
             return one(self.new(kind, node)) if moves else self.view(first, node, kind)
-        self.meet(node, [first, *rest.positional, *rest.keywords.values()])
+        if name in operations.COMPUTES or name in operations.CUTS or name in operations.PLAIN:
+            self.meet(node, [first, *rest.positional, *rest.keywords.values()])
         if name in operations.PLAIN:
             return PLAIN
         if name == "numpy":
