@@ -5,11 +5,31 @@ The Python API is loaded on first use, so that neither the command nor the pytes
 
 TYPE_CHECKING = False  # Type checkers know this name; importing `typing` for it would slow every start.
 if TYPE_CHECKING:
-    from torchmemlint.api import LeakAssertion, MemoryLeakError, Trace, assert_no_leak, trace
+    from torchmemlint.api import (
+        BudgetAssertion,
+        LeakAssertion,
+        MemoryBudgetError,
+        MemoryLeakError,
+        Trace,
+        assert_fits,
+        assert_no_leak,
+        trace,
+    )
     from torchmemlint.model.findings import Evidence, Finding
     from torchmemlint.version import __version__ as __version__
 
-__all__ = ["Evidence", "Finding", "LeakAssertion", "MemoryLeakError", "Trace", "assert_no_leak", "trace"]
+__all__ = [
+    "BudgetAssertion",
+    "Evidence",
+    "Finding",
+    "LeakAssertion",
+    "MemoryBudgetError",
+    "MemoryLeakError",
+    "Trace",
+    "assert_fits",
+    "assert_no_leak",
+    "trace",
+]
 
 if not TYPE_CHECKING:
 

@@ -19,8 +19,10 @@ from torchmemlint.evidence.retention import Retention, retentions_of
 from torchmemlint.evidence.sentences import evidence_of
 from torchmemlint.evidence.series import MIN_SAMPLES, is_judged
 from torchmemlint.evidence.source import Source, named
+from torchmemlint.evidence.units import size
 from torchmemlint.model.capture import Capture
 from torchmemlint.model.findings import Evidence, Finding, Report
+from torchmemlint.model.fit import parse_size
 from torchmemlint.reports.escaping import printable
 from torchmemlint.reports.formats import render
 from torchmemlint.tracer.settings import DEFAULT_STEPS, DEFAULT_WARMUP, Settings
@@ -28,7 +30,18 @@ from torchmemlint.tracer.settings import DEFAULT_STEPS, DEFAULT_WARMUP, Settings
 if TYPE_CHECKING:
     from torchmemlint.tracer.session import Session
 
-__all__ = ["Evidence", "Finding", "LeakAssertion", "MemoryLeakError", "Trace", "assert_no_leak", "trace"]
+__all__ = [
+    "BudgetAssertion",
+    "Evidence",
+    "Finding",
+    "LeakAssertion",
+    "MemoryBudgetError",
+    "MemoryLeakError",
+    "Trace",
+    "assert_fits",
+    "assert_no_leak",
+    "trace",
+]
 
 Format = Literal["text", "concise", "json", "sarif", "github", "html"]
 
@@ -42,8 +55,11 @@ class Trace:
     def __init__(self) -> None:
         self._result: tuple[Capture, Report] | None = None
 
-    def _finish(self, raw: dict[str, Any]) -> None:
-        raw["run"] = {"target": "the traced block", "host_available": _available_host_memory()}
+    def _finish(self, raw: dict[str, Any], budget: int | None) -> None:
+        raw["run"] = {"target": "the traced block", "host_available": _available_host_memory(), "budget": budget}
+        for record in raw["processes"] if budget is not None else ():
+            if record["allocator"] and record["peak"]:  # The allocator's own figure may be from before the block.
+                record["allocator"]["max_allocated"] = record["peak"]["bytes"]
         capture = complete_with_cells(raw)
         # The rest of a file that has a traced block in it is none of that block's business.
         capture.static = [finding for finding in capture.static if _ran(finding, capture)]
@@ -107,55 +123,121 @@ class MemoryLeakError(AssertionError):
     trace: Trace
 
 
+class MemoryBudgetError(AssertionError):
+    """The peak of live tensors was above the budget."""
+
+    needed: int = 0
+    budget: int = 0
+    trace: Trace
+
+
+class BudgetAssertion(Protocol):
+    """The type of `assert_fits`, and so of the pytest fixture."""
+
+    def __call__(self, step: Callable[[], object], budget: int | str, *, steps: int = ...) -> Trace: ...
+
+
 class LeakAssertion(Protocol):
     """The type of `assert_no_leak`, and so of the pytest fixture."""
 
     def __call__(
-        self, step: Callable[[], object], *, steps: int = ..., warmup: int = ..., tolerance: int = ...
+        self,
+        step: Callable[[], object],
+        *,
+        steps: int = ...,
+        warmup: int = ...,
+        tolerance: int = ...,
+        budget: int | str | None = ...,
     ) -> Trace: ...
 
 
-def trace(*, warmup: int = DEFAULT_WARMUP) -> contextlib.AbstractContextManager[Trace]:
+def trace(*, warmup: int = DEFAULT_WARMUP, budget: int | str | None = None) -> contextlib.AbstractContextManager[Trace]:
     """Traces the loops that run in a `with` block, leaving their first `warmup` steps out of the figures.
 
-    The block runs to its end, and an exception leaves it as usual.
+    The block runs to its end, and an exception leaves it as usual. A peak above `budget` is reported as TML907.
     """
     _require_count("warmup", warmup, 0)
-    return _Block(warmup)
+    return _Block(warmup, budget)
 
 
 def assert_no_leak(
-    step: Callable[[], object], *, steps: int = DEFAULT_STEPS, warmup: int = DEFAULT_WARMUP, tolerance: int = 0
+    step: Callable[[], object],
+    *,
+    steps: int = DEFAULT_STEPS,
+    warmup: int = DEFAULT_WARMUP,
+    tolerance: int = 0,
+    budget: int | str | None = None,
 ) -> Trace:
     """Calls `step()` `warmup + steps` times, and raises MemoryLeakError if tensors, graphs or hooks pile up.
 
-    `tolerance` is the growth to allow, in bytes a call. What `step` returns is dropped.
+    `tolerance` is the growth to allow, in bytes a call. What `step` returns is dropped. With a `budget`, it also
+    does what `assert_fits` does.
     """
     __tracebackhide__ = True
-    if not callable(step):
-        raise TypeError(
-            f"step must be a function of no arguments, not {type(step).__name__}; pass it without calling it"
-        )
     _require_count("steps", steps, MIN_SAMPLES)
     _require_count("warmup", warmup, 0)
     _require_count("tolerance", tolerance, 0)
-    block = _Block(warmup, explicit_steps=True)
-    with block as result:
-        for _ in range(warmup + steps):
-            step()
-            _running[0].step()
+    result = _repeated(step, warmup + steps, _Block(warmup, budget, explicit_steps=True))
     growth = _growth_across_calls(result._finished()[0])
     if growth and sum(retention.bytes + retention.host_bytes for retention in growth) > tolerance:
         lines = [printable(f"{named(r.place) if r.place else 'step'}: {evidence_of(r).summary}") for r in growth]
         error = MemoryLeakError("\n".join(["memory grows with each call", *lines, "", result.render()]))
         error.holders, error.trace = tuple(retention.holder for retention in growth), result
         raise error
+    if budget is not None:
+        _require_fit(result)
     return result
 
 
+def assert_fits(step: Callable[[], object], budget: int | str, *, steps: int = MIN_SAMPLES) -> Trace:
+    """Calls `step()` `steps` times, and raises MemoryBudgetError if the peak of live tensors is above `budget`.
+
+    `budget` is in bytes, or a size such as "24GiB". It takes a second call to see the optimizer's state at the peak.
+    """
+    __tracebackhide__ = True
+    _require_count("steps", steps, 1)
+    result = _repeated(step, steps, _Block(0, _bytes_of(budget), explicit_steps=True))
+    _require_fit(result)
+    return result
+
+
+def _repeated(step: Callable[[], object], calls: int, block: _Block) -> Trace:
+    __tracebackhide__ = True
+    if not callable(step):
+        raise TypeError(
+            f"step must be a function of no arguments, not {type(step).__name__}; pass it without calling it"
+        )
+    with block as result:
+        for _ in range(calls):
+            step()
+            _running[0].step()
+    return result
+
+
+def _require_fit(result: Trace) -> None:
+    """Straight from the measurements, so that no setting or comment can make the assertion pass unseen."""
+    __tracebackhide__ = True
+    fit, problems = result.measurements["fit"], result._finished()[0].processes[0].problems
+    if problems:
+        raise RuntimeError(f"memory could not be measured: {'; '.join(problems)}")
+    if fit["needed"] > fit["budget"]:
+        error = MemoryBudgetError(
+            f"the peak of {size(fit['needed'])} is over the budget of {size(fit['budget'])}\n\n{result.render()}"
+        )
+        error.needed, error.budget, error.trace = fit["needed"], fit["budget"], result
+        raise error
+
+
+def _bytes_of(budget: int | str) -> int:
+    if isinstance(budget, str):
+        return parse_size(budget)
+    _require_count("budget", budget, 1)
+    return budget
+
+
 class _Block:
-    def __init__(self, warmup: int, explicit_steps: bool = False) -> None:
-        self._settings = Settings(steps=None, warmup=warmup)
+    def __init__(self, warmup: int, budget: int | str | None, explicit_steps: bool = False) -> None:
+        self._settings = Settings(steps=None, warmup=warmup, budget=None if budget is None else _bytes_of(budget))
         self._explicit_steps = explicit_steps
 
     def __enter__(self) -> Trace:
@@ -175,7 +257,7 @@ class _Block:
         finally:
             session.abandon()
         try:
-            self._trace._finish(raw)
+            self._trace._finish(raw, self._settings.budget)
         except Exception as failure:
             if error is None:
                 raise

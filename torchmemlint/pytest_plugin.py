@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from torchmemlint.api import LeakAssertion
+    from torchmemlint.api import BudgetAssertion, LeakAssertion
 
 
 @pytest.fixture
@@ -16,3 +16,11 @@ def assert_no_leak() -> LeakAssertion:
     from torchmemlint import api
 
     return api.assert_no_leak
+
+
+@pytest.fixture
+def assert_fits() -> BudgetAssertion:
+    """`assert_fits(step, "2GiB")` calls `step()` repeatedly, and fails if the peak of live tensors is above that."""
+    from torchmemlint import api
+
+    return api.assert_fits

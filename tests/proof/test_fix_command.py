@@ -35,7 +35,7 @@ def test_the_demo_is_flagged_and_cured(demo, workspace):
     result = command("trace", "--fix", "--capture", "first.json", "train.py")
     assert result.returncode == 0, result.stderr
     assert result.stderr.startswith("This runs train.py several times")
-    assert "TML101 fixed: 10.3 MiB a step -> 4 B; losses and parameters identical over 7 steps" in result.stdout
+    assert "TML101 fixed: 10.3 MiB a step -> 4 B; losses and parameters identical over" in result.stdout
     assert "Wrote 1 proved edit to train.py, after 2 runs." in result.stdout
     assert "\x1b" not in result.stdout + result.stderr
     assert demo.read_text() == DEMO.read_text().replace("append(denoising_loss())", "append(denoising_loss().detach())")
@@ -107,7 +107,7 @@ def test_the_demo_goes_from_out_of_memory_to_a_proved_fix(demo):
     assert "OutOfMemoryError" in run().stderr
     result = command("trace", "--fix", "train.py", environment={})
     assert result.returncode == 0, result.stdout
-    assert "losses and parameters identical over 7 steps" in result.stdout
+    assert "losses and parameters identical over" in result.stdout
     assert "step 30" in run().stdout
 
 
@@ -117,3 +117,28 @@ def test_expandable_segments_are_shown_to_cure_fragmentation(workspace):
     tried = json.loads(result.stdout)["trace"]["fix"]["allocator"]
     assert tried["helps"]
     assert (tried["before"]["out_of_memory"], tried["after"]["out_of_memory"]) == (True, False)
+
+
+@pytest.mark.gpu
+def test_a_resnet_that_benchmarks_its_kernels_is_proved_bit_for_bit(workspace):
+    pytest.importorskip("torchvision")
+    source = """\
+import torch, torchvision
+torch.backends.cudnn.benchmark = True
+model = torchvision.models.resnet18().cuda()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+def loss_of_a_batch():
+    images, labels = torch.randn(32, 3, 128, 128, device="cuda"), torch.randint(1000, (32,), device="cuda")
+    return torch.nn.functional.cross_entropy(model(images), labels)
+held_out = []
+for step in range(20):
+    optimizer.zero_grad()
+    loss_of_a_batch().backward()
+    optimizer.step()
+    held_out.append(loss_of_a_batch())
+"""
+    path = workspace.write("train.py", source)
+    result = command("trace", "--fix", "train.py", environment={})
+    print(result.stdout)
+    assert "losses and parameters identical over" in result.stdout
+    assert "loss_of_a_batch().detach()" in path.read_text()

@@ -22,7 +22,7 @@ PHASES = {
     "optimizer": "the optimizer's step",
     "evaluation": "evaluation",
 }
-WORTH_ADVICE = 0.05
+_WORTH_OTHER_NUMBERS = 0.1
 _LEFT_OUT = (
     "These figures count live tensors. A GPU also needs room for its CUDA context (about 0.5 GiB), the libraries' "
     "workspaces and fragmentation, so keep a tenth of it spare."
@@ -81,7 +81,7 @@ def with_further_runs(capture: Capture, fit: Fit) -> Capture:
 
 
 def changing_remedies(fit: Fit, modules: Modules, world_size: int) -> Iterator[Remedy]:
-    """Those that change the numbers, and would take a real share out of this peak."""
+    """Those that change the numbers, and would be enough or take a real share out of this peak."""
     anatomy, trained = modules.anatomy, modules.trained
     in_the_step = fit.phase in ("forward", "backward")
     # Autocast halves what the modules save, and keeps a half-size copy of the weights.
@@ -97,7 +97,7 @@ def changing_remedies(fit: Fit, modules: Modules, world_size: int) -> Iterator[R
         ),
     ]
     for kind, description, saving in savings:
-        if saving >= fit.needed * WORTH_ADVICE:
+        if saving >= min(fit.needed * _WORTH_OTHER_NUMBERS, fit.excess or fit.needed):
             yield Remedy(kind, description, max(fit.needed - saving, 0), same_results=False)
 
 

@@ -10,7 +10,7 @@ from torchmemlint.reports.wording import Painter, counted, place
 
 _BAR_WIDTH = 20
 _CHART_ROWS = 8
-_CHANGED_LINES = 24
+_CHANGED_LINES = 48
 
 
 def status_of(edit: dict[str, Any], fix: dict[str, Any]) -> str:

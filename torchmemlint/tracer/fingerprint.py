@@ -57,6 +57,7 @@ class Fingerprint:
         """`fetch` brings back a tensor whose memory was moved away."""
         self._fetch = fetch
         self._series: dict[str, Series] = {}
+        self._counters: dict[tuple[int, str], int] = {}
         self._on_threads: list[str] = []
         self._places: dict[str, dict[str, Any]] = {}
         self._used: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -82,7 +83,8 @@ class Fingerprint:
         owners = list(self._used.values())
         self._used.clear()
         parameters: dict[int, torch.Tensor] = {}
-        buffers, keys, counters = [], [], []
+        counters: dict[tuple[int, str], int] = {}
+        buffers, keys = [], []
         for owner in owners:
             if isinstance(owner, torch.optim.Optimizer):
                 parameters.update({id(p): p for group in owner.param_groups for p in group["params"]})
@@ -92,10 +94,12 @@ class Fingerprint:
                 parameters.update({id(p): p for p in own_parameters.values() if p is not None})
                 buffers += [buffer for buffer in own_buffers.values() if buffer is not None]
                 keys += [f"{prefix}.{name}" for name in (*own_parameters, *own_buffers)]
-                # A recomputed block counts its calls, or adds to a list, twice.
-                plain = (value for value in vars(module).values() if type(value) in (int, list))
-                counters += [len(value) if type(value) is list else abs(value) for value in plain]
-        self._series.setdefault("counters", Series()).add(str(counters).encode(), sum(counters), sum(counters))
+                plain = ((name, value) for name, value in vars(module).items() if type(value) in (int, list))
+                counters.update({(id(module), name): len(v) if type(v) is list else v for name, v in plain})
+        # A recomputed block counts its calls, or adds to a list, twice.
+        moved = [abs(count - self._counters.get(key, count)) for key, count in counters.items()]
+        self._counters = counters
+        self._series.setdefault("counters", Series()).add(str(sum(moved)).encode(), sum(moved), sum(moved))
         self.add("parameters", parameters.values())
         self.add("buffers", buffers)
         self._series.setdefault("keys", Series()).add(" ".join(keys).encode(), len(keys), len(keys))

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import msgspec
 
-from torchmemlint.evidence.fit import WORTH_ADVICE, changing_remedies, fit_of
+from torchmemlint.evidence.fit import changing_remedies, fit_of
 from torchmemlint.evidence.modules import Modules
 from torchmemlint.evidence.units import size
 from torchmemlint.model.fit import Fit, Remedy
@@ -24,6 +24,7 @@ _MAX_SETS = 12
 _MAX_SINGLES = 4
 _MAY_BE_ENOUGH = 0.7
 _WORTH_TRYING = 0.02
+_WORTH_ADVICE = 0.05
 _NOISE = 1.01
 _KINDS_COMPARED = ("losses", "parameters", "buffers", "keys", "counters")
 """Not a training step's outputs: checkpointing makes a Hugging Face model leave its cache out of them."""
@@ -113,7 +114,7 @@ class Fitting:
         for option in filter(self._meets_the_peak, options):
             floor = modules.state - modules.trained * (option.kind == "free-gradients")
             saving = min(option.saving, self.fit.needed - floor)
-            if saving >= self.fit.needed * WORTH_ADVICE and (option.rivals or option) not in listed:
+            if saving >= self.fit.needed * _WORTH_ADVICE and (option.rivals or option) not in listed:
                 listed.add(option.rivals or option)
                 yield Remedy(option.kind, self._placed(option), self.fit.needed - saving, same_results=True)
 
@@ -207,8 +208,8 @@ class Fitting:
             else:
                 proof = self._readers.go_on(self._reference, trial, self._kinds(trial))
             real = self._readers.whole(trial, "with the edit, on to the end")
-            if "scale" in trial.request.observe and trial.on_gpu:
-                real = self._lab.run("with the edit, within the GPU's own limit", Request(trial.edited, whole=True))
+            if "scale" in trial.request.observe and (trial.on_gpu or self._base.out_of_memory):
+                real = self._lab.run("with the edit, and nothing moved out", Request(trial.edited, whole=True))
             remedy.peak = max(remedy.peak, weight(real))
             if real.crash and not (real.out_of_memory and self._budget > self._usable(real)):
                 raise Unproved(f"its tensors fit, but with this edit {real.crash}")

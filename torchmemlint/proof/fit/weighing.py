@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 from dataclasses import replace
 
 from torchmemlint.evidence.fit import needed_by
@@ -25,10 +24,10 @@ def heaviest(trial: Trial) -> Observed:
 
 
 def step_seconds(trial: Trial) -> float | None:
-    """Only a whole run's steps are free of the tracer's pauses."""
+    """Only a whole run's steps are free of the tracer's pauses. The fastest was the least disturbed."""
     observed = heaviest(trial)
     is_slowed = not trial.request.whole or (observed.scale is not None and (trial.on_gpu or observed.scale.moved_out))
-    return statistics.median(observed.step_seconds) if observed.step_seconds and not is_slowed else None
+    return min(observed.step_seconds) if observed.step_seconds and not is_slowed else None
 
 
 class Weighing:
