@@ -94,7 +94,7 @@ STEPS = [
                     *("[v.exp() for v in OLD]", "sorted(OLD, key=lambda v: v.sum().item())", "list(each(OLD))"),
                     *("list(map(torch.tanh, OLD))", "list(itertools.chain([], OLD))", "spread(*OLD)"),
                     *("spread(a=OLD[0])", "list(dict(enumerate(OLD)).values())", "later(OLD)()", "OLD or []"),
-                    *("[b for a, b in zip(range(9), OLD)]", "Bag(OLD)[:]", "[v.detach() for v in OLD]"),
+                    *("[b for a, b in zip(range(9), OLD)]", "[v.detach() for v in OLD]"),
                 )
             ),
             "NEW = []\nNEW.extend(OLD)",
@@ -118,6 +118,7 @@ STEPS = [
                     *("collections.namedtuple('Row', 'a')(OLD).a", "list(zip(*[(v, 0) for v in OLD]).__next__())"),
                 )
             ),
+            "NEW = Bag(OLD)[:]",
             "line = queue.Queue()\nline.put(OLD)\nNEW = line.get()",
             "match OLD:\n    case [*NEW]:\n        pass",
             "with managed(OLD) as NEW:\n    pass",

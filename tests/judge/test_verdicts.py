@@ -5,6 +5,7 @@ from textwrap import dedent
 import pytest
 
 from tests.judge.wishing import ADVICE, printed, wish
+from torchmemlint.edits.reading import reader
 
 HEAD = """\
 import torch
@@ -365,3 +366,23 @@ def test_a_helper_in_another_file_that_reads_gradients_keeps_zero_grad_in_place(
     program = late("opt.step()", after="import tools\ntools.show(net)")
     tools = "def show(model):\n    print([p.grad for p in model.parameters()])"
     assert "(tools.py:2)" in wish("move_zero_grad", program, {"tools": tools}).finding.advice
+
+
+def test_code_that_is_too_much_to_read_gets_no_fix(monkeypatch):
+    monkeypatch.setattr(reader, "_LEAST_WORK", 20)
+    monkeypatch.setattr(reader, "_WORK_PER_NODE", 0)
+    outcome = wish("detach", keeping())
+    assert outcome.verdict == "withheld"
+    assert "too large to follow" in outcome.reason
+
+
+@pytest.mark.parametrize(
+    ("use", "verdict"),
+    [
+        ("net.load_state_dict(state['net'])\nstart = state['epoch'] + 1", "unsafe"),
+        ("net.load_state_dict(state, assign=True)", "withheld"),
+        ("print(aux.weight - state['weight'])", "withheld"),
+    ],
+)
+def test_a_checkpoint_whose_tensors_are_used_stays_on_the_device(use, verdict):
+    assert wish("load_on_host", f"{HEAD}state = «torch.load('last.pt')»\n{use}").verdict == verdict

@@ -17,7 +17,7 @@ _NOT_TENSORS = frozenset(Kind) - {*TENSORS, Kind.UNKNOWN, Kind.IMPORTED}
 
 def is_never_a_tensor(judge: Judge, expr: ast.expr) -> bool:
     values = judge.values(expr)
-    return bool(values) and all(value.kind in _NOT_TENSORS for value in values)
+    return judge.reader.is_complete and bool(values) and all(value.kind in _NOT_TENSORS for value in values)
 
 
 def fitted(judge: Judge, offer: Offer, exprs: Sequence[ast.expr], are_tensors: bool = False) -> Offer:

@@ -11,6 +11,7 @@ from functools import cached_property
 from torchmemlint.edits.file import File, called_name, own_nodes
 from torchmemlint.edits.reading import operations
 from torchmemlint.edits.reading.memory import NOTHING, PARAMETER, UNKNOWN, How, Kind, Part, Use, Value, Values
+from torchmemlint.edits.reading.names import Names
 from torchmemlint.edits.reading.reader import Reader, Surroundings
 from torchmemlint.edits.reading.timeline import Timeline
 from torchmemlint.model.findings import Edit, Fix
@@ -58,11 +59,18 @@ class Project:
     """The reading of some files, made when it is first needed and shared by their judges."""
 
     def __init__(self, files: Sequence[File], surroundings: Surroundings) -> None:
-        self._files, self.surroundings = files, surroundings
+        self.names, self.surroundings = {file: Names(file) for file in files}, surroundings
+        self.is_partly_read = False
 
     @cached_property
     def reader(self) -> Reader:
-        return Reader(self._files, self.surroundings)
+        """If the imported files make it too much, their functions are taken for unlisted ones."""
+        whole = list(self.names.values())
+        reader = Reader(whole, self.surroundings, follows_imports=True)
+        if not reader.is_complete and not whole[1:]:
+            reader = Reader(whole, self.surroundings, follows_imports=False)
+        self.is_partly_read = not reader.is_complete
+        return reader
 
     @cached_property
     def timeline(self) -> Timeline:
@@ -71,9 +79,17 @@ class Project:
 
 class Judge:
     def __init__(self, file: File, project: Project) -> None:
-        self.file, self.reader, self.timeline = file, project.reader, project.timeline
-        self.names = self.reader.names_of(file.tree)
-        self._surroundings = project.surroundings
+        self.file, self._project, self._surroundings = file, project, project.surroundings
+        self.names = project.names[file]
+
+    @property
+    def reader(self) -> Reader:
+        """Reading takes time, and some edits need only the names."""
+        return self._project.reader
+
+    @property
+    def timeline(self) -> Timeline:
+        return self._project.timeline
 
     def offer(
         self,
@@ -86,6 +102,8 @@ class Judge:
     ) -> Offer:
         """An edit that is never safe by reading alone."""
         objections = tuple(use for use in against if use is not None)
+        if self._project.is_partly_read or any(use.how is How.UNREAD for use in (*objections, *unseen)):
+            return Offer(action, tuple(edits), Verdict.SUSPECT, "the code around it is too large to follow")
         if objections:
             return Offer(action, tuple(edits), verdict_against, objections[0].describe(self.file), objections)
         if unseen:
@@ -95,7 +113,7 @@ class Judge:
         return Offer(action, tuple(edits), Verdict.UNOPPOSED, assumption)
 
     def use(self, node: ast.AST, what: str, how: How = How.READS) -> Use:
-        return Use(how, self.reader.names_of(node), node, what)
+        return Use(how, self.names if node in self.names.scope else self.reader.names_of(node), node, what)
 
     def values(self, expr: ast.AST) -> Values:
         return self.reader.seen.get(expr, NOTHING)
@@ -104,7 +122,9 @@ class Judge:
         """An edit that takes the graph from what the expressions give. `minds` has the uses that it would change."""
         assumption = "nothing needs its graph"
         uses = self.reader.follow(exprs, enough=How.NEEDS_GRAPH)
-        unseen = [use for use in uses if use.how is How.ESCAPES or (use.how is How.MIXES and How.MIXES in minds)]
+        unseen = [
+            use for use in uses if use.how in (How.ESCAPES, How.UNREAD) or (use.how is How.MIXES and How.MIXES in minds)
+        ]
         unseen += [
             self.use(expr, "no way to {} is seen", How.ESCAPES) for expr in exprs if expr not in self.reader.seen
         ]
@@ -112,7 +132,9 @@ class Judge:
         if against or not unseen or not self.reader.mentions_graphs:
             return self.offer(action, edits, assumption, sorted(against, key=lambda use: use.how.value), unseen)
         suspects = [
-            use for use in self.reader.follow(exprs, guesses=True, enough=How.NEEDS_GRAPH) if use.how is How.NEEDS_GRAPH
+            use
+            for use in self.reader.follow(exprs, guesses=True, enough=How.NEEDS_GRAPH)
+            if use.how in (How.NEEDS_GRAPH, How.UNREAD)
         ]
         suspects = [use._replace(what=f"{use.what}, if unlisted code passes it on") for use in suspects]
         return self.offer(action, edits, assumption, suspects, unseen, Verdict.SUSPECT)
@@ -129,7 +151,7 @@ class Judge:
             if scope in self.file.ancestors(call) and not (called_name(call) == "vars" and call.args):
                 return self.use(call, "{} can read any variable")
         if names.variable(scope, name)[0] is self.file.tree:
-            others = (other.file for other in self.reader.whole if other is not names)
+            others = (file for file in self._project.names if file is not self.file)
             importers = (file.name for file in others if name in file.identifiers and file.may_import(self.file))
             if user := self._surroundings.user_of(name) or next(importers, None):
                 return self.use(after, f"{user} can import `{name}`")

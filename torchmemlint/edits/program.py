@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import os
 from collections.abc import Collection, Mapping
+from functools import cached_property
 from pathlib import PurePath
 
 from torchmemlint.edits.file import FUNCTIONS, File, Function
@@ -22,7 +23,6 @@ class Program:
                 self.files[self.absolute(name)] = File(self.absolute(name), name, text, ran.get(name, ()))
             except SyntaxError:
                 self.unparsed.append(name)
-        self._project = Project(list(self.files.values()), self)
         folders = {folder for path in self.files for folder in PurePath(path).parents}
         self._folders = sorted(folder for folder in folders if str(folder / "__init__.py") not in self.files)
         self._functions: dict[str | None, list[tuple[File, Function]]] = {}
@@ -30,6 +30,10 @@ class Program:
             for node in file.statements:
                 if isinstance(node, FUNCTIONS):
                     self._functions.setdefault(node.name, []).append((file, node))
+
+    @cached_property
+    def _project(self) -> Project:
+        return Project(list(self.files.values()), self)
 
     def judge(self, file: File) -> Judge:
         return Judge(file, self._project)

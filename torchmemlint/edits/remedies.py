@@ -79,10 +79,7 @@ class Remedies:
     def _judge(self) -> Judge | None:
         """None for a file that this Python cannot parse, since nothing can be said of its uses."""
         file = _parsed(self._path, self._text)
-        try:
-            return Judge(file, Project([file], self)) if file else None
-        except RecursionError:
-            return None
+        return Judge(file, Project([file], self)) if file else None
 
     @cached_property
     def _line_starts(self) -> list[int]:

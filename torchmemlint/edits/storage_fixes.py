@@ -23,7 +23,7 @@ def _copying(judge: Judge, exprs: Sequence[ast.expr], call: str, uses: list[Use]
     against = [use for use in uses if use.how in (How.WRITES, How.COMPARES_IDENTITY)]
     for expr in exprs:
         against += judge.later_writes(judge.storages(expr), judge.file.statement_around(expr))
-    unseen = [use for use in uses if use.how is How.ESCAPES]
+    unseen = [use for use in uses if use.how in (How.ESCAPES, How.UNREAD)]
     return fitted(judge, judge.offer(edit.action, edit.edits, assumption, against, unseen), exprs, True)
 
 
@@ -139,11 +139,28 @@ def load_to_host(judge: Judge, call: ast.Call) -> Offer:
     given = keyword.value if keyword else next(iter(call.args[1:2]), None)
     edit = file.replace(given, '"cpu"') if given else file.add_argument(call, 'map_location="cpu"')
     against = []
-    for use in judge.reader.follow([call], device=True):
+    for use in () if _only_restores(judge, call) else judge.reader.follow([call], device=True):
         is_adopted = isinstance(use.node, ast.Call) and is_switched_on(use.node, "assign")
-        if is_adopted or use.how is How.MIXES or called_name(use.node) in ("Parameter", "register_buffer"):
+        if (
+            is_adopted
+            or use.how in (How.MIXES, How.UNREAD)
+            or called_name(use.node) in ("Parameter", "register_buffer")
+        ):
             against.append(use._replace(what="{} needs its tensors on the device"))
     return judge.offer("Load it into host memory", [edit], "only `load_state_dict` uses its tensors", against)
+
+
+def _only_restores(judge: Judge, expr: ast.AST) -> bool:
+    """The usual case, which needs no reading: it goes to `load_state_dict`, at most by way of a variable."""
+    parent = judge.file.parents[expr]
+    if isinstance(parent, ast.Assign) and isinstance(expr, ast.Call) and isinstance(parent.targets[-1], ast.Name):
+        reads = judge.names.reads_after(parent, parent.targets[-1].id)
+        return not parent.targets[1:] and all(_only_restores(judge, read) for read in reads)
+    if isinstance(parent, ast.Subscript) and parent.value is expr:
+        return _only_restores(judge, parent)
+    if isinstance(parent, ast.Call):
+        return called_name(parent) == "load_state_dict" and not is_switched_on(parent, "assign")
+    return isinstance(parent, ast.Delete)
 
 
 def delete_after_last_use(judge: Judge, assignment: ast.Assign, before: ast.AST | None) -> Offer | None:

@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable
 from enum import Enum, IntEnum, auto
+from math import inf
 from typing import NamedTuple
 
 from torchmemlint.edits.file import File
@@ -84,6 +85,8 @@ class How(Enum):
     MIXES = auto()
     """It goes into a model or, where the device is followed, meets a tensor that is not followed."""
     READS = auto()
+    UNREAD = auto()
+    """The work ran out, so there may be uses of any kind."""
 
 
 class Use(NamedTuple):
@@ -112,10 +115,15 @@ class Task(NamedTuple):
     """A function that is given a followed value is read a second time, so its other callers stay unmarked."""
 
 
+class _OutOfWork(Exception):
+    pass
+
+
 class Memory(ABC):
     def __init__(self, names: Names) -> None:
         self.task = Task(names.file.tree, names)
         self.uses: dict[tuple[How, ast.AST], Use] = {}
+        self.work_left: float = inf
         self.enough: How | None = None
         """One use of this kind ends the following."""
         self._found: set[How] = set()
@@ -142,12 +150,21 @@ class Memory(ABC):
         if self.add(task, PLAIN):
             self.schedule(task)
 
-    def settle(self) -> None:
-        while self._waiting:
-            self.task = self._waiting.popleft()
-            self._queued.remove(self.task)
-            if self.enough is None or self.enough not in self._found:
+    def settle(self, work: int) -> bool:
+        """Whether it came to an end before it had read that many values."""
+        self.work_left = work
+        try:
+            while self._waiting and self.enough not in self._found:
+                self.task = self._waiting.popleft()
+                self._queued.remove(self.task)
                 self.run(self.task)
+        except (_OutOfWork, RecursionError):
+            return False
+        finally:
+            self._waiting.clear()
+            self._queued.clear()
+            self.work_left = inf
+        return True
 
     @property
     def is_following(self) -> bool:
@@ -164,7 +181,11 @@ class Memory(ABC):
 
     def get(self, cell: Hashable) -> Values:
         self._readers[cell][self.task] = None
-        return self.cells.get(cell, NOTHING)
+        values = self.cells.get(cell, NOTHING)
+        self.work_left -= 1 + len(values)
+        if self.work_left < 0:
+            raise _OutOfWork
+        return values
 
     def add(self, cell: Hashable, values: Values) -> Values:
         """Returns those that are new there."""

@@ -22,6 +22,8 @@ _INERT_DECORATORS |= {"no_grad", "inference_mode", "enable_grad", "autocast"}
 _GRAPH_WORDS = {"autograd", "func", "functorch", "forward_ad", "unpack_dual", *operations.RETURNS_A_LOSS}
 _GRAPH_WORDS |= operations.BACKWARD_METHODS | operations.GRAPH_ATTRIBUTES
 _NEVER_THE_PROJECTS = sys.stdlib_module_names | {"torch", "numpy"}
+_LEAST_WORK, _WORK_PER_NODE = 60_000, 20
+"""The values that one reading may look at. Few files need half of it; a recursive walk over nested data can need any."""
 _LONGEST_NAME = 8
 """`node = node.parent` in a loop would otherwise make dotted names without end."""
 
@@ -37,20 +39,19 @@ class Surroundings(Protocol):
 
 
 class Reader(Expressions):
-    def __init__(self, files: Sequence[File], surroundings: Surroundings) -> None:
-        """`files` are read whole. Of those that they import, only what they call is."""
-        self.whole = [Names(file) for file in files]
-        super().__init__(self.whole[0])
-        self._surroundings = surroundings
-        self._files = {names.file.path: names for names in self.whole}
-        for names in self.whole:
+    def __init__(self, whole: Sequence[Names], surroundings: Surroundings, follows_imports: bool) -> None:
+        """Those files are read whole. Of the files that they import, only what they call is."""
+        super().__init__(whole[0])
+        self.whole, self._surroundings, self._follows_imports = whole, surroundings, follows_imports
+        self._files = {names.file.path: names for names in whole}
+        self._work = _LEAST_WORK + _WORK_PER_NODE * sum(len(names.file.nodes) for names in whole)
+        for names in whole:
             self.home[names.file.tree] = names
             for statement in names.statements_in(names.file.tree):
                 self.schedule(Task(statement, names))
-        self.settle()
-        for names in self.whole:
+        for names in whole:
             self.schedule(Task(names.file.tree, names))
-        self.settle()
+        self.is_complete = self.settle(self._work)
 
     def follow(
         self, exprs: Collection[ast.AST], guesses: bool = False, device: bool = False, enough: How | None = None
@@ -66,7 +67,9 @@ class Reader(Expressions):
                 self.schedule(
                     Task(scope if isinstance(scope, ast.Lambda) else names.file.statement_around(expr), names)
                 )
-            self.settle()
+            if not self.is_complete or not self.settle(self._work):
+                first = min(exprs, key=lambda expr: getattr(expr, "lineno", 0), default=self.whole[0].file.tree)
+                self._record(Use(How.UNREAD, self.names_of(first), first, "its uses are too many to follow"))
             return sorted(
                 self.uses.values(),
                 key=lambda use: (use.names not in self.whole, use.names.file.name, use.line, use.what),
@@ -252,7 +255,7 @@ class Reader(Expressions):
         importer = self.home.get(module.site)
         if importer is None or not (importer in self.whole or importer.file.path.endswith("__init__.py")):
             return None
-        if module.label.partition(".")[0] in _NEVER_THE_PROJECTS:
+        if not self._follows_imports or module.label.partition(".")[0] in _NEVER_THE_PROJECTS:
             return None
         file = self._surroundings.imported(importer.file, module.label)
         if file is not None and file.path not in self._files:
