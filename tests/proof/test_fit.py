@@ -131,8 +131,8 @@ def test_a_flat_stack_is_checkpointed_in_segments(script, norm):
 
 def test_two_peaks_get_two_edits_and_no_third(script):
     evaluation = "model.eval()\nprint(model(torch.randn(400, 64)).mean().item())\n"
-    fit = made_to_fit(script(BLOCKS + TRAINING + evaluation), 0.6).trace["fit"]
-    assert fit["remedies"][0]["kind"] == "no-grad+checkpoint"
+    diff = made_to_fit(script(BLOCKS + TRAINING + evaluation), 0.6).trace["fix"]["diff"]
+    assert (diff.count("no_grad()"), diff.count("checkpoint("), diff.count("del ")) == (1, 1, 0)
 
 
 def test_a_block_that_counts_its_calls_is_not_run_twice(script):
@@ -206,11 +206,13 @@ def test_the_command_holds_a_line_and_its_capture_keeps_the_answer(workspace):
 def test_the_worst_rank_decides(script):
     path = script("import sys\nfor _ in range(3):\n    descend(model(torch.randn(int(sys.argv[1]), 64)).mean())")
     job, other = (lab_for(path, rows, budget=MIB).first.capture for rows in ("8", "2048"))
-    assert build_report(job).findings == []
+    assert "TML907" not in [found.code for found in build_report(job).findings]
     other.processes[0].rank = 1
     job.processes += other.processes
     report = build_report(job)
-    assert [(found.code, found.evidence.ranks) for found in report.findings] == [("TML907", (1,))]
+    assert [(found.code, found.evidence.ranks) for found in report.findings if found.level == "error"] == [
+        ("TML907", (1,))
+    ]
     assert "Rank 1, the largest, needs" in render(report, "text")
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from torchmemlint.edits.file import File, called_name, keyword_of, targets_of
 from torchmemlint.edits.gradient_fixes import gradient_user_after
 from torchmemlint.edits.judge import Judge, Offer
+from torchmemlint.model.findings import Edit
 
 
 def delete_dead(judge: Judge, name: str, line: int) -> Offer | None:
@@ -68,13 +69,22 @@ def clear_gradients_after(judge: Judge, statement: ast.stmt) -> Offer | None:
     return judge.offer(action, [edit], assumption, [gradient_user_after(judge, statement)]) if edit else None
 
 
-def gather_evaluation_on_the_host(judge: Judge) -> Iterator[Offer]:
-    """Hugging Face's Trainer keeps the logits of a whole evaluation on the GPU, unless it is told otherwise."""
-    file = judge.file
+def training_arguments(file: File) -> list[ast.Call]:
+    """Those that leave Hugging Face's Trainer to keep the logits of a whole evaluation on the GPU."""
+    calls = (node for node in file.nodes if isinstance(node, ast.Call))
+    settings = (call for call in calls if (called_name(call) or "").endswith("TrainingArguments"))
+    ran = (call for call in settings if file.has_run(file.statement_around(call)))
+    return [call for call in ran if keyword_of(call, "eval_accumulation_steps") is None]
+
+
+def gather_evaluation_on_the_host(judge: Judge, call: ast.Call) -> Offer:
     action = "Move the evaluation's outputs to the host after each batch, with `eval_accumulation_steps=1`"
-    for call in (node for node in file.nodes if isinstance(node, ast.Call)):
-        is_settings = (called_name(call) or "").endswith("TrainingArguments") and file.has_run(
-            file.statement_around(call)
-        )
-        if is_settings and keyword_of(call, "eval_accumulation_steps") is None:
-            yield judge.offer(action, [file.add_argument(call, "eval_accumulation_steps=1")], "the host has room")
+    return judge.offer(action, [judge.file.add_argument(call, "eval_accumulation_steps=1")], "the host has room")
+
+
+def set_in_environment(file: File, variable: str, value: str) -> Edit | None:
+    """Above the imports, since one of them may start CUDA."""
+    imports = (node for node in file.tree.body if isinstance(node, ast.Import | ast.ImportFrom))
+    first = next((node for node in imports if getattr(node, "module", "") != "__future__"), None)
+    text = f'import os\n\nos.environ.setdefault("{variable}", "{value}")\n\n'
+    return Edit(first.lineno, 1, first.lineno, 1, text) if first and file.margin(first) == "" else None

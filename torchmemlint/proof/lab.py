@@ -6,6 +6,7 @@ import difflib
 import os
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from torchmemlint.config.selection import relative_path
@@ -13,6 +14,7 @@ from torchmemlint.edits.apply import FixError, apply_fixes
 from torchmemlint.model.capture import Capture, Place
 from torchmemlint.model.errors import UnreadableSource
 from torchmemlint.model.findings import Fix
+from torchmemlint.proof import allocator
 from torchmemlint.proof.trial import Request, Runner, Trial
 from torchmemlint.sources.reading import decode_module, read_bytes
 
@@ -84,14 +86,16 @@ class Lab:
                 raise Rejected(str(error)) from None
         return edited
 
-    def scale(self, *trials: Trial) -> dict[str, object]:
-        """Asks for a run that is weighed, and that goes on where these ran out of memory."""
-        records = [record for trial in (self.first, *trials) for record in trial.records]
+    def weighed(self, request: Request) -> Request:
+        """The same run on the tracer's scale, which also takes it past where earlier runs ran out of memory."""
+        records = [record for trial in (self.first, *self._trials) for record in trial.records]
         limits = [record.allocator.usable for record in records if record.allocator]
         if not limits:
             limits = [record.failure.split.bytes for record in records if record.failure and record.failure.fatal]
             limits.append(self.first.capture.run.host_available or 1 << 62)
-        return {"scale": ["cuda" if self.first.on_gpu else "cpu", int(min(limits) * _ROOM)]}
+        observe = {"scale": ["cuda" if self.first.on_gpu else "cpu", int(min(limits) * _ROOM)]}
+        # Moving tensors in and out would otherwise leave a GPU's memory in pieces.
+        return replace(request, observe=observe, environment=dict([allocator.setting()]))
 
     def on_disk(self, trial: Trial, place: Place) -> Place:
         """Where a line of an edited run is in the files as they are."""

@@ -104,7 +104,7 @@ class Readers:
 
     def _compare_with_room(self, reference: Trial, edited: Trial, kinds: Collection[str] | None) -> str:
         if reference.out_of_memory and "scale" not in reference.request.observe:
-            request = replace(reference.request, whole=True, observe=self._lab.scale(reference))
+            request = self._lab.weighed(replace(reference.request, whole=True))
             reference = self._lab.run("without the edit, with tensors moved out to make room", request)
         if not reference.ended:
             reason = self._fell_short(reference, "the program's end")

@@ -17,7 +17,8 @@ from torchmemlint.edits.diff import unified_diff
 from torchmemlint.evidence.fit import with_further_runs
 from torchmemlint.evidence.report import build_report, sources_for
 from torchmemlint.model.findings import FileError, Report
-from torchmemlint.proof.fit.fitting import Fitting, calls_for_fitting
+from torchmemlint.model.fit import Fit, Remedy
+from torchmemlint.proof.fit.fitting import Fitting, calls_for_fitting, may_fail_later
 from torchmemlint.proof.lab import Unprovable
 from torchmemlint.proof.search import Search
 from torchmemlint.proof.trial import Request, Trial
@@ -27,20 +28,39 @@ class Result:
     def __init__(self, search: Search) -> None:
         self.search = search
         self.fitting: Fitting | None = None
+        self._unedited: Fitting | None = None
         self._fitted: Trial | None = None
 
     def find(self) -> None:
-        """Cures the leaks, and then makes what is left fit. Raises Interrupted."""
-        if self.search.run() and calls_for_fitting(self.search.best):
-            try:
-                self.fitting = Fitting(self.search.lab, self.search.best)
-                self.fitting.run(tries_edits=True)
-                if self.fitting.best is not None:
-                    self._fitted = self.search.lab.run(
-                        "with the edits, for the report", Request(self.fitting.best.edited)
-                    )
-            except Unprovable as error:
-                self.search.lab.notes.append(str(error))
+        """Cures the findings, and then makes what is left fit. Raises Interrupted."""
+        search, lab = self.search, self.search.lab
+        if not search.run() or not (calls_for_fitting(search.best) or may_fail_later(search.best)):
+            return
+        try:
+            if search.best.edited and calls_for_fitting(lab.first):
+                self._unedited = Fitting(lab, lab.first)
+                self._unedited.run(tries_edits=False)
+            self.fitting = Fitting(lab, search.best)
+            self.fitting.run(tries_edits=True, finds_batch=self._unedited is None)
+            if self.fitting.best is not None:
+                self._fitted = lab.run("with the edits, for the report", Request(self.fitting.best.edited))
+        except Unprovable as error:
+            lab.notes.append(str(error))
+
+    def fit(self, written: bool) -> Fit | None:
+        """What is needed, and the largest batch, are those of the program as it was."""
+        if self.fitting is None:
+            return None
+        now, before = self.fitting.fit, (self._unedited or self.fitting).fit
+        needed = max(before.needed, self.search.lab.first.peak) if self.search.best.edited else before.needed
+        lowest = next((remedy.peak for remedy in now.remedies if remedy.chosen), now.needed)
+        cures = [attempt for attempt in self.search.attempts if attempt.kept]
+        remedies = now.remedies
+        if cures and not remedies and needed > (now.budget or needed):
+            description = "; ".join(f"{cure.description} ({cure.path}:{cure.line})" for cure in cures)
+            remedies = [Remedy("findings", description, lowest, True, True, True, chosen=True, proof=cures[-1].summary)]
+        figures = {"needed": needed, "peak": lowest if written else needed}
+        return msgspec.structs.replace(before, **figures, remedies=remedies, notes=now.notes)
 
     @property
     def best(self) -> Trial:
@@ -105,15 +125,10 @@ def conclusion(found: Result, written: bool) -> tuple[Report, dict[str, bytes]]:
         "notes": lab.notes,
     }
     capture = (best if written else lab.first).capture
-    chosen = [remedy for remedy in found.fitting.fit.remedies if remedy.chosen] if found.fitting else []
-    if found.fitting is not None:
-        fit = found.fitting.fit
-        needed = max(fit.needed, lab.first.peak) if search.best.edited else fit.needed
-        peak = needed if not written else chosen[0].peak if chosen else fit.needed
-        capture = with_further_runs(capture, msgspec.structs.replace(fit, needed=needed, peak=peak))
+    if (fit := found.fit(written)) is not None:
+        capture = with_further_runs(capture, fit)
     report = build_report(capture)
-    report.summary["fixed"] = (
-        sum(attempt.status == "cured" for attempt in search.attempts) + len(chosen) if written else 0
-    )
+    cured = sum(attempt.status == "cured" for attempt in search.attempts) + (best is not search.best)
+    report.summary["fixed"] = cured if written else 0
     report.trace = {**(report.trace or {}), "fix": fix}
     return report, sources_for(capture)

@@ -25,7 +25,6 @@ from .tensors import native, tensors_in
 from .tripwire import Tripwires
 
 _EVERY_STEP_UNTIL = 100
-_WARM_UP = 2
 _SHARE_OF_THE_HOST = 6
 
 
@@ -40,7 +39,7 @@ class Observer:
         self._fingerprint = None if settings.seed is None else Fingerprint(fetch)
         self._started = False
         self._backwards = self._steps = self._next_state = 0
-        self._step_began = 0.0
+        self._step_began: float | None = None
         self._step_seconds: list[float] = []
         self._resident_at_first: int | None = None
 
@@ -75,6 +74,8 @@ class Observer:
             prefer_deterministic_kernels()  # The program may have switched them off.
             if module is not None:
                 self._fingerprint.note_use(module)
+            if self._step_began is None and torch.is_grad_enabled():
+                self._step_began = time.perf_counter()
         if self._is_pointless_to_go_on():
             self.enough()
 
@@ -94,7 +95,6 @@ class Observer:
         if self._fingerprint is not None:
             with self._off_the_clock():
                 self._fingerprint.add("losses", roots)
-            self._end_step()
             if any(root.is_cuda for root in roots):
                 steady_attention(nodes)
             if not self._steps and self._backwards > 1:  # It may update its parameters by hand.
@@ -106,6 +106,7 @@ class Observer:
         if self._fingerprint is not None:
             self._fingerprint.note_use(optimizer)
             self._note_state(self._steps)
+            self._end_step()
 
     def record(self) -> dict[str, Any]:
         parts = {
@@ -129,12 +130,14 @@ class Observer:
             torch.cuda.synchronize()  # Or the wait for the program's own kernels would be left out too.
         started = time.perf_counter()
         yield
-        self._step_began += time.perf_counter() - started
+        if self._step_began is not None:
+            self._step_began += time.perf_counter() - started
 
     def _end_step(self) -> None:
-        began, self._step_began = self._step_began, time.perf_counter()
-        if self._backwards > _WARM_UP and len(self._step_seconds) < _EVERY_STEP_UNTIL:
-            self._step_seconds.append(self._step_began - began)
+        """A step is timed from its first forward pass, since the tracer pauses between steps."""
+        began, self._step_began = self._step_began, None
+        if began is not None and 1 < self._steps <= _EVERY_STEP_UNTIL:
+            self._step_seconds.append(time.perf_counter() - began)
 
     def _is_pointless_to_go_on(self) -> bool:
         if self._tripwires is not None and self._tripwires.tripped is not None:

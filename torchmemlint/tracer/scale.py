@@ -101,11 +101,22 @@ class Scale:
         except RuntimeError as error:
             if not isinstance(error, torch.cuda.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
                 raise
-            self._make_room(inputs, 0)
-            result, rise = self._measured(func, args, kwargs, leaves, size)
+            if func is torch.ops.aten.cat.default and self._device == "cuda":
+                result = self._concatenated_on_the_host(*args, **kwargs)
+                rise = result.numel() * result.element_size()
+            else:
+                self._make_room(inputs, 0)
+                result, rise = self._measured(func, args, kwargs, leaves, size)
         self._note({**inputs, **self._own(tree_leaves(result))})
         self._note_peak(before + rise)
         return result
+
+    def _concatenated_on_the_host(self, tensors: list[torch.Tensor], dim: int = 0) -> torch.Tensor:
+        """Gathering results by `cat` needs twice their size at once, though it computes nothing."""
+        device = next(tensor.device for tensor in tensors if tensor.is_cuda)
+        whole = torch.cat([tensor.cpu() for tensor in tensors], dim)
+        self._make_room({}, 0)
+        return whole.to(device)
 
     def _run_one_by_one(self, func: Any, args: Any, kwargs: Any) -> Any:
         """An optimizer passes all of its state to one operation."""
@@ -249,7 +260,9 @@ def _memory_of(storage: Storage) -> Any:
 def _move_out(storage: Storage) -> Any:
     copy: Any
     if storage.device.type == "cuda":
-        copy = storage.cpu()  # type: ignore[no-untyped-call]
+        # Pinned memory is ten times as fast to copy to, and torch reuses it.
+        copy = torch.empty(storage.nbytes(), dtype=torch.uint8, device="cpu", pin_memory=True).untyped_storage()
+        copy.copy_(storage)
     else:
         copy = tempfile.TemporaryFile()  # noqa: SIM115
         copy.write(_memory_of(storage))

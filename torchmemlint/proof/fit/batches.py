@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -22,6 +23,7 @@ _WORTH_A_RUN = 1.05
 _LONGEST_STRIDE = 8
 _BELOW_A_FAILURE = 0.9
 _MARGIN = 0.97
+_AFFORDABLE = 2 * GIB
 
 
 class Knob(NamedTuple):
@@ -60,7 +62,11 @@ def accumulation(size: int, largest: int) -> tuple[int, int]:
 def _knobs(lab: Lab, reference: Trial, budget: int) -> Iterator[Knob]:
     """The program's own setting comes first, since more than its loader may depend on it."""
     limits = [record.allocator.usable for record in reference.records if record.allocator]
-    base = replace(reference.request, observe={}) if limits and budget <= min(limits) else reference.request
+    base = (
+        replace(reference.request, observe={}, environment={})
+        if limits and budget <= min(limits)
+        else reference.request
+    )
     shape = heaviest(reference).anatomy.input_shape
     sizes = dict.fromkeys([*shape[:2], *(length * len(reference.records) for length in shape[:1])])
     for size in sizes:
@@ -93,9 +99,8 @@ class _Search:
             self._fitting[knob.size] = reference
         # A budget may be that of a far larger machine than this one.
         limits = [record.allocator.usable for record in reference.records if record.allocator]
-        self._affordable = max(
-            min(limits, default=min(2 * GIB, (lab.first.capture.run.host_available or 0) // 4)), needed
-        )
+        on_the_host = min(_AFFORDABLE, (lab.first.capture.run.host_available or 4 * _AFFORDABLE) // 4)
+        self._affordable = max(min(limits, default=on_the_host), needed)
 
     def result(self) -> Largest:
         """Raises Rejected if the knob sets no batch size."""
@@ -130,13 +135,17 @@ class _Search:
 
     def _size_for(self, peak: int) -> int:
         """On the line through the two measurements that are nearest to that peak."""
-        state = Modules(heaviest(self._reference).anatomy).state
+        modules = Modules(heaviest(self._reference).anatomy)
+        state, saved = modules.state, sum(module.activations for module in modules.all) + modules.anatomy.outside
+        # The peaks so far may lie in the optimizer's step, which hides how fast the activations grow.
+        most = (peak - state + modules.trained) * self._knob.size // saved if saved else sys.maxsize
+        most = most if not self._too_large and most > max(self._peaks) else sys.maxsize
         points = self._peaks if len(self._peaks) > 1 else {0: min(state, min(self._peaks.values()) - 1), **self._peaks}
         (one, at_one), (other, at_other) = sorted(points.items(), key=lambda point: abs(point[1] - peak))[:2]
         slope = (at_other - at_one) / (other - one)
         if slope <= 0:  # The peak lies where the batch does not matter.
-            return max(points) * _LONGEST_STRIDE if at_one <= peak else 1
-        return int(one + (peak - at_one) / slope)
+            return min(max(points) * _LONGEST_STRIDE, most) if at_one <= peak else 1
+        return min(int(one + (peak - at_one) / slope), most)
 
     def _try(self, size: int) -> bool:
         """Returns whether further sizes are worth a run."""

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import msgspec
 
+from torchmemlint.edits.freeing import training_arguments
 from torchmemlint.evidence.fit import changing_remedies, fit_of
 from torchmemlint.evidence.modules import Modules
 from torchmemlint.evidence.units import size
@@ -14,7 +15,7 @@ from torchmemlint.model.fit import Fit, Remedy
 from torchmemlint.proof.agreement import Baseline
 from torchmemlint.proof.attempts import changed_lines
 from torchmemlint.proof.fit.batches import accumulation, largest_batch
-from torchmemlint.proof.fit.options import Option, options_for
+from torchmemlint.proof.fit.options import Option, against_fragmentation, options_for
 from torchmemlint.proof.fit.weighing import Weighing, heaviest, step_seconds, weight
 from torchmemlint.proof.lab import Lab, Rejected, Unprovable
 from torchmemlint.proof.readers import Readers, Unproved, doubts_about
@@ -39,6 +40,12 @@ def calls_for_fitting(trial: Trial) -> bool:
         causes = {failure.details["cause"] for failure in failures}
         return bool(trial.records) and "fragmentation" not in causes and ("leak" not in causes or not _leaks(trial))
     return trial.capture.run.budget is not None and bool(trial.records) and not trial.crash and not _leaks(trial)
+
+
+def may_fail_later(trial: Trial) -> bool:
+    """A Trainer's evaluation gathers more with each batch, so a shortened run does not show whether it fits."""
+    files = trial.program.files.values() if trial.on_gpu and not trial.ended and not trial.crash else ()
+    return any(training_arguments(file) for file in files) and not _leaks(trial)
 
 
 def _leaks(trial: Trial) -> bool:
@@ -67,22 +74,26 @@ class Fitting:
         if base.out_of_memory and base.capture.run.budget is None and not base.on_gpu:
             self.fit.budget = min(self.fit.budget or known.needed, known.needed - 1)  # The host gave no more.
         self._budget = self.fit.budget or self.fit.needed
-        self._is_over = self.fit.needed > self._budget or (base.out_of_memory and base.capture.run.budget is None)
+        self._is_over = self.fit.needed > self._budget or (self._weighing.ran_out and base.capture.run.budget is None)
         self.choice: Choice = ()
         self.best: Trial | None = None
         """The edits that make it fit, and a run with them."""
         self._seconds = step_seconds(self._weighing.whole)
         self._baseline, self._readers = Baseline(lab, self._reference), Readers(lab)
         self._trials: dict[Choice, Trial | None] = {}
+        self._fragmented: set[Choice] = set()
+        self._against_fragmentation = against_fragmentation(self._reference)
         self._remedies: dict[Choice, Remedy] = {}
 
-    def run(self, tries_edits: bool) -> None:
+    def run(self, tries_edits: bool, finds_batch: bool = True) -> None:
         """Raises Interrupted, and leaves in `fit` what it has found by then."""
+        if not self._is_over and self._base.capture.run.budget is None:
+            return
         options = options_for(self._base, self._reference) if self._is_over else []
         options = [option for option in options if option.saving >= self.fit.needed * _WORTH_TRYING]
         others: list[Remedy] = []
         try:
-            others += self._find_largest_batch()
+            others += self._find_largest_batch() if finds_batch else ()
             if tries_edits and self._is_over:
                 self._search(options)
         except Unprovable as error:
@@ -96,7 +107,7 @@ class Fitting:
 
     def _find_largest_batch(self) -> Iterator[Remedy]:
         fit = self.fit
-        found = largest_batch(self._lab, self._reference, fit.needed, self._budget, self._base.out_of_memory)
+        found = largest_batch(self._lab, self._reference, fit.needed, self._budget, self._weighing.ran_out)
         if found is None:
             fit.notes.append("No batch size was found to vary: it is not an option, a named number or a loader's.")
             return
@@ -135,7 +146,7 @@ class Fitting:
         excess = self.fit.needed - self._budget
         singles = [option for option in options if self._meets_the_peak(option) and option.kind != "offload"]
         singles = [option for option in singles if option.saving >= excess * _MAY_BE_ENOUGH][:_MAX_SINGLES]
-        if any(self._is_settled_by((option,)) for option in singles):
+        if any(self._settle((option,)) for option in singles if self._peak((option,)) <= self._budget):
             return
         # One edit may only uncover a second peak of the same height, so each that does no harm stays for now.
         choice: Choice = ()
@@ -162,7 +173,10 @@ class Fitting:
         for option in reversed(choice[:-1]):
             without = tuple(kept for kept in smallest if kept is not option)
             smallest = without if self._peak(without) <= self._budget else smallest
-        return any(map(self._is_settled_by, dict.fromkeys((smallest, choice))))
+        if any(map(self._is_settled_by, dict.fromkeys((smallest, choice)))):
+            return True
+        remedy = self._against_fragmentation if smallest in self._fragmented else None
+        return remedy is not None and self._is_settled_by((*smallest, remedy))
 
     def _peak(self, choice: Choice) -> float:
         if not choice:
@@ -208,10 +222,11 @@ class Fitting:
             else:
                 proof = self._readers.go_on(self._reference, trial, self._kinds(trial))
             real = self._readers.whole(trial, "with the edit, on to the end")
-            if "scale" in trial.request.observe and (trial.on_gpu or self._base.out_of_memory):
+            if "scale" in trial.request.observe and (trial.on_gpu or self._weighing.ran_out):
                 real = self._lab.run("with the edit, and nothing moved out", Request(trial.edited, whole=True))
             remedy.peak = max(remedy.peak, weight(real))
             if real.crash and not (real.out_of_memory and self._budget > self._usable(real)):
+                self._fragmented.update([choice] if real.out_of_memory and real.on_gpu else [])
                 raise Unproved(f"its tensors fit, but with this edit {real.crash}")
             if remedy.peak > self._budget:
                 raise Unproved("the first steps fit, but a later part of the program does not")

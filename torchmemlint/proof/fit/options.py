@@ -13,6 +13,7 @@ from torchmemlint.edits.file import File
 from torchmemlint.edits.judge import Offer
 from torchmemlint.edits.program import Program
 from torchmemlint.edits.recomputing import Checkpointing
+from torchmemlint.evidence.allocator import EXPANDABLE
 from torchmemlint.evidence.modules import Modules
 from torchmemlint.model.findings import Edit, Fix
 from torchmemlint.model.observed import Module
@@ -64,6 +65,17 @@ def options_for(base: Trial, reference: Trial) -> list[Option]:
     return sorted(distinct.values(), key=lambda option: KINDS.index(option.kind))
 
 
+def against_fragmentation(reference: Trial) -> Option | None:
+    """For edits with which the tensors fit, while the allocator's pieces do not."""
+    program = reference.program
+    file = program.files.get(program.absolute(reference.capture.run.target))
+    edit = freeing.set_in_environment(file, *EXPANDABLE.split("=")) if file else None
+    if file is None or edit is None:
+        return None
+    fix = Fix(True, "Let the allocator use expandable segments", (edit,))
+    return Option("allocator", Candidate(file.path, fix, Effect.NONE), 0, _ANYWHERE)
+
+
 def _offered(kind: str, file: File, offer: Offer | None, saving: int, phases: tuple[str, ...]) -> Iterator[Option]:
     if offer is not None:
         candidate = candidate_of(file, offer, Effect.CUTS_GRAPH if kind == "no-grad" else Effect.NONE)
@@ -107,7 +119,8 @@ def _peak_above_state(reference: Trial) -> int:
 def _on_a_gpu(reference: Trial, modules: Modules) -> Iterator[Option]:
     program = reference.program
     for file in program.files.values():
-        for offer in freeing.gather_evaluation_on_the_host(program.judge(file)):
+        for call in freeing.training_arguments(file):
+            offer = freeing.gather_evaluation_on_the_host(program.judge(file), call)
             yield from _offered("framework", file, offer, _peak_above_state(reference), ("evaluation",))
     for root in modules.roots:
         place = program.statement_at(*root.called_at) if root.called_at else None

@@ -9,7 +9,7 @@ from torchmemlint.model.observed import Observed
 from torchmemlint.proof.lab import Lab
 from torchmemlint.proof.trial import Request, Trial
 
-_QUICK_SECONDS = 30
+_QUICK_SECONDS = 45
 _THE_SAME_PEAK = 0.97
 
 
@@ -24,9 +24,9 @@ def heaviest(trial: Trial) -> Observed:
 
 
 def step_seconds(trial: Trial) -> float | None:
-    """Only a whole run's steps are free of the tracer's pauses. The fastest was the least disturbed."""
+    """The fastest step was the least disturbed."""
     observed = heaviest(trial)
-    is_slowed = not trial.request.whole or (observed.scale is not None and (trial.on_gpu or observed.scale.moved_out))
+    is_slowed = observed.scale is not None and (trial.on_gpu or observed.scale.moved_out)
     return min(observed.step_seconds) if observed.step_seconds and not is_slowed else None
 
 
@@ -34,11 +34,14 @@ class Weighing:
     def __init__(self, lab: Lab, base: Trial) -> None:
         """`base` ran the sources to weigh."""
         # A GPU's allocator knows its own peak, as long as the job fits.
-        observe = {} if base.on_gpu and not base.out_of_memory else lab.scale(base)
-        self.whole = lab.run("unedited, on to the end, for its peak", Request(base.edited, True, observe))
-        if self.whole.out_of_memory and not observe:
-            request = Request(base.edited, True, lab.scale(self.whole))
-            self.whole = lab.run("unedited, with tensors moved out to make room, for its peak", request)
+        self.ran_out = base.out_of_memory
+        request = Request(base.edited, whole=True)
+        if base.on_gpu and not self.ran_out:
+            self.whole = lab.run("unedited, on to the end, for its peak", request)
+            self.ran_out = self.whole.out_of_memory
+        if self.ran_out or not base.on_gpu:
+            how = "with tensors moved out to make room" if self.ran_out else "on to the end"
+            self.whole = lab.run(f"unedited, {how}, for its peak", lab.weighed(request))
         self.reference = self.whole
         """The unedited run that trials are made like, and compared with."""
         if not self.whole.crash and not (self.whole.ended and self.whole.seconds < _QUICK_SECONDS):
