@@ -23,7 +23,7 @@ _GRAPH_WORDS = {"autograd", "func", "functorch", "forward_ad", "unpack_dual", *o
 _GRAPH_WORDS |= operations.BACKWARD_METHODS | operations.GRAPH_ATTRIBUTES
 _NEVER_THE_PROJECTS = sys.stdlib_module_names | {"torch", "numpy"}
 _LEAST_WORK, _WORK_PER_NODE = 60_000, 20
-"""The values that one reading may look at. Few files need half of it; a recursive walk over nested data can need any."""
+"""The values that one reading may look at. A recursive walk over nested data could need any number."""
 _LONGEST_NAME = 8
 """`node = node.parent` in a loop would otherwise make dotted names without end."""
 
