@@ -8,7 +8,7 @@ from dataclasses import replace
 from torchmemlint.cli.progress import StatusLine
 from torchmemlint.cli.streams import CommandError, say
 from torchmemlint.evidence.capture import complete
-from torchmemlint.launcher.job import Job, run_job
+from torchmemlint.launcher.job import Job, repeating, run_job
 from torchmemlint.launcher.target import LaunchError
 from torchmemlint.model.capture import Capture
 from torchmemlint.proof.trial import Request
@@ -28,8 +28,8 @@ class Reruns:
             job, settings=replace(job.settings, snapshot=None, protect=True), stdin=quiet, stdout=quiet, stderr=quiet
         )
         patience = max(first_seconds * _PATIENCE, _SHORTEST_PATIENCE_SECONDS)
-        self._short = replace(job, timeout=job.timeout or patience)
-        whole = replace(job.settings, steps=None, max_batches=None)
+        self._short = replace(repeating(job, first), timeout=job.timeout or patience)
+        whole = replace(job.settings, steps=None, max_batches=None, explore=False)
         self._whole = replace(job, settings=whole, timeout=job.timeout or first_seconds + _SECONDS_TO_GO_ON)
         self._count = 1
 

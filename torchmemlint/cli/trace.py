@@ -8,11 +8,12 @@ import time
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from torchmemlint.cli.output import Output, output_options, write_report
 from torchmemlint.cli.progress import Reminder, on_terminal
 from torchmemlint.cli.streams import CommandError, say
-from torchmemlint.evidence.capture import CaptureError, complete, names_a_folder, save
+from torchmemlint.evidence.capture import CaptureError, complete, names_a_folder, save, suspects
 from torchmemlint.evidence.report import build_report, files_shown, sources_for
 from torchmemlint.launcher.job import Job, run_job
 from torchmemlint.launcher.target import LaunchError, find_target
@@ -71,14 +72,17 @@ def _destination(context: click.Context, parameter: click.Parameter, value: str 
 
 
 @click.command(cls=_TraceCommand, context_settings={"allow_interspersed_args": False})
-@click.argument("program", nargs=-1, type=click.UNPROCESSED, metavar="(SCRIPT | -m MODULE | COMMAND) [ARGS]...")
+@click.argument(
+    "program", nargs=-1, type=click.UNPROCESSED, metavar="(SCRIPT | NOTEBOOK | -m MODULE | COMMAND) [ARGS]..."
+)
 @click.option(
     "--steps",
     default=str(DEFAULT_STEPS),
     metavar="N|all",
     callback=_steps,
     show_default=True,
-    help="Steps to measure after the warm-up; 'all' lets the program finish.",
+    help="End after this many steps of the first loop, past the warm-up; 'all' lets the program finish. Without it, "
+    "each loop is measured for that long and then shortened, to reach the rest of the program.",
 )
 @click.option(
     "--warmup",
@@ -152,16 +156,19 @@ def trace(
     """
     if not program:
         raise click.UsageError("name a script, -m MODULE or a command to run")
-    if settings["max_batches"] is not None and keep_writes:
-        say("warning: with --max-batches, epochs end early and the program will reach its own saving code")
+    has_steps = click.get_current_context().get_parameter_source("steps") is not ParameterSource.DEFAULT
+    explores = not has_steps and settings["max_batches"] is None
+    if keep_writes and (explores or settings["max_batches"] is not None):
+        say("warning: with --keep-writes, epochs end early and the program will reach its own saving code")
     started = time.monotonic()
     try:
         stdout = _STANDARD_ERROR if output.owns_stdout or diff else None
         job = Job(
             find_target(program, python),
-            Settings(protect=False if keep_writes else None, **settings),
+            Settings(protect=False if keep_writes else None, explore=explores, **settings),
             timeout,
             stdout=stdout,
+            suspects=suspects,
         )
         if fix or diff:
             from torchmemlint.cli import trace_fix  # It loads the parser, which a plain trace may not need.

@@ -15,7 +15,8 @@ from msgspec.structs import replace as changed
 from torchmemlint.config.selection import relative_path
 from torchmemlint.engine.checker import Checker, static_findings
 from torchmemlint.engine.discovery import is_excluded_anywhere
-from torchmemlint.evidence.source import encoded
+from torchmemlint.evidence.notebooks import as_run, split_cell
+from torchmemlint.evidence.source import Source, encoded
 from torchmemlint.model.capture import Capture, decode
 from torchmemlint.model.catalog import UNUSED_SUPPRESSION
 from torchmemlint.model.errors import cause
@@ -35,7 +36,7 @@ def complete(capture: dict[str, Any], overlay: Mapping[str, str] | None = None) 
     """Adds to what the tracer wrote the static findings and the text of the files that ran. Paths become relative."""
     run = {"target": "", "directory": os.getcwd(), "outcome": "finished", **capture.get("run", {})}
     ran = sorted({path for record in capture["processes"] for path in record["ran"]})
-    files = [path for path in ran if path.endswith(".py") and os.path.isfile(path)]
+    files = _files_behind(ran)
     edited = {os.path.realpath(path): text for path, text in (overlay or {}).items()}
     texts = {path: edited.get(os.path.realpath(path)) for path in files}
     static = _analysed(texts, run["target"])
@@ -53,6 +54,21 @@ def complete(capture: dict[str, Any], overlay: Mapping[str, str] | None = None) 
         {**write, "path": relative_path(write["path"], run["directory"])} for write in run.get("writes", ())
     ]
     return decode(_with_relative_paths(whole, run["directory"], {*ran, *mentioned}))
+
+
+def _files_behind(ran: Iterable[str]) -> list[str]:
+    files = {split_cell(path)[0] for path in ran}
+    return sorted(path for path in files if path.endswith((".py", ".ipynb")) and os.path.isfile(path))
+
+
+def suspects(ran: list[str]) -> list[tuple[str, int, int]]:
+    """The first and last line of each statement that `check` reports in these files, for a run to reach."""
+    files = _files_behind(ran)
+    source = Source({path: read_module_text(Path(path)) or "" for path in files})
+    # TML312 is about code that runs in a loader's workers, where the main process cannot see it run.
+    findings = (as_run(found) for found in _analysed(dict.fromkeys(files), "").findings if found.code != "TML312")
+    spans = ((found.path, source.statement((found.path, found.line))[0][1], found.end_line) for found in findings)
+    return sorted(set(spans))
 
 
 def _analysed(files: Mapping[str, str | None], target: str) -> Report:
@@ -76,7 +92,11 @@ def _with_relative_paths(value: Any, directory: str, users: set[str]) -> Any:
         }
     if isinstance(value, (list, tuple)):
         return [_with_relative_paths(item, directory, users) for item in value]
-    if not isinstance(value, str) or not os.path.isabs(value) or not (value in users or value.endswith(".py")):
+    if (
+        not isinstance(value, str)
+        or not os.path.isabs(value)
+        or not (value in users or split_cell(value)[0].endswith((".py", ".ipynb")))
+    ):
         return value
     _, installed, inner = value.replace(os.sep, "/").rpartition("-packages/")
     return inner if installed and value not in users else relative_path(value, directory)

@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 
+from torchmemlint.evidence.coverage import failed_by_steering, users_place
 from torchmemlint.evidence.retention import WHOLE_TENSORS, Retention
 from torchmemlint.evidence.series import Window, is_judged
 from torchmemlint.evidence.source import named
@@ -33,7 +34,7 @@ def overview(capture: Capture, record: Process | None, retentions: list[Retentio
     if record is None:
         return trace
     loops = _distinct_loops(record)
-    telling = [retention.loop for retention in retentions if retention.level in ("error", "warning")]
+    telling = [r.loop for r in retentions if r.level in ("error", "warning") and not r.workers]
     main = telling[0] if telling else max(loops, key=_importance, default=None)
     allocator = record.allocator
     return {
@@ -46,7 +47,7 @@ def overview(capture: Capture, record: Process | None, retentions: list[Retentio
         "peak": _peak(record),
         "allocator": allocator
         and {name: v for name, v in asdict(allocator).items() if name not in ("pins", "varying")},
-        "advice": _advice(record.peak) if record.peak else [],
+        "advice": _advice(record.peak, record.allocator is not None) if record.peak else [],
         "notes": _notes(capture, record, main, retentions),
         "tracer_seconds": round(record.pause_seconds, 3),
     }
@@ -63,6 +64,10 @@ def _importance(loop: Loop) -> tuple[bool, int, int]:
     return is_judged(loop), _KINDS.index(loop.kind), loop.steps
 
 
+def _kind(work: str) -> str:
+    return "evaluation" if work == "forward" else "training"
+
+
 def _loop(loop: Loop, record: Process) -> dict[str, Any]:
     window = Window(loop, record.warmup)
     stack = loop.stack
@@ -71,7 +76,8 @@ def _loop(loop: Loop, record: Process) -> dict[str, Any]:
     return {
         "path": path,
         "line": line,
-        "kind": "evaluation" if loop.kind == "forward" else "training",
+        "kind": _kind(loop.kind),
+        "handler": loop.handler,
         "steps": loop.steps,
         "iterations": loop.iterations,
         "bytes_per_step": round(window.rate([sample.allocated for sample in loop.samples])),
@@ -93,8 +99,10 @@ def _peak(record: Process) -> dict[str, Any] | None:
     lines = [
         {"path": line.place[0], "line": line.place[1], "part": line.part, "bytes": line.bytes} for line in peak.lines
     ]
+    during = peak.during and dict(zip(("path", "line"), users_place(peak.during, record), strict=True))
     return {
         "bytes": total,
+        "loop": peak.during and {**(during or {}), "kind": _kind(peak.during.kind)},
         "phase": peak.phase,
         "parts": peak.parts,
         "unexplained": total - peak.bytes,
@@ -102,7 +110,7 @@ def _peak(record: Process) -> dict[str, Any] | None:
     }
 
 
-def _advice(peak: Peak) -> list[dict[str, Any]]:
+def _advice(peak: Peak, on_gpu: bool) -> list[dict[str, Any]]:
     """Each figure is what the change would take out of this peak; another moment may then be the highest."""
     parts, stale = peak.parts, peak.stale_gradients
 
@@ -121,7 +129,7 @@ def _advice(peak: Peak) -> list[dict[str, Any]]:
         (
             "checkpoint-activations",
             parts["activations"] if peak.trains else 0,
-            f"checkpoint or offload the activations{made_at('activations')}",
+            f"checkpoint {'or offload ' * on_gpu}the activations{made_at('activations')}",
         ),
         (
             "fuse-optimizer",
@@ -143,14 +151,19 @@ def _notes(capture: Capture, record: Process, main: Loop | None, retentions: lis
     if run.outcome in ("timeout", "interrupted"):
         cause = "the timeout" if run.outcome == "timeout" else "an interruption"
         notes.append(f"The run was cut short by {cause}; this is what it had measured.")
+    if record.error is not None and failed_by_steering(record):
+        where = f" at {named(record.error.stack[0])}" if record.error.stack else ""
+        notes.append(
+            f"The program failed{where} after the trace had shortened it, which may be the cause: "
+            f"{record.error.message}. Use --steps all to run it as it is."
+        )
+    elif record.interrupted and run.exit_code:
+        notes.append("The program ended on a KeyboardInterrupt; this is what had been measured.")
     if record.counts and (main is None or not is_judged(main)):
         notes.append("No loop ran three steps, so growth could not be judged.")
     elif run.outcome == "enough" and record.may_train and not record.counts.backward:
         notes.append("The trace ended before any training. Use --max-batches or --steps all to reach it.")
-    present = {other.rank for other in records}
-    missing = list(islice((rank for rank in range(max(r.world_size for r in records)) if rank not in present), 17))
-    if missing:
-        notes.append(f"There is no capture of rank {', '.join(map(str, missing[:16]))}{'...' * (len(missing) > 16)}.")
+    notes += _missing_ranks(records)
     if record.compiled_eagerly:
         notes.append("With this torch, `torch.compile` runs eagerly while it is traced on the CPU.")
     elif record.compiled and record.allocator is None:
@@ -162,3 +175,10 @@ def _notes(capture: Capture, record: Process, main: Loop | None, retentions: lis
                 f"{size(retention.rates['slack_bytes'])} a step; store `.item()` to free it."
             )
     return notes + list(dict.fromkeys(problem for other in records for problem in other.problems))
+
+
+def _missing_ranks(records: list[Process]) -> list[str]:
+    present = {record.rank for record in records}
+    missing = list(islice((rank for rank in range(max(r.world_size for r in records)) if rank not in present), 17))
+    listed = ", ".join(map(str, missing[:16])) + "..." * (len(missing) > 16)
+    return [f"There is no capture of rank {listed}."] if missing else []

@@ -8,23 +8,27 @@ from dataclasses import replace
 from torchmemlint.engine.checker import Checker
 from torchmemlint.engine.suppression import Suppressions
 from torchmemlint.evidence.allocator import fragmentation, out_of_memory
+from torchmemlint.evidence.coverage import coverage, failed_by_steering
+from torchmemlint.evidence.dead import dead_findings
 from torchmemlint.evidence.fit import fit_of, over_budget, with_fit
+from torchmemlint.evidence.notebooks import as_reported, as_run, split_cell
 from torchmemlint.evidence.overview import overview
 from torchmemlint.evidence.retention import Retention, retentions_of
 from torchmemlint.evidence.source import Source, encoded, named
-from torchmemlint.evidence.unexplained import unexplained
-from torchmemlint.evidence.verdicts import ABOUT_GROWTH, Judge
+from torchmemlint.evidence.unexplained import GROWTH_CODES, unexplained
+from torchmemlint.evidence.verdicts import ABOUT_GROWTH, NOT_RUN, Judge
 from torchmemlint.model.capture import Capture, Process
 from torchmemlint.model.findings import SEVERITY, FileError, Finding, Report
 from torchmemlint.tracer.settings import TRACER_FAILED
 
+_CODES_OF_AN_INTERRUPTION = (1, 130, -2)
 _VERDICT_ORDER = ("not-run", "not-observed", "confirmed")
 
 
 def build_report(capture: Capture) -> Report:
     """Paths are absolute where the traced directory exists on this machine, and otherwise relative to it."""
     source = Source(capture.sources)
-    static = capture.static
+    static = list(map(as_run, capture.static))
     records = capture.processes
     judged: list[list[Finding]] = [[] for _ in static]
     discovered: dict[object, list[Finding]] = {}
@@ -34,8 +38,8 @@ def build_report(capture: Capture) -> Report:
         for finding, by_rank in zip(static, judged, strict=True):
             evidence, level = judge.judge(finding)
             by_rank.append(replace(finding, evidence=evidence, level=level))
-        for found in _discoveries(record, retentions, source):
-            holder = found.evidence and found.code in ("TML901", "TML903") and found.evidence.holder
+        for found in _discoveries(record, retentions, source, [by_rank[-1] for by_rank in judged]):
+            holder = found.evidence and found.code not in ("TML902", "TML904") and found.evidence.holder
             discovered.setdefault((found.code, found.path, found.line, holder), []).append(found)
     findings = [_located(capture, _across_ranks(by_rank)) for by_rank in judged if by_rank]
     fit = fit_of(capture)
@@ -46,10 +50,12 @@ def build_report(capture: Capture) -> Report:
     findings.sort(key=lambda finding: (finding.path, finding.line, finding.column, finding.code))
     shown = max(range(len(records)), key=lambda index: _interest(records[index], growth[index]), default=None)
     trace = overview(capture, None, []) if shown is None else overview(capture, records[shown], growth[shown])
+    unrun = [by_rank[0] for by_rank in judged if by_rank and all(found.evidence == NOT_RUN for found in by_rank)]
+    trace["coverage"] = coverage(capture, None if shown is None else records[shown], unrun)
     with_fit(trace, findings, capture, fit)
     errors = [FileError(_path_here(capture, error.path), error.message) for error in capture.static_errors]
     errors += [FileError(capture.run.target, message) for message in _failures(capture)]
-    files = {path for record in records for path in record.ran}
+    files = {split_cell(path)[0] for record in records for path in record.ran}
     return Report(findings, errors, {"files_checked": len(files) - len(capture.static_errors)}, trace)
 
 
@@ -64,12 +70,13 @@ def files_shown(capture: Capture, report: Report) -> list[str]:
     return [path for path in capture.sources if _path_here(capture, path) in shown]
 
 
-def _discoveries(record: Process, retentions: list[Retention], source: Source) -> list[Finding]:
+def _discoveries(record: Process, retentions: list[Retention], source: Source, static: list[Finding]) -> list[Finding]:
     failure = out_of_memory(record, retentions, source)
     fragmented = bool(failure and failure.evidence and failure.evidence.details["cause"] == "fragmentation")
     found = [unexplained(retention, source) for retention in retentions if not retention.claimed]
     found += [failure, fragmentation(record, source, fragmented) if fragmented or not failure else None]
-    return [finding for finding in found if finding is not None]
+    findings = [finding for finding in found if finding is not None]
+    return [*findings, *dead_findings(record, source, static + findings)]
 
 
 def _across_ranks(findings: list[Finding]) -> Finding:
@@ -93,6 +100,7 @@ def _path_here(capture: Capture, path: str) -> str:
 
 
 def _located(capture: Capture, finding: Finding) -> Finding:
+    finding = as_reported(finding)
     flow = tuple(replace(step, path=_path_here(capture, step.path)) for step in finding.flow)
     evidence, everyone = finding.evidence, {record.rank for record in capture.processes}
     if evidence is not None and evidence.ranks and set(evidence.ranks) != everyone:
@@ -111,7 +119,7 @@ def _admitted(capture: Capture, findings: list[Finding]) -> list[Finding]:
 
 def _note_if_excused(finding: Finding, checker: Checker) -> Finding:
     """A comment that silences a rule about growth on this line says that the growth is meant."""
-    document = checker.document(os.path.abspath(finding.path)) if finding.code in ("TML901", "TML903") else None
+    document = checker.document(os.path.abspath(finding.path)) if finding.code in GROWTH_CODES else None
     if document is None:
         return finding
     suppressions = Suppressions(document)
@@ -141,12 +149,13 @@ def _failures(capture: Capture) -> list[str]:
     ]
     for record in records:
         error = record.error
-        if error is not None:
+        if error is not None and not failed_by_steering(record) and error.message != "KeyboardInterrupt":
             where = f" at {named(error.stack[0])}" if error.stack else ""
             who = f"rank {record.rank}" if len(records) > 1 else "the program"
             messages.append(f"{who} failed{where}: {error.message.split('. ')[0]}")
     code = run.exit_code
-    if code and not messages:
+    is_explained = any(failed_by_steering(r) or (r.interrupted and code in _CODES_OF_AN_INTERRUPTION) for r in records)
+    if code and not messages and not is_explained:
         messages.append(f"the program was killed by signal {-code}" if code < 0 else f"the program exited with {code}")
     if not messages and not any(record.counts or record.loops for record in records):
         ended = {"timeout": " before the timeout", "interrupted": " before it was interrupted"}.get(run.outcome, "")

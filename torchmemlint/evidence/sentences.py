@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
-from torchmemlint.evidence.retention import WORTH_A_NOTE, Retention
+from torchmemlint.evidence.retention import FIGURES, NOT_RESULTS, WORTH_A_NOTE, Retention
 from torchmemlint.evidence.source import named
 from torchmemlint.evidence.units import roughly, size
 from torchmemlint.model.capture import Place
@@ -48,7 +49,22 @@ def _what(retention: Retention) -> str:
 def _growth(retention: Retention) -> str:
     holder, rates = f"`{retention.holder}`", retention.rates
     tensors = retention.bytes + rates["host_bytes"]
-    if tensors < WORTH_A_NOTE and retention.has_graph:
+    if retention.is_copied:
+        return (
+            f"each of the {retention.workers} workers comes to have its own copy of {holder}, about "
+            f"{size(retention.held)}; together they gain {size(tensors)} each step"
+        )
+    if retention.workers:
+        where = f"the {retention.workers} loader workers together" if retention.workers > 1 else "the loader's worker"
+        return f"{holder} keeps {size(tensors)} more each step in {where}"
+    if retention.is_outside_tensors:
+        subject = (
+            f"{retention.holder} keep{'s' * (retention.holder != FIGURES)}"
+            if retention.holder in NOT_RESULTS
+            else f"{holder} keeps"
+        )
+        return f"{subject} {size(tensors)} more in host memory each step, outside tensors"
+    if tensors * (retention.period or 1) < WORTH_A_NOTE and retention.has_graph:
         return (
             f"{holder} keeps {rates['nodes']:,.0f} more graph nodes each step, about {size(retention.host_bytes)} "
             "of host memory, while tensor memory stays flat"
@@ -67,7 +83,14 @@ def _growth(retention: Retention) -> str:
 
 def evidence_of(retention: Retention) -> Evidence:
     clauses = [_growth(retention)]
-    if retention.final_size is not None:
+    if retention.period:
+        gain = size((retention.bytes + retention.host_bytes) * retention.period)
+        clauses[0] += f" on average: {gain} every {retention.period:,} steps"
+    if retention.is_emptied:
+        clauses.append(
+            f"it is emptied or stops growing within {retention.capacity:,} steps, by {size(retention.final_size or 0)}"
+        )
+    elif retention.final_size is not None:
         clauses.append(f"it is bounded at {retention.capacity:,} entries, and will reach {size(retention.final_size)}")
     left = steps_left(retention)
     if retention.doubt:
@@ -78,7 +101,9 @@ def evidence_of(retention: Retention) -> Evidence:
         "pattern": "garbage" if retention.is_garbage else "growth" if retention.final_size is None else "filling",
         "loop": {"path": retention.loop.path, "line": retention.loop.line},
         "saved_bytes_per_step": round(retention.rates["saved_bytes"]),
-        "nodes_per_step": round(retention.rates["nodes"]),
+        "nodes_per_step": math.ceil(retention.rates["nodes"]) if retention.period else round(retention.rates["nodes"]),
+        "every": retention.period,
+        "workers": retention.workers,
         "hooks_per_step": retention.rates["hooks"],
         "is_view": retention.is_view,
         "stored_at": [{"path": path, "line": line} for path, line in (retention.stores or [()])[0]],

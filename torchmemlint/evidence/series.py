@@ -6,6 +6,8 @@ import itertools
 import statistics
 from typing import Any
 
+from msgspec.structs import asdict, replace
+
 from torchmemlint.model.capture import Loop
 
 MIN_SAMPLES = 3
@@ -13,6 +15,11 @@ MIN_SAMPLES = 3
 
 def is_judged(loop: Loop) -> bool:
     return len(loop.samples) >= MIN_SAMPLES
+
+
+def stretches_of(loop: Loop) -> list[Loop]:
+    """The loop with its first steps, and then with each later stretch in their place."""
+    return [loop, *(replace(loop, **asdict(stretch), later=[]) for stretch in loop.later)]
 
 
 class Window:

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from torchmemlint.evidence.notebooks import cell_texts
 from torchmemlint.model.capture import Place
 from torchmemlint.model.errors import UnreadableSource
 from torchmemlint.model.findings import Finding, Level
@@ -27,6 +28,15 @@ def encoded(text: str) -> bytes:
 
 class Source:
     def __init__(self, texts: Mapping[str, str]) -> None:
+        texts = {
+            **texts,
+            **{
+                name: cell
+                for path, text in texts.items()
+                if path.endswith(".ipynb")
+                for name, cell in cell_texts(path, text).items()
+            },
+        }
         self._lines = {path: text.split("\n") for path, text in texts.items()}
         self._spans: dict[str, list[tuple[int, int]]] = {}
 

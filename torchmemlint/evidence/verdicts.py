@@ -7,33 +7,41 @@ from collections.abc import Callable
 from typing import Any
 
 from torchmemlint.evidence.allocator import held_by_the_exception
-from torchmemlint.evidence.retention import WHOLE_TENSORS, WORTH_A_NOTE, Retention
+from torchmemlint.evidence.dead import evidence_for, level_of
+from torchmemlint.evidence.retention import NOT_RESULTS, WHOLE_TENSORS, WORTH_A_NOTE, Retention
 from torchmemlint.evidence.sentences import evidence_of
-from torchmemlint.evidence.series import Window, is_judged
+from torchmemlint.evidence.series import Window, is_judged, stretches_of
 from torchmemlint.evidence.source import Source
 from torchmemlint.evidence.units import size
-from torchmemlint.model.capture import Forward, Held, Place, Probe, Process
+from torchmemlint.model.capture import Dead, Forward, Held, Place, Probe, Process
 from torchmemlint.model.findings import SEVERITY, Evidence, Finding, Level
 
 Judgement = tuple[Evidence, Level]
 
 _ABOUT_GRAPHS = {"TML101", "TML102", "TML103", "TML104", "TML105"}
 ABOUT_GROWTH = _ABOUT_GRAPHS | {"TML106", "TML201", "TML202", "TML302", "TML303", "TML304", "TML306", "TML307"}
+_ABOUT_AN_OBJECT = {"TML309", "TML310", "TML311", "TML312"}
+"""They may point at where a metric, a loader or a data set is made, far from where it grows."""
+ABOUT_GROWTH |= _ABOUT_AN_OBJECT
+NOT_RUN = Evidence("not-run", summary="this line was not seen to run")
 _AT_THE_MAKING_LINE = {"TML103", "TML104", "TML105", "TML106", "TML304", "TML307"}
-_NEED_REPEATING = {"TML101", "TML102", "TML103", "TML202", "TML302", "TML303", "TML304"}
+_NEED_REPEATING = {"TML101", "TML102", "TML103", "TML202", "TML302", "TML303", "TML304", "TML309", "TML311"}
 _NOTICEABLE_SHARE = 0.01
 
 
 class Judge:
     def __init__(self, record: Process, retentions: list[Retention], source: Source, findings: list[Finding]) -> None:
         self._record, self._retentions, self._source = record, retentions, source
-        self._loops = [loop for loop in record.loops if is_judged(loop)]
+        self._loops = [stretch for loop in record.loops if is_judged(loop) for stretch in stretches_of(loop)]
         self._pointed_at = [r for r in retentions if any(self._stores_at(r, self._lines(f)) for f in findings)]
         self._measures: dict[str, Callable[[Finding], Judgement | None]] = {
             "TML104": self._unused_graph,
             "TML301": self._release,
             "TML404": self._release,
+            "TML305": self._constant,
             "TML306": self._exception,
+            "TML308": self._dead,
+            "TML312": self._workers,
             "TML401": self._gradients,
             "TML402": self._gradients,
             "TML403": self._flush,
@@ -45,9 +53,15 @@ class Judge:
             retention.claimed = True
         if retentions:
             return evidence_of(retentions[0]), retentions[0].level or "note"
+        if finding.code == "TML401" and self._frees_gradients_by_default(finding):
+            return self._nothing(f"on torch {self._record.torch}, `zero_grad()` frees the gradients")
         if not _among(self._lines(finding), self._record.ran):
             loaded = self._constant(finding) if finding.code == "TML305" else None
-            return loaded or (Evidence("not-run", summary="this line was not seen to run"), finding.level)
+            return loaded or (NOT_RUN, finding.level)
+        if finding.code not in self._measures and finding.code not in ABOUT_GROWTH:
+            return Evidence(
+                "not-run", summary="this line ran, but a run has no measurement for this rule"
+            ), finding.level
         measured = self._measures.get(finding.code, self._constant)(finding)
         if measured is not None:
             return measured
@@ -55,6 +69,10 @@ class Judge:
         if not self._loops or (finding.code in _NEED_REPEATING and not repeated):
             return Evidence("not-run", summary="this line ran too few times to show growth"), finding.level
         return self._nothing("this line ran, and nothing that it stores piled up")
+
+    def _frees_gradients_by_default(self, finding: Finding) -> bool:
+        """The rule fired because the project admits torch 1, and the tracer runs only on later ones."""
+        return re.search(r"\bzero_grad\(\s*\)", self._source.text((finding.path, finding.line))) is not None
 
     def _lines(self, finding: Finding) -> set[Place]:
         spanned = ((finding.path, line) for line in range(finding.line, max(finding.line, finding.end_line) + 1))
@@ -82,6 +100,11 @@ class Judge:
             return False
         if (code == "TML302" and not retention.is_view) or (code == "TML202" and not retention.rates["hooks"]):
             return False
+        if code in _ABOUT_AN_OBJECT:
+            if retention.has_graph or (code == "TML312") != bool(retention.workers):
+                return False
+            words = set(re.findall(r"[A-Za-z_]\w*", retention.holder)) if retention.holder not in NOT_RESULTS else set()
+            return self._stores_at(retention, lines | self._flow(finding)) or bool(words & self._names(finding))
         if self._stores_at(retention, lines):
             return True
         if code in _AT_THE_MAKING_LINE and any(place in lines for stack in retention.sites for place in stack):
@@ -115,13 +138,13 @@ class Judge:
             if code == "TML305":
                 made = any(place in lines for site in entry.sites for place in site.stack)
                 kept = entry.bytes - entry.model_bytes if made else 0
-            elif code in ("TML202", "TML303", "TML304"):
+            elif code in ("TML202", "TML303", "TML304", "TML309", "TML311"):
                 kept = 0
             elif code == "TML302":
                 kept = entry.bytes - entry.visible_bytes if is_named else 0
             elif code == "TML306":
                 kept = entry.bytes if "__traceback__" in entry.holder else 0
-            elif code in ("TML106", "TML307"):
+            elif code in ("TML106", "TML307", "TML310"):
                 kept = entry.bytes if is_named and not entry.model_bytes else 0
             else:
                 retained = code == "TML105" and any(_among(lines, loop.repeated) for loop in self._loops)
@@ -131,6 +154,25 @@ class Judge:
                 summary = f"`{entry.holder}` holds {size(kept)}{what} between steps; it does not grow"
                 return self._confirmed(summary, entry.holder, kept, pattern="constant"), _flat(finding, kept)
         return None
+
+    def _dead(self, finding: Finding) -> Judgement | None:
+        record, places = self._record, self._lines(finding) | self._flow(finding)
+        for dead in record.dead:
+            if dead.place in places or _last_name(dead.holder) in self._names(finding):
+                return evidence_for(dead, record), level_of(dead, record) or "note"
+        for entry in self._held():
+            if _last_name(entry.holder) in self._names(finding) and entry.bytes - entry.model_bytes >= WHOLE_TENSORS:
+                dead = Dead("unread", entry.holder, min(places), entry.bytes - entry.model_bytes, 0)
+                summary = f"`{entry.holder}` holds {size(dead.bytes)} between steps; it does not grow"
+                return self._confirmed(summary, entry.holder, dead.bytes, pattern="constant"), level_of(
+                    dead, record
+                ) or "note"
+        return self._nothing("nothing large stayed bound here") if self._loops else None
+
+    def _workers(self, finding: Finding) -> Judgement | None:
+        if any(is_judged(loop) for worker in self._record.workers for loop in worker.loops):
+            return self._nothing("the workers' memory did not grow by it")
+        return Evidence("not-run", summary="no loader's worker was seen to make three batches"), finding.level
 
     def _exception(self, finding: Finding) -> Judgement | None:
         failure = self._record.failure
@@ -225,7 +267,7 @@ class Judge:
         level = "note" if share < _NOTICEABLE_SHARE else finding.level
         if self._record.allocator is None and "empty_cache" in self._names(finding):
             summary = "this runs in every step; only a GPU has a cache, so only a run there can show the cost"
-            level = finding.level
+            level = "note"
         return self._confirmed(summary, None, 0, share_of_step=share, seconds_per_step=seconds), level
 
 

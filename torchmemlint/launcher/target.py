@@ -41,7 +41,9 @@ def find_target(words: Sequence[str], python: str | None = None) -> Target:
             raise LaunchError("-m needs the name of a module")
         return Target(_script_among(words[1:]), (interpreter, *words), chosen)
     if path.suffix == ".ipynb":
-        raise LaunchError(f"{first} is a notebook; trace it from inside, with torchmemlint's Python API")
+        if not path.is_file():
+            raise LaunchError(f"{first}: no such file")
+        return Target(first, (interpreter, str(Path(__file__).parent / "boot" / "run_notebook.py"), *words), chosen)
     if path.suffix == ".py" or (path / "__main__.py").is_file():
         if not path.exists():
             raise LaunchError(f"{first}: no such file")

@@ -39,6 +39,11 @@ class Series(Struct):
     tensors: list[int]
     nodes: list[int]
     hooks: list[int]
+    heap_bytes: list[int] = []
+    """Host memory outside tensors."""
+
+    def __post_init__(self) -> None:
+        self.heap_bytes = self.heap_bytes or [0] * len(self.bytes)
 
 
 class Growth(Struct, eq=False):
@@ -103,10 +108,40 @@ class Sample(Struct):
     reserved: int | None
     nodes: int
     probes: list[ProbeTotals]
+    heap: int | None = None
+    """What the process has allocated on the host outside tensors, less the tracer's own."""
+    resident: int | None = None
+    """A worker's proportional set size."""
 
 
-class Loop(Struct):
-    """One run of one loop."""
+class Forced(Struct):
+    """A test that was made to come true in every step."""
+
+    place: Place
+    end: int
+    period: int | None
+
+
+class HostHolder(Struct):
+    holder: str
+    stack: Stack
+    bytes: int
+
+
+class Stretch(Struct):
+    """Some steps of a loop, and what grew in them."""
+
+    samples: list[Sample]
+    growth: list[Growth]
+    held: list[Held]
+    repeated: Lines
+    forced: list[Forced] = []
+    native: HostHolder | None = None
+    """Host memory that no Python object accounts for, by the iteration."""
+
+
+class Loop(Stretch, kw_only=True):
+    """One run of one loop, with its first steps."""
 
     number: int
     parent: int | None
@@ -121,10 +156,48 @@ class Loop(Struct):
     in_training_mode: bool
     feeds_training: bool
     backpropagated_later: bool
-    samples: list[Sample]
-    growth: list[Growth]
-    held: list[Held]
-    repeated: Lines
+    handler: str | None = None
+    """The function whose calls are the steps, where there is no loop."""
+    endless: bool = False
+    length: int | None = None
+    later: list[Stretch] = []
+
+
+class LoopPlace(Struct):
+    path: str
+    line: int
+    stack: Stack
+    kind: Work
+
+
+class Cut(LoopPlace):
+    """A loop that was ended early."""
+
+    iterations: int
+    length: int | None
+
+
+class Unseen(Struct):
+    path: str
+    line: int
+    what: str
+    stack: Stack = ()
+
+
+class Dead(Struct):
+    """Memory that nothing will use again."""
+
+    why: str
+    holder: str
+    place: Place
+    bytes: int
+    model_bytes: int
+
+
+class Worker(Struct):
+    count: int
+    inherited: HostHolder | None
+    """The data set's longest container of Python objects."""
 
 
 class Forward(Struct):
@@ -157,6 +230,7 @@ class Split(Struct):
 class Peak(Split):
     device: str
     trains: bool
+    during: LoopPlace | None = None
 
 
 class Pin(Struct):
@@ -227,8 +301,12 @@ class Counts(Struct):
     backward: int
     optimizer: int
 
+    @property
+    def total(self) -> int:
+        return self.forward + self.backward + self.optimizer
+
     def __bool__(self) -> bool:
-        return bool(self.forward or self.backward or self.optimizer)
+        return bool(self.total)
 
 
 class Process(Struct):
@@ -261,6 +339,20 @@ class Process(Struct):
     """What seeded runs recorded before there was `observed`."""
     observed: dict[str, Any] | None = None
     """What the observer recorded for proofs and for fitting a budget."""
+    interrupted: bool = False
+    dead: list[Dead] = []
+    cuts: list[Cut] = []
+    moves: list[tuple[str, str, list[str]]] = []
+    ended_by: str | None = None
+    unseen: list[Unseen] | None = None
+    workers: list[Process] = []
+    """What the first worker of each of its loaders measured."""
+    worker: Worker | None = None
+
+    @property
+    def was_steered(self) -> bool:
+        """Whether it ran otherwise than it would have by itself."""
+        return bool(self.cuts) or any(tests for _, _, tests in self.moves)
 
 
 class Write(Struct):
@@ -283,6 +375,7 @@ class Run(Struct):
     tracer_error: str | None = None
     snapshots: list[str] = []
     host_available: int | None = None
+    explored: bool = False
     writes: list[Write] = []
     budget: int | None = None
     fit: dict[str, Any] | None = None

@@ -104,7 +104,7 @@ class Trial:
     def ended(self) -> bool:
         """Whether all of the program ran."""
         run = self.capture.run
-        shortened = run.max_batches is not None or any(getattr(record, "cuts", None) for record in self.records)
+        shortened = run.max_batches is not None or any(record.was_steered for record in self.records)
         return run.outcome == "finished" and not shortened and not self.crash
 
     @property

@@ -6,7 +6,7 @@ from typing import Any
 
 from torchmemlint.evidence.allocator import PART_NAMES
 from torchmemlint.evidence.units import size
-from torchmemlint.model.findings import Report
+from torchmemlint.model.findings import Finding, Report
 from torchmemlint.reports.escaping import printable
 from torchmemlint.reports.fit_text import is_asked, render_fit, render_modules
 from torchmemlint.reports.proof_text import render_proof
@@ -15,6 +15,7 @@ from torchmemlint.reports.wording import Painter, counted, place
 _BAR_WIDTH = 32
 _CHART_ROWS = 8
 _LOOPS_SHOWN = 6
+_UNSEEN_SHOWN = 10
 _PATHS_SHOWN = 4
 _WRITES = {
     "protected": "Left as they were, though the program changed them",
@@ -50,16 +51,46 @@ def render_trace(report: Report, color: bool) -> str:
         ]
     sections.append(_writes(trace))
     sections.append([f"Allocator snapshot for pytorch.org/memory_viz: {printable(p)}" for p in trace["snapshots"]])
-    if trace["loops"] and not report.errors and not any(map(_is_growth, report.findings)):
-        sections.append([paint(f"No leak in the {counted(trace['steps'], 'step')} that were measured.", "green")])
+    sections.append(_coverage(trace["coverage"], paint))
+    if trace["loops"] and not report.errors and not any(map(_is_a_problem, report.findings)):
+        sections.append([_verdict(trace, paint)])
     sections.append([fit] if fit else [])
     sections.append([render_proof(trace, color)] if "fix" in trace else [])
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
-def _is_growth(finding: Any) -> bool:
+def _is_a_problem(finding: Finding) -> bool:
     evidence = finding.evidence
-    return bool(evidence and (evidence.bytes_per_step or evidence.host_bytes_per_step or finding.code == "TML904"))
+    if evidence is None or evidence.verdict != "confirmed" or evidence.details.get("pattern") == "filling":
+        return bool(evidence and evidence.verdict == "confirmed" and finding.level != "note")
+    return bool(evidence.bytes_per_step or evidence.host_bytes_per_step or finding.code in ("TML904", "TML908"))
+
+
+def _verdict(trace: dict[str, Any], paint: Painter) -> str:
+    steps = counted(sum(loop["steps"] for loop in trace["loops"]), "step")
+    if trace["coverage"]["complete"]:
+        return paint(f"No leak in the {steps} that were measured.", "green")
+    return paint(f"Nothing grew in the {steps} that were measured, but what was not seen may leak.", "yellow")
+
+
+def _at(entry: dict[str, Any]) -> str:
+    return place(entry["path"], entry.get("cell"), entry["line"])
+
+
+def _coverage(coverage: dict[str, Any], paint: Painter) -> list[str]:
+    lines = []
+    for cut in coverage["shortened"][:_LOOPS_SHOWN]:
+        of = f" of {cut['of']:,}" if cut["of"] else ""
+        lines.append(f"Shortened the loop at {_at(cut)} to {cut['iterations']:,}{of} iterations")
+    for test in coverage["forced"][:_LOOPS_SHOWN]:
+        due = f", which is due every {test['every']:,} steps," if test["every"] else ""
+        lines.append(f"Ran the code under {_at(test)}{due} ahead of time")
+    unseen = coverage["unseen"]
+    lines += [paint("Not seen", "yellow")] * bool(unseen)
+    for entry in unseen[:_UNSEEN_SHOWN]:
+        remedy = f"; use {entry['flag']}" if entry["flag"] else ""
+        lines.append(printable(f"  {_at(entry)}  the {entry['what']}: {entry['why']}{remedy}"))
+    return lines + [f"  and {len(unseen) - _UNSEEN_SHOWN:,} more, in the JSON report"] * (len(unseen) > _UNSEEN_SHOWN)
 
 
 def _writes(trace: dict[str, Any]) -> list[str]:
@@ -72,7 +103,8 @@ def _writes(trace: dict[str, Any]) -> list[str]:
 
 
 def _where(loop: dict[str, Any]) -> str:
-    return f"the {loop['kind']} loop" + (f" at {place(loop['path'], None, loop['line'])}" if loop["line"] else "")
+    name = f"the calls of {printable(loop['handler'])}()" if loop.get("handler") else f"the {loop['kind']} loop"
+    return name + (f" at {place(loop['path'], None, loop['line'])}" if loop["line"] else "")
 
 
 def _heading(trace: dict[str, Any]) -> str:
@@ -110,7 +142,8 @@ def _key(loop: dict[str, Any]) -> tuple[Any, ...]:
 
 def _peak(trace: dict[str, Any], paint: Painter) -> list[str]:
     peak = trace["peak"]
-    lines = [paint(f"The peak was {size(peak['bytes'])}{_PHASES.get(peak['phase'], '')}", bold=True)]
+    during = f", during {_where(peak['loop'])}" if peak["loop"] else ""
+    lines = [paint(f"The peak was {size(peak['bytes'])}{_PHASES.get(peak['phase'], '')}{during}", bold=True)]
     parts = {**peak["parts"], "unexplained": peak["unexplained"]}
     for part, count in sorted(parts.items(), key=lambda item: -item[1]):
         if count * 200 < peak["bytes"]:

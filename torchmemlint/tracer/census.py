@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import re
 import sys
 import threading
 from collections.abc import Iterable
@@ -40,8 +41,12 @@ _MAX_ITEMS = 50_000
 _LONG_CONTAINER = 500
 _MAX_DEPTH = 14
 _DISTINCT_ITEMS = 64
+_LOADER_QUEUES = ("_task_info", "_data_queue", "_worker_result_queue", "_index_queues", "_pin_memory_thread")
 ANY_ITEM = "[...]"
 LIBRARY_SCOPE, ORPHAN_SCOPE = "<library>", "<orphan>"
+OUTPUTS = ("<main>:<module>", "Out")
+_SHOWN_OUTPUT = re.compile(r"_(oh|\d*)")
+"""IPython's other names for what is in `Out`."""
 
 
 class Link:
@@ -81,8 +86,14 @@ class Claim(NamedTuple):
 class Census:
     """Holds the program's objects for as long as it lives, so it must not outlive the pause that it is taken in."""
 
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: Memory, settled_until: int) -> None:
         self.memory = memory
+        self.settled_until = settled_until
+        """What was made later may be on another thread's value stack, where no walk can find it."""
+        self.containers: list[tuple[Link, int]] = []
+        self.models: list[Link] = []
+        self.in_transit: set[Block] = set()
+        """Batches that a loader has fetched ahead."""
         self.claims: dict[Block, Claim] = {}
         self.nodes: dict[Link, int] = {}
         self.oldest_node: dict[Link, int] = {}
@@ -92,15 +103,29 @@ class Census:
         self._seen_nodes: set[Any] = set()
         self._graphs: list[tuple[Link, Any]] = []
 
-    def take(self, frames: Iterable[FrameType], optimizers: Iterable[torch.optim.Optimizer]) -> None:
+    def take(
+        self,
+        frames: Iterable[FrameType],
+        optimizers: Iterable[torch.optim.Optimizer],
+        first: list[Link],
+        last: set[Path],
+    ) -> None:
+        """What the roots in `last` claim is held by nothing else."""
         users, selves, libraries = _roots(list(frames))
-        self._walk_objects(users, None)
-        self.walk(selves)
+        last = {*last, OUTPUTS}
+        self._walk_objects(first + [root for root in users if root.key not in last], None)
+        self.walk([root for root in selves if root.key not in last])
         self.walk(libraries)
+        self.walk([root for root in users + selves if root.key in last])
         handled = sys.exc_info()[1]
         self.walk([Link(None, OTHER, (LIBRARY_SCOPE, "<the exception being handled>"), handled)])
         for optimizer in optimizers:
             self._mark_optimizer(optimizer)
+
+    def note_lengths(self, roots: Iterable[Link]) -> None:
+        """For containers that are not walked."""
+        unseen = {id(root.value): root for root in roots if id(root.value) not in self.seen}
+        self.containers += [(root, length) for root in unseen.values() if (length := length_of(root.value))]
 
     def close(self) -> None:
         for ledger in self.memory.ledgers:
@@ -153,7 +178,11 @@ class Census:
         """Counts hooks, and tells whether the object is worth entering."""
         length = length_of(link.value)
         if length is None:
+            if is_a(link.value, torch.nn.Module) and not is_a(link.parent and link.parent.value, torch.nn.Module):
+                self.models.append(link)
             return True
+        if length and not _is_in_a_loader(link):
+            self.containers.append((link, length))
         if length and link.kind is ATTRIBUTE and type(link.key) is str and _is_hook_table(link.key):
             self.hooks[link] = length
         return length <= _LONG_CONTAINER or _may_hold_tensors(link.value, length)
@@ -164,6 +193,8 @@ class Census:
             if block not in self.claims:
                 self.claims[block] = Claim(graph_holder or link, graph_holder is not None, visible_bytes(tensor))
                 block.saved = block.saved or graph_holder is not None
+                if _is_in_a_loader(link):
+                    self.in_transit.add(block)
         if is_a(tensor, torch.nn.Parameter):
             self._mark_parameter(tensor)
         node = native(tensor, "grad_fn")
@@ -194,6 +225,15 @@ class Census:
                 self._mark(tensor, OPTIMIZER, key if is_a(key, torch.Tensor) else tensor)
 
 
+def _is_in_a_loader(link: Link | None) -> bool:
+    """Whether it is in the queues of a DataLoader's iterator, as opposed to its data set."""
+    while link is not None and link.parent is not None:
+        if link.kind is ATTRIBUTE and link.key in _LOADER_QUEUES:
+            return is_a(link.parent.value, torch.utils.data.dataloader._BaseDataLoaderIter)
+        link = link.parent
+    return False
+
+
 def _is_hook_table(name: str) -> bool:
     return name in ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
@@ -217,7 +257,6 @@ def _roots(frames: list[FrameType]) -> list[list[Link]]:
     for thread, frame in sys._current_frames().items():
         if thread != threading.get_ident():
             frames += stack_of(frame)
-    users: list[Link] = []
     local: list[Link] = []
     selves: list[Link] = []
     libraries: list[Link] = []
@@ -237,17 +276,31 @@ def _roots(frames: list[FrameType]) -> list[list[Link]]:
             for name, value in variables_of(frame).items():
                 label = f"<{type_name(value)}>" if name == "self" else f"<{name} in {code.co_name}()>"
                 libraries.append(Link(None, OTHER, (LIBRARY_SCOPE, label), value))
-    for namespace in namespaces.values():
+    return [_globals(namespaces.values()) + local, selves, libraries + _library_globals()]
+
+
+def _globals(namespaces: Iterable[dict[str, Any]]) -> list[Link]:
+    users = []
+    for namespace in namespaces:
         module = namespace.get("__name__")
         scope = f"{path_of(namespace.get('__file__') or '<main>')}:<module>"
         prefix = "" if module in ("__main__", "__mp_main__", None) else f"{module}."
         for name, value in list(namespace.items()):
-            if type(name) is str and not name.startswith(("__", "@")):
+            if (
+                type(name) is str
+                and not name.startswith(("__", "@"))
+                and not ("_oh" in namespace and _SHOWN_OUTPUT.fullmatch(name))
+            ):
                 users.append(Link(None, OTHER, (scope, prefix + name), value))
+    return users
+
+
+def _library_globals() -> list[Link]:
+    libraries = [Link(None, OTHER, (LIBRARY_SCOPE, "sys.last_value"), getattr(sys, "last_value", None))]
     for name, table in vars(torch.nn.modules.module).items():
         if name.startswith("_global_") and name.endswith("hooks"):
             libraries.append(Link(None, OTHER, (LIBRARY_SCOPE, f"torch.nn.modules.module.{name}"), table))
-    return [users + local, selves, libraries]
+    return libraries
 
 
 def describe(path: Path) -> str:

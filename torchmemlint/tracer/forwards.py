@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -61,27 +61,27 @@ class _Backpropagated:
                 run.backpropagated_later |= run.iteration != iteration
 
 
+class Begun(NamedTuple):
+    stack: Stack
+    site: dict[str, Any] | None
+    allocated: int | None
+
+
 class Forwards:
     def __init__(self, memory: Memory) -> None:
         self.sites: dict[Stack, dict[str, Any]] = {}
         self._memory = memory
-        self._current: dict[str, Any] | None = None
-        self._stack: Stack = ()
-        self._allocated = 0
         self._counted: dict[Stack, tuple[int, int]] = {}
 
-    def wants(self, stack: Stack) -> bool:
+    def begin(self, stack: Stack) -> Begun:
         site = self.sites.get(stack)
-        self._stack = stack
-        return len(self.sites) < _MAX_SITES if site is None else bool(site["calls"] < _CALLS_FOLLOWED)
-
-    def begin(self, stack: Stack) -> None:
-        site = self._current = self.sites.setdefault(
-            stack, {"stack": stack, "calls": 0, "graphs": 0, "backpropagated": 0, "bytes": 0, "gradient_bytes": 0}
-        )
+        if site is None and len(self.sites) < _MAX_SITES:
+            counts = dict.fromkeys(("calls", "graphs", "backpropagated", "bytes", "gradient_bytes"), 0)
+            site = self.sites[stack] = {"stack": stack, **counts}
+        if site is None or site["calls"] >= _CALLS_FOLLOWED:
+            return Begun(stack, None, None)
         site["calls"] += 1
-        if site["calls"] <= _CALLS_WEIGHED:
-            self._allocated = self._memory.allocated()
+        return Begun(stack, site, self._memory.allocated() if site["calls"] <= _CALLS_WEIGHED else None)
 
     def count_gradients(self, stack: Stack, backwards: int, gradients: Callable[[], int]) -> None:
         """At the first call after each of the first backward passes, which is when stale gradients would show."""
@@ -90,28 +90,28 @@ class Forwards:
             self._counted[stack] = (times + 1, backwards)
             site["gradient_bytes"] = max(site["gradient_bytes"], gradients())
 
-    def end(self, output: object, runs: list[Run], compiled: bool) -> None:
-        site, self._current = self._current, None
+    def end(self, call: Begun, output: object, runs: list[Run], compiled: bool) -> None:
+        site = call.site
         adopting = compiled and self._memory.host.following
         if site is None and not adopting:
             return
         outputs = tensors_in(output)
         nodes = [node for node in (native(tensor, "grad_fn") for tensor in outputs) if node is not None]
         if adopting:
-            self._adopt(outputs, nodes)
+            self._adopt(outputs, nodes, call.stack)
         if site is not None:
-            if site["calls"] <= _CALLS_WEIGHED:  # The last of these counts, since the first also makes the workspaces.
-                site["bytes"] = max(self._memory.allocated() - self._allocated, 0)
+            if call.allocated is not None:  # The last of these counts, since the first also makes the workspaces.
+                site["bytes"] = max(self._memory.allocated() - call.allocated, 0)
             site["graphs"] += bool(nodes)
             hook = _Backpropagated(site, runs)
             for node in nodes:
                 node.register_prehook(hook)
 
-    def _adopt(self, outputs: list[torch.Tensor], nodes: list[Any]) -> None:
+    def _adopt(self, outputs: list[torch.Tensor], nodes: list[Any], stack: Stack) -> None:
         """Compiled code allocates on the host without running an operation that a mode could see."""
         saved = [
             value for node in graph_nodes(nodes, set(), _MAX_NODES) for value in saved_by(node, self._memory.hooks_used)
         ]
         for tensor in (*outputs, *saved):
             if is_a(tensor, torch.Tensor):
-                self._memory.blocks_of(tensor, self._stack)
+                self._memory.blocks_of(tensor, stack)

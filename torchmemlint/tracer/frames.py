@@ -28,6 +28,18 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
     return variables
 
 
+def set_variable(frame: FrameType, name: str, value: object) -> None:
+    """For a frame that is at a trace event."""
+    code = frame.f_code
+    if name not in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+        frame.f_globals[name] = value
+        return
+    frame.f_locals[name] = value
+    if sys.version_info < (3, 13):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+        variables_of(frame)  # Empties the copy again.
+
+
 def _is_being_traced(frame: FrameType) -> bool:
     caller: FrameType | None = sys._getframe()
     while caller is not None and caller.f_globals.get("__package__") == __package__:

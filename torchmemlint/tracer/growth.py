@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from .census import ANY_ITEM, ORPHAN_SCOPE, Census, Link, Path, describe
+from .census import ANY_ITEM, ORPHAN_SCOPE, Census, Claim, Link, Path, describe
 from .ledger import MODEL_STATE, Block
 from .objects import is_a, length_of
 from .orphans import UNSEEN
 from .places import Stack
 from .tensors import native
 
-COUNTED = ("tensors", "nodes", "hooks")
+COUNTED = ("tensors", "nodes", "hooks", "heap_bytes")
 MEASURES = ("bytes", "host_bytes", "slack_bytes", "saved_bytes", "visible_bytes", *COUNTED)
 _CHAIN_LINKS = 8
 _SITES_KEPT = 8
@@ -37,6 +37,7 @@ class Tally:
     tensors: int = 0
     nodes: int = 0
     hooks: int = 0
+    heap_bytes: int = 0
     length: int | None = None
     shape: tuple[int, ...] | None = None
     oldest: int | None = None
@@ -49,29 +50,20 @@ Tree = dict[Path, Tally]
 class Holdings:
     """A census, summed up by path, of the memory made since a loop began."""
 
-    def __init__(self, census: Census, since: int) -> None:
+    def __init__(self, census: Census, since: int, gained: list[tuple[Link, int]]) -> None:
+        """`gained` is the host memory outside tensors that containers have gained."""
         self.tree: Tree = collections.defaultdict(Tally)
         self.links: dict[Path, Link] = {}
         self._blocks: list[tuple[Path, Block]] = []
-        on_cuda = census.memory.on_cuda
         for ledger in census.memory.ledgers:
             for block in list(ledger.live.values()):
-                claim = census.claims.get(block)
+                is_lost = block not in census.claims and block.born >= census.settled_until
                 # Gradients and optimizer state appear late for parameters that are rarely used.
-                if min(block.born, block.owner_born) < since:
-                    continue
-                path = self._enter(claim.link) if claim else (ORPHAN_SCOPE, UNSEEN)
-                self._blocks.append((path, block))
-                for tally in self._along(path):
-                    tally.tensors += 1
-                    tally.oldest = min(block.born, tally.oldest or block.born)
-                    if on_cuda and block.device == "cpu":
-                        tally.host_bytes += block.size
-                        continue
-                    tally.bytes += block.size
-                    tally.slack_bytes += block.slack
-                    tally.saved_bytes += block.size if claim and claim.saved else 0
-                    tally.visible_bytes += claim.visible if claim and not claim.saved else block.size
+                if min(block.born, block.owner_born) >= since and block not in census.in_transit and not is_lost:
+                    self._add(block, census.claims.get(block), census.memory.on_cuda)
+        for link, size in gained:
+            for tally in self._along(self._enter(link)):
+                tally.heap_bytes += size
         for link, count in census.nodes.items():
             for tally in self._along(self._enter(link)):
                 tally.nodes += count
@@ -84,6 +76,20 @@ class Holdings:
             self.tree[path].length = _entries_in(link.value)
             if is_a(link.value, torch.Tensor) and path[0] != ORPHAN_SCOPE:
                 self.tree[path].shape = tuple(native(link.value, "shape") or ())
+
+    def _add(self, block: Block, claim: Claim | None, on_cuda: bool) -> None:
+        path = self._enter(claim.link) if claim else (ORPHAN_SCOPE, UNSEEN)
+        self._blocks.append((path, block))
+        for tally in self._along(path):
+            tally.tensors += 1
+            tally.oldest = min(block.born, tally.oldest or block.born)
+            if on_cuda and block.device == "cpu":
+                tally.host_bytes += block.size
+                continue
+            tally.bytes += block.size
+            tally.slack_bytes += block.slack
+            tally.saved_bytes += block.size if claim and claim.saved else 0
+            tally.visible_bytes += claim.visible if claim and not claim.saved else block.size
 
     def _enter(self, link: Link) -> Path:
         path = link.path

@@ -22,7 +22,10 @@ class TraceFunction:
     """Before Python 3.12. Every call in the thread passes through it, so the common path is short."""
 
     def __init__(self, choose: Chooser) -> None:
+        self.missed: set[int] = set()
+        """The threads that were running before, which a trace function cannot be put into."""
         self._previous: Any = None
+        self._previous_for_threads: Any = None
         files: dict[str, Any] = {}
 
         def on_call(frame: FrameType, event: str, argument: Any) -> Any:
@@ -39,10 +42,13 @@ class TraceFunction:
         self._on_call = on_call
 
     def start(self) -> None:
-        self._previous = sys.gettrace()
+        self.missed = sys._current_frames().keys() - {threading.get_ident()}
+        self._previous, self._previous_for_threads = sys.gettrace(), threading.gettrace()
+        threading.settrace(self._on_call)
         sys.settrace(self._on_call)
 
     def stop(self) -> None:
+        threading.settrace(self._previous_for_threads)
         if self.installed:
             sys.settrace(self._previous)
 
@@ -56,8 +62,8 @@ class TraceFunction:
     def watch_of(self, frame: FrameType) -> Watch | None:
         return frame.f_trace
 
-    def attach(self, frame: FrameType, watch: Watch | None) -> None:
-        frame.f_trace, frame.f_trace_lines = watch, True
+    def attach(self, frame: FrameType, watch: Watch | None, lines: bool = True) -> None:
+        frame.f_trace, frame.f_trace_lines = watch, lines
 
     def wake(self) -> None:
         """Nothing to do: only frames are ever muted."""
@@ -68,10 +74,10 @@ class Monitoring:
 
     installed = True
 
-    def __init__(self, choose: Chooser, is_dozing: Callable[[], bool], in_backward: Callable[[], bool]) -> None:
+    def __init__(self, choose: Chooser, is_dozing: Callable[[], bool]) -> None:
+        self.missed: set[int] = set()
         self._api: Any = vars(sys)["monitoring"]
-        self._choose, self._is_dozing, self._in_backward = functools.cache(choose), is_dozing, in_backward
-        self._thread = threading.get_ident()
+        self._choose, self._is_dozing = functools.cache(choose), is_dozing
         self._tool = -1
         self._watches: dict[int, Watch] = {}
         self._codes: dict[int, CodeType] = {}
@@ -136,10 +142,9 @@ class Monitoring:
             return self._api.DISABLE
         frame = sys._getframe(1)
         self._watches.pop(id(frame), None)
-        if handler is not chosen or threading.get_ident() == self._thread or self._in_backward():
-            watch = handler(frame)
-            if watch is not None:
-                self.attach(frame, watch, frame.f_trace_lines)
+        watch = handler(frame)
+        if watch is not None:
+            self.attach(frame, watch, frame.f_trace_lines)
         return None
 
     def _line_in(self, frame: FrameType) -> Any:

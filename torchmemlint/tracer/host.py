@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 import time
 import weakref
 from typing import Any
@@ -19,28 +20,33 @@ _FORMULAS_THAT_NOTICE = ("Prod", "Cumprod", "Logcumsumexp", "Linalg", "CtcLoss")
 _MAX_NODES = 100_000
 
 
+class _Threads(threading.local):
+    mode: _EveryResult | None = None
+    """torch keeps a stack of modes for each thread."""
+
+
 class HostMemory:
     def __init__(self) -> None:
         self.ledger = Ledger("cpu")
         self.elsewhere = {"meta"}
         """The kinds of device that have no memory, or a history of their own."""
         self._references: dict[int, weakref.ref[torch.UntypedStorage]] = {}
-        self._mode: _EveryResult | None = None
+        self._threads = _Threads()
 
     @property
     def following(self) -> bool:
-        return self._mode is not None
+        return self._threads.mode is not None
 
     def follow(self) -> None:
         """Sees every operation's result from now on. Without this, only walks find host storages."""
-        if self._mode is None and _get_current_dispatch_mode() is None:
-            self._mode = _EveryResult(self)
-            self._mode.__enter__()  # type: ignore[no-untyped-call]
+        if self._threads.mode is None and _get_current_dispatch_mode() is None:
+            self._threads.mode = _EveryResult(self)
+            self._threads.mode.__enter__()  # type: ignore[no-untyped-call]
 
     def unfollow(self) -> None:
-        if self._mode is not None and _get_current_dispatch_mode() is self._mode:
-            self._mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
-            self._mode = None
+        if self._threads.mode is not None and _get_current_dispatch_mode() is self._threads.mode:
+            self._threads.mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+            self._threads.mode = None
 
     def covers(self, storage: torch.UntypedStorage) -> bool:
         return storage.device.type not in self.elsewhere

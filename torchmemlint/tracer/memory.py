@@ -61,6 +61,12 @@ class Memory:
             return sum(torch.cuda.memory_allocated(index) for index in range(torch.cuda.device_count()))
         return self.host.ledger.total
 
+    def highest(self) -> int:
+        """The most that was in use at any time since the last sample, or on CUDA at any time."""
+        if self.cuda.recording and not self.host.following:
+            return sum(torch.cuda.max_memory_allocated(index) for index in range(torch.cuda.device_count()))
+        return self.host.ledger.peak
+
     def block_of(self, storage: torch.UntypedStorage, stack: Stack = ()) -> Block | None:
         device = storage.device
         if self.host.covers(storage):

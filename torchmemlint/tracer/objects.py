@@ -7,10 +7,11 @@ import collections
 import contextlib
 import gc
 import itertools
+import operator
 import sys
 import types
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -31,7 +32,11 @@ _LEAVES = (
 LEAF_TYPE_IDS = frozenset(id(kind) for kind in (*_LEAVES, bool, torch.Size))
 _SEQUENCES = (list, tuple, collections.deque)
 _SIZED = (dict, *_SEQUENCES, set, frozenset)
-_TOOLING = ("_pytest.", "pluggy.", "execnet.", "torch.fx.", "torch._inductor.", "sympy.", f"{__package__}.")
+_TOOLING = (
+    *("_pytest.", "pluggy.", "execnet.", "IPython.", "ipykernel.", "matplotlib."),
+    *("torch.fx.", "torch._inductor.", "sympy.", f"{__package__}."),
+)
+_ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.FloorDiv: operator.floordiv}
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _NATIVE = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _TYPE_DICT = type.__dict__["__dict__"]
@@ -47,6 +52,11 @@ def is_a(value: object, kind: type | tuple[type, ...]) -> bool:
 
 def type_name(value: object) -> str:
     return str(type.__dict__["__name__"].__get__(type(value)))
+
+
+def lineage_of(value: object) -> list[Any]:
+    """The namespaces of its class and that class's bases."""
+    return [_TYPE_DICT.__get__(base) for base in _TYPE_MRO.__get__(type(value))]
 
 
 def _layout(kind: type) -> tuple[type, Any, list[tuple[str, Any]]]:
@@ -85,6 +95,16 @@ def attributes_of(value: object) -> dict[str, Any]:
     return found
 
 
+def set_attribute(owner: object, name: str, value: object) -> bool:
+    """Only for one that the object has in its own `__dict__`."""
+    getter = _layout(type(owner))[1]
+    table = getter and getter.__get__(owner)
+    if type(table) is not dict or name not in table:
+        return False
+    table[name] = value
+    return True
+
+
 def length_of(value: Any) -> int | None:
     for kind in _SIZED:
         if is_a(value, kind):
@@ -105,6 +125,13 @@ def edges_of(value: Any, limit: int) -> Iterator[Edge]:
     """The object's references, with at most `limit` of a container's items."""
     if is_a(value, _LEAVES) or _is_tooling(type(value)):
         return
+    special = _EDGES_BY_TYPE.get(id(type(value))) or (_class_edges if is_a(value, type) else None)
+    if special is not None:
+        yield from special(value)
+        return
+    if type_name(value) == "ndarray" and type(value).__module__ == "numpy":
+        yield ATTRIBUTE, "base", value.base
+        return
     if is_a(value, _SIZED):
         for key, child in list(itertools.islice(items_of(value), limit)):
             yield ITEM, key, child
@@ -112,42 +139,31 @@ def edges_of(value: Any, limit: int) -> Iterator[Edge]:
                 yield OTHER, ".keys()", key
         if type(value) in _SIZED:
             return
-    elif is_a(value, type):
-        if _is_users_class(value):
-            yield from ((ATTRIBUTE, name, child) for name, child in list(_TYPE_DICT.__get__(value).items()))
-        return
-    elif type(value) is types.FunctionType:
-        yield from _function_edges(value)
-        return
-    elif type(value) is types.MethodType:
-        yield ATTRIBUTE, "__self__", value.__self__
-        yield ATTRIBUTE, "__func__", value.__func__
-        return
-    elif type(value) is types.FrameType:
-        if value.f_code.co_name != "<module>" and value.f_globals.get("__package__") != __package__:
-            scope = value.f_code.co_name
-            yield from ((OTHER, f" -> {name} in {scope}()", child) for name, child in variables_of(value).items())
-        return
-    elif type(value) is types.TracebackType:
-        while value is not None:
-            yield OTHER, "", value.tb_frame
-            value = value.tb_next
-        return
     elif is_a(value, BaseException):
         for name in ("__traceback__", "__context__", "__cause__", "args"):
             yield ATTRIBUTE, name, BaseException.__dict__[name].__get__(value)
-    elif type(value) is torch._C._autograd.SavedTensor:
-        yield OTHER, "", getattr(value, "data", None)
-        return
     elif type(value) is types.GeneratorType:
         yield OTHER, "", value.gi_frame
-    elif type_name(value) == "ndarray" and type(value).__module__ == "numpy":
-        yield ATTRIBUTE, "base", value.base
-        return
-    attributes = attributes_of(value)
-    yield from ((ATTRIBUTE, name, child) for name, child in attributes.items())
+    yield from ((ATTRIBUTE, name, child) for name, child in attributes_of(value).items())
     if not is_a(value, (torch.Tensor, torch.nn.Module, *_SIZED)):
         yield from _unnamed_edges(value, limit)
+
+
+def _class_edges(kind: type) -> Iterator[Edge]:
+    if _is_users_class(kind):
+        yield from ((ATTRIBUTE, name, child) for name, child in list(_TYPE_DICT.__get__(kind).items()))
+
+
+def _frame_edges(frame: types.FrameType) -> Iterator[Edge]:
+    if frame.f_code.co_name != "<module>" and frame.f_globals.get("__package__") != __package__:
+        scope = frame.f_code.co_name
+        yield from ((OTHER, f" -> {name} in {scope}()", child) for name, child in variables_of(frame).items())
+
+
+def _traceback_edges(traceback: types.TracebackType | None) -> Iterator[Edge]:
+    while traceback is not None:
+        yield OTHER, "", traceback.tb_frame
+        traceback = traceback.tb_next
 
 
 def _is_tooling(kind: type) -> bool:
@@ -174,6 +190,17 @@ def _function_edges(function: types.FunctionType) -> Iterator[Edge]:
     yield from ((ATTRIBUTE, name, child) for name, child in list(function.__dict__.items()))
 
 
+_EDGES_BY_TYPE: dict[int, Callable[[Any], Iterable[Edge]]] = {
+    id(types.FunctionType): _function_edges,
+    id(types.MethodType): lambda method: [
+        (ATTRIBUTE, name, getattr(method, name)) for name in ("__self__", "__func__")
+    ],
+    id(types.FrameType): _frame_edges,
+    id(types.TracebackType): _traceback_edges,
+    id(torch._C._autograd.SavedTensor): lambda saved: [(OTHER, "", getattr(saved, "data", None))],
+}
+
+
 def _is_users_class(kind: type) -> bool:
     name = _TYPE_DICT.__get__(kind).get("__module__")
     return name == "__main__" or (type(name) is str and is_users_module(sys.modules.get(name)))
@@ -183,7 +210,9 @@ def is_users_module(module: object) -> bool:
     if type(module) is not types.ModuleType:
         return False
     filename = module.__dict__.get("__file__")
-    return type(filename) is str and filename.endswith(".py") and owner_of(filename) is USER
+    return "_oh" in module.__dict__ or (
+        type(filename) is str and filename.endswith(".py") and owner_of(filename) is USER
+    )
 
 
 def label_of(kind: str, key: Any) -> str:
@@ -197,26 +226,43 @@ def label_of(kind: str, key: Any) -> str:
     return f"[{key!r}]" if type(key) in (int, float, bool) else f"[<{type_name(key)}>]"
 
 
-def value_of(expression: ast.expr, variables: dict[str, Any]) -> Any:
-    """Evaluates names, attributes and subscripts. Anything that would run code gives MISSING."""
-    if isinstance(expression, ast.Constant):
-        return expression.value
-    if isinstance(expression, ast.Name):
-        return variables.get(expression.id, MISSING)
-    if isinstance(expression, ast.UnaryOp) and isinstance(expression.op, ast.USub):
-        operand = value_of(expression.operand, variables)
-        return -operand if type(operand) is int else MISSING
-    if not isinstance(expression, (ast.Attribute, ast.Subscript)):
-        return MISSING
-    owner = value_of(expression.value, variables)
-    if isinstance(expression, ast.Attribute):
-        if expression.attr == "grad" and is_a(owner, torch.Tensor):
-            return vars(torch._C._TensorBase)["grad"].__get__(owner)
-        for table in (attributes_of(owner), *map(_TYPE_DICT.__get__, _TYPE_MRO.__get__(type(owner)))):
-            if expression.attr in table:
-                return table[expression.attr]
-        return MISSING
-    key = value_of(expression.slice, variables)
+def value_of(expression: ast.expr, variables: Mapping[str, Any]) -> Any:
+    """Evaluates names, attributes, subscripts and sums. Anything that would run code gives MISSING."""
+    match expression:
+        case ast.Constant(value):
+            return value
+        case ast.Name(name):
+            return variables.get(name, MISSING)
+        case ast.UnaryOp(ast.USub(), operand):
+            return value_of(ast.BinOp(ast.Constant(0), ast.Sub(), operand), variables)
+        case ast.BinOp(left, operation, right) if type(operation) in _ARITHMETIC:
+            numbers = value_of(left, variables), value_of(right, variables)
+            is_sound = all(type(n) in (int, float) for n in numbers) and (
+                numbers[1] or type(operation) is not ast.FloorDiv
+            )
+            return _ARITHMETIC[type(operation)](*numbers) if is_sound else MISSING
+        case ast.Call(ast.Name("len"), [container]):
+            length = length_of(value_of(container, variables))
+            return MISSING if length is None else length
+        case ast.Attribute(owner, name):
+            return _attribute(value_of(owner, variables), name)
+        case ast.Subscript(owner, key):
+            return _item(value_of(owner, variables), value_of(key, variables))
+    return MISSING
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    if name == "grad" and is_a(owner, torch.Tensor):
+        return vars(torch._C._TensorBase)["grad"].__get__(owner)
+    tables = (attributes_of(owner), *lineage_of(owner), *([owner] if is_a(owner, dict) else ()))
+    return next((table[name] for table in map(_plain, tables) if name in table), MISSING)
+
+
+def _plain(table: Any) -> Any:
+    return dict(dict.items(table)) if is_a(table, dict) and type(table) is not dict else table
+
+
+def _item(owner: Any, key: Any) -> Any:
     if type(key) not in (int, str):
         return MISSING
     if is_a(owner, torch.nn.Module):

@@ -55,7 +55,10 @@ class Orphans:
             block
             for ledger in census.memory.ledgers
             for block in list(ledger.live.values())
-            if block.born >= since and block not in census.claims and block.role is None and not block.searched
+            if since <= block.born < census.settled_until
+            and block not in census.claims
+            and block.role is None
+            and not block.searched
         }
         if sum(block.size for block in lost) < _WORTH_A_SEARCH or not census.complete:
             return

@@ -10,6 +10,10 @@ import sys
 import warnings
 from dataclasses import dataclass, field
 from types import FrameType
+from typing import NamedTuple
+
+from .branches import PUBLISHING, Branch, branch_at
+from .names import STORING_METHODS, last_line, last_name
 
 _COMPREHENSIONS = {
     ast.ListComp: "<listcomp>",
@@ -17,7 +21,6 @@ _COMPREHENSIONS = {
     ast.SetComp: "<setcomp>",
     ast.GeneratorExp: "<genexpr>",
 }
-_STORING_METHODS = {"append", "appendleft", "add", "extend", "insert", "setdefault", "update", "put", "push"}
 _JOINING_CALLS = {"cat", "concat", "concatenate", "stack", "vstack", "hstack", "dstack", "append", "nested_concat"}
 _PRODUCTS = {"matmul", "mm", "bmm", "einsum", "linear", "conv1d", "conv2d", "conv3d", "scaled_dot_product_attention"}
 _MODEL_MAKERS = {"Sequential", "Linear", "from_pretrained", "load_state_dict", "parameters"}
@@ -33,6 +36,7 @@ class Loop:
     """The name of the code object that runs it."""
     columns: tuple[int, int] | None = None
     """Where a comprehension starts and ends, since it shares its lines with other code."""
+    is_while: bool = False
 
     def surrounds(self, frame: FrameType) -> bool:
         if frame.f_code.co_name != self.scope or not self.line <= frame.f_lineno <= self.end:
@@ -54,6 +58,7 @@ class Store:
     accumulates: bool
     joins: bool = False
     """Its value is a concatenation."""
+    is_variable: bool = False
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,23 @@ class Probed:
     line: int
     end: int
     targets: tuple[ast.expr, ...] = ()
+
+
+class Call(NamedTuple):
+    name: str
+    line: int
+    end: int
+    """Of its statement."""
+    scope: str
+    loop: Loop | None
+
+
+class Read(NamedTuple):
+    line: int
+    statement_end: int
+    scope: str
+    is_variable: bool
+    """As opposed to an attribute."""
 
 
 @dataclass
@@ -78,6 +100,17 @@ class Outline:
     """Lines with a matrix product or the like. They stand in for model calls in a program of bare tensors."""
     trains: bool = False
     has_models: bool = False
+    branches: list[Branch] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    reads: dict[str, list[Read]] = field(default_factory=dict)
+    own_variables: set[tuple[str, str]] = field(default_factory=set)
+    """(function, name) for each parameter and local variable."""
+    varying: set[str] = field(default_factory=set)
+    """The names that a loop sets, or that are counted up."""
+    publishing: set[int] = field(default_factory=set)
+    marked: set[int] = field(default_factory=set)
+    """The lines before which the tracer has something to do."""
+    last_statement: int = 1
 
 
 @functools.lru_cache(maxsize=2048)
@@ -89,28 +122,65 @@ def outline_of(path: str) -> Outline:
             tree = ast.parse("".join(linecache.getlines(path)))
     except (SyntaxError, ValueError, RecursionError):
         return outline
-    pending: list[tuple[ast.AST, str]] = [(tree, "<module>")]
+    functions = {node.name: node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
+    pending: list[tuple[ast.AST, str, tuple[int, int]]] = [(tree, "<module>", (1, 1))]
     while pending:
-        node, scope = pending.pop()
+        node, scope, statement = pending.pop()
+        if isinstance(node, ast.stmt):
+            body = getattr(node, "body", None)
+            statement = node.lineno, max(body[0].lineno - 1, node.lineno) if body else last_line(node)
+            outline.branches += filter(None, [branch_at(node, functions)])
         _note_loop(outline, node, scope)
         _note_stores(outline, node, scope)
         _note_probed(outline, node)
         _note_limit(outline, node)
         _note_work(outline, node)
+        _note_uses(outline, node, scope, statement)
         if isinstance(node, ast.Lambda):
             scope = "<lambda>"
         elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
             scope = node.name
-        pending.extend((child, scope) for child in ast.iter_child_nodes(node))
-    outline.loops.sort(key=lambda loop: (loop.line, -loop.end))
-    outline.loop_lines = {loop.line for loop in outline.loops}
-    if outline.trains or outline.has_models:
-        outline.products.clear()
+        pending.extend((child, scope, statement) for child in ast.iter_child_nodes(node))
+    outline.last_statement = tree.body[-1].lineno if tree.body else 1
+    _complete(outline)
     return outline
 
 
-def _last_line(node: ast.expr | ast.stmt) -> int:
-    return node.end_lineno or node.lineno
+def _note_uses(outline: Outline, node: ast.AST, scope: str, statement: tuple[int, int]) -> None:
+    if isinstance(node, ast.Call):
+        outline.calls.append(Call(last_name(node.func), *statement, scope, None))
+        if last_name(node.func).startswith(PUBLISHING):
+            outline.publishing.update(range(statement[0], statement[1] + 1))
+    elif isinstance(node, ast.arg):
+        outline.own_variables.add((scope, node.arg))
+    elif isinstance(node, ast.AugAssign):
+        outline.varying.add(last_name(node.target))
+        read = Read(node.lineno, statement[1], scope, isinstance(node.target, ast.Name))
+        outline.reads.setdefault(last_name(node.target), []).append(read)
+    elif isinstance(node, ast.Global):
+        for name in node.names:
+            outline.reads.setdefault(name, []).append(Read(node.lineno, node.lineno, "<any>", True))
+    elif isinstance(node, (ast.Name, ast.Attribute)) and isinstance(node.ctx, ast.Load):
+        read = Read(node.lineno, statement[1], scope, isinstance(node, ast.Name))
+        outline.reads.setdefault(last_name(node), []).append(read)
+
+
+def _complete(outline: Outline) -> None:
+    def loop_at(line: int, scope: str) -> Loop | None:
+        return next(
+            (loop for loop in reversed(outline.loops) if loop.line <= line <= loop.end and loop.scope == scope), None
+        )
+
+    outline.loops.sort(key=lambda loop: (loop.line, -loop.end))
+    outline.loop_lines = {loop.line for loop in outline.loops}
+    outline.calls = sorted(
+        (call._replace(loop=loop_at(call.line, call.scope)) for call in outline.calls), key=lambda call: call.line
+    )
+    outline.varying |= {store.name for store in outline.stores if loop_at(store.line, store.scope)}
+    outline.own_variables |= {(s.scope, s.name) for s in outline.stores if s.scope != "<module>" and s.is_variable}
+    if outline.has_models:
+        outline.products.clear()
+    outline.marked = {*outline.loop_lines, *outline.products, *outline.probed, *outline.publishing}
 
 
 def _note_work(outline: Outline, node: ast.AST) -> None:
@@ -124,57 +194,50 @@ def _note_work(outline: Outline, node: ast.AST) -> None:
 
 
 def _note_loop(outline: Outline, node: ast.AST, scope: str) -> None:
-    if isinstance(node, (ast.For, ast.While)):
-        header = node.iter if isinstance(node, ast.For) else node.test
-        outline.loops.append(Loop(node.lineno, _last_line(header), _last_line(node.body[-1]), scope))
+    if isinstance(node, (ast.For, ast.AsyncFor, ast.While)):
+        header = node.test if isinstance(node, ast.While) else node.iter
+        outline.loops.append(
+            Loop(node.lineno, last_line(header), last_line(node.body[-1]), scope, None, not isinstance(node, ast.For))
+        )
     elif isinstance(node, (ast.ListComp, ast.DictComp, ast.SetComp, ast.GeneratorExp)):
         inlined = sys.version_info >= (3, 12) and not isinstance(node, ast.GeneratorExp)
         runner = scope if inlined else _COMPREHENSIONS[type(node)]
         columns = (node.col_offset, node.end_col_offset or 0)
         # Which of its lines the jump back lands on depends on the version, so all count as its header.
-        outline.loops.append(Loop(node.lineno, _last_line(node), _last_line(node), runner, columns))
-
-
-def _last_name(node: ast.AST) -> str:
-    """`seen` for `self.seen.setdefault(key, [])` and for `self.seen[key]`."""
-    while True:
-        if isinstance(node, ast.Subscript):
-            node = node.value
-        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-            node = node.func.value
-        else:
-            return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
+        outline.loops.append(Loop(node.lineno, last_line(node), last_line(node), runner, columns))
 
 
 def _note_stores(outline: Outline, node: ast.AST, scope: str) -> None:
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-        if node.func.attr in _STORING_METHODS or node.func.attr.endswith("_"):
-            outline.stores.append(Store(_last_name(node), node.lineno, _last_line(node), scope, True))
+        if node.func.attr in STORING_METHODS or node.func.attr.endswith("_"):
+            outline.stores.append(Store(last_name(node), node.lineno, last_line(node), scope, True))
     elif isinstance(node, ast.For):
         names = (part.id for part in ast.walk(node.target) if isinstance(part, ast.Name))
-        outline.stores += [Store(name, node.lineno, node.lineno, scope, False) for name in names]
+        outline.stores += [Store(name, node.lineno, node.lineno, scope, False, False, True) for name in names]
     elif isinstance(node, (ast.Assign, ast.AnnAssign, ast.AugAssign)) and node.value is not None:
-        read = {_last_name(part) for part in ast.walk(node.value)}
+        read = {last_name(part) for part in ast.walk(node.value)}
         joins = bool(read & _JOINING_CALLS)
         for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
             for part in target.elts if isinstance(target, (ast.Tuple, ast.List)) else [target]:
-                name = _last_name(part)
+                name = last_name(part)
                 accumulates = name in read or isinstance(node, ast.AugAssign) or isinstance(part, ast.Subscript)
-                outline.stores.append(Store(name, node.lineno, _last_line(node), scope, accumulates, joins))
+                outline.stores.append(
+                    Store(name, node.lineno, last_line(node), scope, accumulates, joins, isinstance(part, ast.Name))
+                )
 
 
 def _note_probed(outline: Outline, node: ast.AST) -> None:
     if isinstance(node, ast.Delete):
-        outline.probed[node.lineno] = Probed("release", node.lineno, _last_line(node), tuple(node.targets))
+        outline.probed[node.lineno] = Probed("release", node.lineno, last_line(node), tuple(node.targets))
     elif isinstance(node, ast.Assign):
         swapped = tuple(t.value for t in node.targets if isinstance(t, ast.Attribute) and t.attr == "data")
         if swapped:
-            outline.probed[node.lineno] = Probed("release", node.lineno, _last_line(node), swapped)
+            outline.probed[node.lineno] = Probed("release", node.lineno, last_line(node), swapped)
     elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
         called = node.value.func
-        kind = _PROBED_CALLS.get(called.attr if isinstance(called, ast.Attribute) else _last_name(called))
+        kind = _PROBED_CALLS.get(called.attr if isinstance(called, ast.Attribute) else last_name(called))
         if kind is not None:
-            outline.probed[node.lineno] = Probed(kind, node.lineno, _last_line(node))
+            outline.probed[node.lineno] = Probed(kind, node.lineno, last_line(node))
 
 
 def _note_limit(outline: Outline, node: ast.AST) -> None:
@@ -182,30 +245,30 @@ def _note_limit(outline: Outline, node: ast.AST) -> None:
         for test in ast.walk(node.test):
             if isinstance(test, ast.Compare) and len(test.comparators) == 1:
                 for side, other in ((test.left, test.comparators[0]), (test.comparators[0], test.left)):
-                    if isinstance(side, ast.Call) and _last_name(side.func) == "len" and side.args:
-                        outline.limits.append((_last_name(side.args[0]), other))
+                    if isinstance(side, ast.Call) and last_name(side.func) == "len" and side.args:
+                        outline.limits.append((last_name(side.args[0]), other))
     elif isinstance(node, (ast.Assign, ast.Delete)):
         trimmed = node.value if isinstance(node, ast.Assign) else node.targets[0]
         if isinstance(trimmed, ast.Subscript) and isinstance(trimmed.slice, ast.Slice):
             edge = trimmed.slice.lower if isinstance(node, ast.Assign) else trimmed.slice.upper
             if isinstance(edge, ast.UnaryOp) and isinstance(edge.op, ast.USub):
-                outline.limits.append((_last_name(node.targets[0]), edge.operand))
+                outline.limits.append((last_name(node.targets[0]), edge.operand))
 
 
 def _bounds_something(branch: ast.If | ast.While) -> bool:
     """Whether a test on a length guards a store or an eviction, rather than, say, the start of training."""
     measured = {
-        _last_name(call.args[0])
+        last_name(call.args[0])
         for call in ast.walk(branch.test)
-        if isinstance(call, ast.Call) and _last_name(call.func) == "len" and call.args
+        if isinstance(call, ast.Call) and last_name(call.func) == "len" and call.args
     }
     if not measured:
         return False
     for node in (part for statement in (*branch.body, *branch.orelse) for part in ast.walk(statement)):
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-            changes = node.func.attr in _STORING_METHODS or node.func.attr.startswith(("pop", "clear", "remove"))
-            if (changes and _last_name(node) in measured) or node.func.attr.startswith("heap"):
+            changes = node.func.attr in STORING_METHODS or node.func.attr.startswith(("pop", "clear", "remove"))
+            if (changes and last_name(node) in measured) or node.func.attr.startswith("heap"):
                 return True
-        elif isinstance(getattr(node, "ctx", None), (ast.Store, ast.Del)) and _last_name(node) in measured:
+        elif isinstance(getattr(node, "ctx", None), (ast.Store, ast.Del)) and last_name(node) in measured:
             return True
     return False

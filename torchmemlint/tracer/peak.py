@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import bisect
 import collections
+import threading
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from .ledger import GRADIENTS, Block
@@ -12,6 +14,7 @@ from .places import Stack
 
 FORWARD, BACKWARD, OPTIMIZER_STEP = "forward", "backward", "optimizer"
 PARTS = ("parameters", "gradients", "optimizer", "activations", "retained", "temporaries", "workspace", "other")
+_NONE: Mapping[str, int] = {}
 _OPEN = 1 << 62
 _INTERVALS_KEPT = 8192
 _LINES_KEPT = 12
@@ -24,7 +27,19 @@ class Phases:
         self._starts: dict[str, list[int]] = {FORWARD: [], BACKWARD: [], OPTIMIZER_STEP: []}
         self._ends: dict[str, list[int]] = {phase: [] for phase in self._starts}
         self._backward_stacks: dict[int, Stack] = {}
-        self.running: set[str] = set()
+        self._by_thread: dict[int, dict[str, int]] = {}
+
+    @property
+    def running(self) -> Mapping[str, int]:
+        """The phases that this thread is in, and when each began."""
+        return self._by_thread.get(threading.get_ident(), _NONE)
+
+    def _runs_anywhere(self, phase: str) -> bool:
+        return any(phase in phases for phases in list(self._by_thread.values()))
+
+    def busy_elsewhere_since(self) -> int:
+        others = (phases for thread, phases in list(self._by_thread.items()) if thread != threading.get_ident())
+        return min((start for phases in others for start in list(phases.values())), default=time.time_ns())
 
     def backward_stack(self, moment: int) -> Stack:
         """Autograd's device threads have no Python frames, so what they allocate goes to the `backward()` line."""
@@ -32,6 +47,11 @@ class Phases:
         return self._backward_stacks.get(interval[0], ()) if interval else ()
 
     def begin(self, phase: str, stack: Stack = ()) -> None:
+        """Where threads overlap, one interval covers them all."""
+        overlaps = self._runs_anywhere(phase)
+        self._by_thread.setdefault(threading.get_ident(), {})[phase] = time.time_ns()
+        if overlaps:
+            return
         starts, ends = self._starts[phase], self._ends[phase]
         if len(starts) > _INTERVALS_KEPT:
             del starts[: _INTERVALS_KEPT // 2], ends[: _INTERVALS_KEPT // 2]
@@ -41,11 +61,14 @@ class Phases:
             self._backward_stacks[starts[-1]] = stack
             if len(self._backward_stacks) > _INTERVALS_KEPT:
                 del self._backward_stacks[next(iter(self._backward_stacks))]
-        self.running.add(phase)
 
     def end(self, phase: str) -> None:
-        self._ends[phase][-1] = time.time_ns()
-        self.running.discard(phase)
+        phases = self._by_thread.get(threading.get_ident(), {})
+        phases.pop(phase, None)
+        if not phases:
+            self._by_thread.pop(threading.get_ident(), None)
+        if self._ends[phase] and not self._runs_anywhere(phase):
+            self._ends[phase][-1] = time.time_ns()
 
     def around(self, phase: str, moment: int | None) -> tuple[int, int] | None:
         index = -1 if moment is None else bisect.bisect_right(self._starts[phase], moment) - 1

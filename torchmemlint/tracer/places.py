@@ -6,7 +6,10 @@ import glob
 import os
 import sys
 import sysconfig
+import tempfile
 from types import FrameType
+
+from .settings import CELL_MARK, FOLDER_VARIABLE, LOADED_AT
 
 Place = tuple[str, int]
 Stack = tuple[Place, ...]
@@ -21,6 +24,7 @@ _STANDARD_FOLDER = os.path.dirname(os.__file__) + os.sep
 _SCRIPTS_FOLDER = sysconfig.get_path("scripts") + os.sep
 _FRAMEWORKS = {"accelerate", "deepspeed", "pytorch_lightning", "transformers"}
 _TOOLS = {*_FRAMEWORKS, "torch", "lightning", "pytest", "ipykernel", "IPython", "torchmemlint"}
+_DOWNLOADED = {"transformers_modules", "diffusers_modules", "datasets_modules", "evaluate_modules", "torch_extensions"}
 _NEVER_TRAINS = ("_pytest", "pluggy", "xdist", "execnet", "IPython", "ipykernel", "tornado", "click", "hypothesis")
 
 _owners: dict[str, str] = {}
@@ -41,6 +45,14 @@ def path_of(filename: str) -> str:
     return _paths[filename]
 
 
+def is_cell(path: str) -> bool:
+    return f".ipynb{CELL_MARK}" in path
+
+
+def is_framework(path: str) -> bool:
+    return not {*_FRAMEWORKS, "lightning", "ignite"}.isdisjoint(path.split(os.sep))
+
+
 def torch_folder() -> str:
     return os.path.dirname(sys.modules["torch"].__file__ or "") + os.sep
 
@@ -48,7 +60,7 @@ def torch_folder() -> str:
 def _classify(path: str) -> str:
     if path.startswith("<"):
         return USER if path.startswith("<ipython-input") else FOREIGN
-    if path.startswith((_OWN_FOLDER, torch_folder())) or "torchinductor_" in path:
+    if path.startswith((_OWN_FOLDER, torch_folder())) or _is_generated(path):
         return FOREIGN
     parts = path.split(os.sep)
     for index, part in enumerate(parts[:-1]):
@@ -59,7 +71,20 @@ def _classify(path: str) -> str:
             return FOREIGN if package in _NEVER_TRAINS else LIBRARY
     if path.startswith((_STANDARD_FOLDER, _SCRIPTS_FOLDER)):
         return FOREIGN
-    return LIBRARY if _is_installed_elsewhere(path) else USER
+    return (
+        LIBRARY if _is_installed_elsewhere(path) or not _DOWNLOADED.isdisjoint(parts) or "/torch/hub/" in path else USER
+    )
+
+
+def _is_generated(path: str) -> bool:
+    """A compiler's output, or code that a library has written to a temporary folder since this process began."""
+    if "torchinductor_" in path or f"{os.sep}.triton{os.sep}" in path:
+        return True
+    try:
+        is_temporary = path.startswith(tempfile.gettempdir()) and "ipykernel" not in path
+        return is_temporary and FOLDER_VARIABLE in os.environ and os.stat(path).st_mtime > LOADED_AT
+    except OSError:
+        return False
 
 
 def _is_installed_elsewhere(path: str) -> bool:

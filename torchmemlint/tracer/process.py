@@ -32,7 +32,7 @@ class TracedProcess:
 
     def start(self) -> None:
         self._session.start()
-        self._announce()
+        self._leave("started", None)
         atexit.register(self._at_exit)
         if hasattr(signal, "SIGURG"):
             os.register_at_fork(after_in_child=self._after_fork)
@@ -42,31 +42,45 @@ class TracedProcess:
     def _file(self, suffix: str) -> str:
         return os.path.join(self._folder, f"{os.getpid()}.{suffix}")
 
-    def _announce(self) -> None:
-        with contextlib.suppress(OSError):
-            open(self._file("started"), "w").close()
-
     def _after_fork(self) -> None:
-        """The child starts afresh: it may be a trainer of its own. A data worker drops out when it begins its work."""
+        """The child starts afresh: it may be a trainer of its own. Or it is a loader's worker."""
         inherited = self._session
-        has_cuda, was_active = inherited.memory.cuda.recording, inherited.active
+        was_active = inherited.guard.active and inherited.worker is None
         inherited.memory.cuda.recording = False  # CUDA cannot be called after a fork.
         inherited.abandon()
-        if was_active and not has_cuda:
+        if was_active:
             self._session = self._new_session(dataclasses.replace(self._settings, seed=None))
-            self._session.observer = inherited.observer
+            self._session.work.observer = inherited.work.observer
             self._session.start()
 
     def _new_session(self, settings: Settings) -> Session:
-        return Session(settings, self._checkpoint, lambda: self._hold("enough"))
+        session = Session(settings, self._checkpoint, lambda: self._hold("enough"))
+        session.loops.explorer.suspects = self._ask_for_suspects
+        session.loops.explorer.on_settled = lambda: self._leave("settled", None)
+        return session
+
+    def _leave(self, suffix: str, content: object) -> None:
+        with contextlib.suppress(OSError):  # The launcher, and with it the folder, may be gone.
+            with open(self._file("partial"), "w", encoding="utf-8") as file:
+                json.dump(content, file)
+            os.replace(self._file("partial"), self._file(suffix))
+
+    def _ask_for_suspects(self, files: list[str]) -> Any:
+        """The static analysis is the launcher's, and this Python may not have it."""
+        self._leave("question", files)
+        while not os.path.exists(self._file("answer")):
+            if not _is_alive(self._launcher):
+                return []
+            time.sleep(0.01)
+        with open(self._file("answer"), encoding="utf-8") as file:
+            suspects = json.load(file)
+        os.remove(self._file("answer"))
+        return suspects
 
     def _write(self, outcome: str, error: BaseException | None = None) -> None:
         if self._settings.snapshot is not None and outcome != "running" and self._session.memory.on_cuda:
-            self._session.guarded(self._session.memory.cuda.save_snapshot, self._file("snapshot"))
-        with contextlib.suppress(OSError):  # The launcher, and with it the folder, may be gone.
-            with open(self._file("partial"), "w", encoding="utf-8") as file:
-                json.dump(self._session.capture(outcome, error), file)
-            os.replace(self._file("partial"), self._file("json"))
+            self._session.guard.run(self._session.memory.cuda.save_snapshot, self._file("snapshot"))
+        self._leave("worker" if self._session.worker else "json", self._session.capture(outcome, error))
 
     def _checkpoint(self) -> None:
         """Keeps a capture on disk, in case the process ends without a chance to write one."""
@@ -85,7 +99,7 @@ class TracedProcess:
             self._session.abandon()
 
     def _on_request_to_stop(self, _: int, frame: FrameType | None) -> None:
-        if not self._session.active or not os.path.exists(os.path.join(self._folder, STOP_FILE)):
+        if not self._session.guard.active or not os.path.exists(os.path.join(self._folder, STOP_FILE)):
             return
         # The launcher asks again and again, so a file that is being saved can be finished first.
         if not any(caller.f_code.co_name in _SAVING_FUNCTIONS for caller in stack_of(frame)):

@@ -1,45 +1,48 @@
-"""One run of one loop: which of its iterations are steps, and what was held after each."""
+"""One run of one loop, and which of its iterations are steps."""
 
 from __future__ import annotations
 
 import collections
+import threading
+import weakref
 from typing import Any
 
-from .census import ORPHAN_SCOPE, Census, Path, describe
-from .growth import Holdings, Tally, Tree, growth_points, largest_holders
+from .conditions import Condition
 from .outline import Loop
 from .peak import BACKWARD, FORWARD, OPTIMIZER_STEP
 from .places import Stack
-from .stores import Sighting, StoreWatcher, built_in_limit, feeds_itself, likely_store
+from .stores import last_name
+from .stretch import MIN_SAMPLES, Stretch
 
-MIN_SAMPLES = 3
-"""Two rises tell growth from a value that merely outlives its step."""
 _DENSE_STEPS = 12
 _SPACING = 1.5
 _ROUNDS_TO_WAIT = 10
 _MAX_RESTARTS = 3
-_MAX_POINTS = 64
-
-Coverage = dict[str, dict[int, int]]
-
-
-def _keeps_oldest(before: Tally, after: Tally) -> bool:
-    """False for a value that is made anew in each step, and only happens to be larger each time."""
-    ages = ((before.oldest, after.oldest), (before.oldest_node, after.oldest_node))
-    return any(old is not None and new is not None and new <= old for old, new in ages)
+_LOADERS_KEPT = 8
 
 
 class Run:
+    """With no `loop`, its iterations are the calls of a handler, or the steps of an optimizer."""
+
     def __init__(self, number: int, path: str, loop: Loop | None, stack: Stack, parent: Run | None, started: int):
         self.number, self.path, self.loop, self.stack, self.parent = number, path, loop, stack, parent
-        self.started = started
+        self.started = self.last_step_at = started
+        self.ended: int | None = None
+        self.name = ""
+        """It means the same run in an edited program."""
+        self.handler: tuple[str, int] | None = None
+        """The name and line of the function whose calls are the steps."""
+        self.on_main_thread = threading.current_thread() is threading.main_thread()
         self.sampled = True
         self.outgrown = False
         """It holds more than a walk visits, so it is judged on the samples that it has."""
         self.kind = FORWARD
         """The most telling work seen in it: forward, then backward, then optimizer."""
         self.iteration = 0
-        self.steps = 0
+        self.length: int | None = None
+        """The iterations that it would have in all."""
+        self.earlier_passes = 0
+        self.encloses_training = False
         self.work: set[str] = set()
         """What the current iteration has done."""
         self.passes = 0
@@ -48,9 +51,12 @@ class Run:
         self.feeds_training = False
         self.backpropagated_later = False
         self.in_training_mode = False
-        self.finished = False
+        self.records_graphs = False
         self.peak: dict[str, Any] | None = None
         self.seconds = 0.0
+        self.forced: list[Condition] = []
+        self.tested_before: dict[Condition, int] = {}
+        self._drawn: collections.Counter[weakref.ref[Any]] = collections.Counter()
         self._last_boundary: float | None = None
         self._modules: dict[int, int] = {}
         self._repeats = False
@@ -58,17 +64,59 @@ class Run:
         self._optimizers: set[int] = set()
         self._stepped: set[int] = set()
         self._rounds = self._restarts = 0
-        self._forget_samples()
+        self._start_over()
 
-    def _forget_samples(self) -> None:
+    def _start_over(self) -> None:
         self.steps = 0
-        self.samples: list[dict[str, Any]] = []
-        self._trees: list[Tree] = []
-        self._points: list[dict[str, Any]] = []
-        self._held: list[dict[str, Any]] = []
-        self._sightings: dict[Path, Sighting] = collections.defaultdict(Sighting)
-        self._hits: Coverage = {}
-        self._busy: dict[str, collections.Counter[int]] = collections.defaultdict(collections.Counter)
+        self.stretches = [Stretch(self.started)]
+        """The first is its ordinary steps. Each later one is some steps that were chosen for a reason."""
+
+    @property
+    def key(self) -> object:
+        return self.path, self.loop, self.stack
+
+    @property
+    def stretch(self) -> Stretch:
+        return self.stretches[-1]
+
+    @property
+    def finished(self) -> bool:
+        return self.ended is not None
+
+    @property
+    def growing(self) -> set[str]:
+        return {last_name(path) for path in self.stretches[0].paths}
+
+    @property
+    def is_part_of_a_step(self) -> bool:
+        """It may be the time steps of one sequence, or the micro-batches of one update."""
+        is_unrolled = self.kind == FORWARD and self.in_training_mode and self.records_graphs
+        return is_unrolled and self.parent is not None and self.parent.loop is not None
+
+    def note_batch(self, iterator: object) -> None:
+        if len(self._drawn) < _LOADERS_KEPT or weakref.ref(iterator) in self._drawn:
+            self._drawn[weakref.ref(iterator)] += 1
+
+    @property
+    def loader(self) -> Any:
+        """The DataLoader iterator that its iterations draw on."""
+        reference, count = next(iter(self._drawn.most_common(1)), (lambda: None, 0))
+        return reference() if count >= max(self.iteration - 2, 2) else None
+
+    @property
+    def batches(self) -> int:
+        return max(self._drawn.values(), default=0)
+
+    @property
+    def workers(self) -> int:
+        return int(getattr(self.loader, "_num_workers", 0))
+
+    def end_loader(self) -> bool:
+        """The loader hands out what its workers have ready, and then ends as at the end of its data."""
+        loader = self.loader
+        if loader is not None:
+            loader._sampler_iter = iter(())
+        return loader is not None
 
     def note_forward(self, module: int, training: bool) -> None:
         self.work.add(FORWARD)
@@ -102,7 +150,7 @@ class Run:
             if self.kind == OPTIMIZER_STEP or kind == FORWARD:
                 return False
             self.kind = kind
-            self._forget_samples()
+            self._start_over()
         # A loop over a model's layers calls each one once; a loop over batches comes back to the same one.
         if kind == FORWARD and self.iteration > 1 and not self._repeats:
             return False
@@ -116,7 +164,7 @@ class Run:
             self._optimizers |= self._stepped
             if self.steps and self._restarts < _MAX_RESTARTS:
                 self._restarts += 1
-                self._forget_samples()
+                self._start_over()
         self._rounds += 1
         if self._stepped != self._optimizers and self._rounds < _ROUNDS_TO_WAIT:
             return False
@@ -125,93 +173,50 @@ class Run:
 
     def is_due(self, last_step: int | None, warmup: int) -> bool:
         """Every step at first, then ever more rarely, so that a long run costs little time and memory."""
-        if not self.sampled or self.outgrown:
+        if not self.sampled or self.outgrown or len(self.stretches) > 1:
             return False
-        spaced = not self.samples or self.steps >= self.samples[-1]["step"] * _SPACING
+        samples = self.stretch.samples
+        spaced = not samples or self.steps >= samples[-1]["step"] * _SPACING
         return spaced or self.steps == last_step or self.steps <= _DENSE_STEPS or 0 <= self.steps - warmup <= 2
 
     @property
     def has_steps(self) -> bool:
         is_over_layers = self.kind == FORWARD and self.steps == 1 and self.iteration > 1
-        return bool(self.samples) and not is_over_layers
+        return bool(self.stretches[0].samples) and not is_over_layers
+
+    @property
+    def is_judged(self) -> bool:
+        return len(self.stretches[0].samples) >= MIN_SAMPLES
 
     @property
     def has_unsampled_steps(self) -> bool:
-        return not self.outgrown and len(self.samples) >= MIN_SAMPLES and self.steps > self.samples[-1]["step"]
+        is_open = not self.outgrown and self.is_judged and len(self.stretches) == 1
+        return is_open and self.steps > self.stretch.samples[-1]["step"]
 
-    def add_sample(self, census: Census, figures: dict[str, Any], ran: Coverage, watcher: StoreWatcher) -> None:
-        holdings = Holdings(census, self.started)
-        self._trees.append(dict(holdings.tree))
-        self.samples.append(
-            {"step": self.steps, "iteration": self.iteration, "seconds": self.seconds, "peak": self.peak, **figures}
-        )
-        self.peak = None
-        self._count_busy_lines(ran)
-        watcher.release(self)
-        if len(self._trees) < 2:
-            return
-        for path in growth_points(self._trees[-2:], 1):
-            if path in holdings.links and not self._sightings[path].stacks and self.steps <= _DENSE_STEPS:
-                watcher.watch(self, holdings.links[path], self._sightings[path])
-        points = sorted(growth_points(self._trees, 2).items(), key=lambda point: -point[1]["bytes"][-1])
-        self._points = [self._describe(path, series, holdings) for path, series in points[:_MAX_POINTS]]
-        self._held = largest_holders(census)
-
-    def _count_busy_lines(self, ran: Coverage) -> None:
-        for path, hits in list(ran.items()):
-            before = self._hits.get(path, {})
-            self._busy[path].update(line for line, count in list(hits.items()) if count != before.get(line))
-            self._hits[path] = dict(hits)
-
-    def _repeated_lines(self) -> dict[str, set[int]]:
-        return {path: {line for line, n in lines.items() if n > 1 and line > 0} for path, lines in self._busy.items()}
-
-    def _describe(self, path: Path, series: dict[str, Any], holdings: Holdings) -> dict[str, Any]:
-        origins = holdings.origins(path)
-        sighting = self._sightings[path]
-        stores = list(sighting.stacks)
-        busy = self._repeated_lines()
-        if not stores:
-            made = {place for site in origins["sites"] for place in site["stack"]}
-            place = likely_store(path, busy, made)
-            stores = [(place,)] if place else []
-        tallies = [tree.get(path) or Tally() for tree in self._trees]
-        link = holdings.links.get(path)
-        return {
-            "holder": describe(path),
-            "labels": path[1:],
-            "orphan": path[0] == ORPHAN_SCOPE,
-            "stores": stores,
-            "series": series,
-            "lengths": [tally.length for tally in tallies],
-            "shapes": [tally.shape for tally in tallies],
-            "keeps_oldest": _keeps_oldest(*tallies[-2:]),
-            "feeds_itself": any(feeds_itself(path, stack[0], busy) for stack in stores),
-            "capacity": built_in_limit(link and link.value) or sighting.capacity,
-            **origins,
-        }
-
-    def finish(self) -> None:
-        self.finished = True
-        self._trees, self._hits, self._modules = [], {}, {}
+    def finish(self, now: int) -> None:
+        self.ended = now
+        self._modules, self.tested_before = {}, {}
+        self.stretch.close()
 
     def record(self) -> dict[str, Any]:
+        first, *later = self.stretches
         return {
             "number": self.number,
             "parent": self.parent and self.parent.number,
             "path": self.path,
-            "line": self.loop.line if self.loop else None,
+            "line": self.loop.line if self.loop else self.handler and self.handler[1],
+            "handler": self.handler and self.handler[0],
+            "endless": self.loop is None or self.loop.is_while,
             "comprehension": bool(self.loop and self.loop.columns),
             "stack": self.stack,
             "kind": self.kind,
             "iterations": self.iteration,
-            "steps": self.steps,
+            "length": self.length,
+            "steps": first.samples[-1]["step"] if later else self.steps,
             "finished": self.finished,
             "in_training_mode": self.in_training_mode,
             "feeds_training": self.feeds_training,
             "backpropagated_later": self.backpropagated_later,
-            "samples": self.samples,
-            "growth": self._points,
-            "held": self._held,
-            "repeated": {path: sorted(lines) for path, lines in self._repeated_lines().items()},
+            **first.record(),
+            "later": [stretch.record() for stretch in later if len(stretch.samples) >= MIN_SAMPLES],
         }

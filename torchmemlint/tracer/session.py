@@ -1,49 +1,39 @@
-"""One stretch of tracing in one process."""
+"""Tracing in one process, from start to stop: puts the parts together, and writes down what they measured."""
 
 from __future__ import annotations
 
-import collections
 import json
 import os
 import platform
 import sys
-import time
 import traceback
 from collections.abc import Callable
-from types import FrameType, TracebackType
+from types import FrameType
 from typing import Any
 
 import torch
 
 from .batches import limit_batches
-from .census import Census
-from .failures import Failures, frames_in, is_out_of_memory
-from .frames import stack_of
+from .failures import frames_in, is_out_of_memory
+from .frames import variables_of
+from .guard import Guard
 from .host import compiles_under_modes
-from .lines import LineTracer
-from .memory import Memory
+from .landmarks import unreached
+from .lines import Followed, LineTracer
+from .loops import Loops
 from .observer import Observer
-from .orphans import Orphans
-from .outline import Loop, outline_of
-from .peak import BACKWARD, FORWARD, OPTIMIZER_STEP, Phases, split
-from .places import user_stack
+from .places import USER, owner_of, user_stack
 from .probes import Probes
-from .runs import MIN_SAMPLES, Run
-from .settings import CAPTURE_FORMAT, CAPTURE_VERSION, OLDEST_TORCH, TRACER_FAILED, Settings
-from .stopping import is_enough, last_step
-from .stores import StoreWatcher
-from .tensors import unobserved
-from .work import Work
-
-_RUNS_JUDGED_A_LOOP = 2
-_RUNS_TRIED_A_LOOP = 4
-_MAX_RUNS = 200
-_MAX_PROBLEMS = 5
-_TOO_MUCH = "The program holds more objects or graph nodes than one walk visits, so growth may be missed."
+from .runs import Run
+from .sampler import Sampler
+from .settings import CAPTURE_FORMAT, CAPTURE_VERSION, OLDEST_TORCH, Settings
+from .stopping import place_in_job
+from .work import Work, gradients_held
+from .worker import Worker
 
 
 class Session:
-    """`start()`, run the code, `stop()` for the capture. It traces the thread that starts it."""
+    """`start()`, run the code, `stop()` for the capture."""
 
     def __init__(
         self,
@@ -54,51 +44,50 @@ class Session:
         if torch.__version__ < OLDEST_TORCH:
             raise RuntimeError(f"tracing needs torch {OLDEST_TORCH} or later")
         self.settings = settings
-        self._for_results = bool(settings.trial.get("whole"))
-        self.active = False
         self.abandoned = False
-        self.runs: list[Run] = []
-        """The loops that are running, outermost first."""
-        self.phases = Phases()
-        self.memory = Memory(self.phases, settings.snapshot is not None, self._on_allocator_failure)
-        self.stores = StoreWatcher()
-        self.observer = Observer(settings, on_enough or (lambda: None))
-        self.work = Work(self)
-        self.probes = Probes(self.memory, self._paused_census, self.work.gradient_bytes)
-        self.lines = LineTracer(self, self.work.handlers())
-        self._failures = Failures(self.memory, self.phases)
-        self._orphans = Orphans()
-        self._on_sample, self._on_enough = on_sample, on_enough
-        self._recorded: list[Run] = []
-        self._earlier: dict[object, list[Run]] = collections.defaultdict(list)
-        self._before_training: list[Run] = []
-        self._run_count = 0
-        self._failures_seen = 0
-        self._peak: dict[str, Any] | None = None
-        self._pause_seconds = 0.0
-        self._pause_depth = 0
-        self._problems: list[str] = []
+        self.worker: Worker | None = None
+        self.guard = Guard()
+        sampler = self._sampler = Sampler(self.guard, settings.snapshot is not None, on_sample or (lambda: None))
+        self.memory, self._activity = sampler.memory, sampler.activity
+        self.loops = Loops(settings, self.guard, sampler, on_enough)
+        self._probes = Probes(self.memory, sampler.paused_census, lambda: gradients_held(sampler.activity))
+        sampler.probe_totals = self._probes.totals
+        self._lines = LineTracer(Followed(self.guard, sampler, self.loops, self._probes))
+        self.work = Work(self._lines, Observer(settings, on_enough or (lambda: None)))
+        self._follows_workers = on_sample is not None and not settings.trial.get("whole")
         self._restore_loaders: Callable[[], None] | None = None
-        self._explicit: Run | None = None
 
     def start(self, explicit_steps: bool = False) -> None:
         """With `explicit_steps`, the caller marks the end of each step by calling `step()`."""
-        self.observer.start()
+        self.work.observer.start()
         if self.settings.max_batches is not None:
-            self._restore_loaders = limit_batches(self.settings.max_batches, self._note_pass)
-        self.active = True
+            self._restore_loaders = limit_batches(self.settings.max_batches, self.loops.note_pass)
+        self.guard.active = True
         self.memory.start()
-        self._orphans.start()
+        self._sampler.orphans.start()
         if explicit_steps:
             self.memory.choose_method()
-            self.paused(self._paused_census, sys._getframe())
-            self._explicit = self._begin_run("", None, sys._getframe())
-        self.lines.start()
+            self._sampler.paused_census(sys._getframe())
+            self.loops.explicit = self.loops.begin("", None, sys._getframe(), None, None)
+        in_workers: dict[str, Any] = {
+            "utils/data/_utils/worker.py": {"_worker_loop": self._on_worker},
+            "utils/data/_utils/fetch.py": {"fetch": lambda frame: self.worker and self.worker.on_fetch(frame)},
+        }
+        self._lines.start({**self.work.handlers(), **in_workers})
+
+    def _on_worker(self, frame: FrameType) -> None:
+        variables = variables_of(frame)
+        if not self._follows_workers or variables.get("worker_id") != 0:
+            self.abandon()
+            return
+        self.work.muted = True
+        self.memory.host.unfollow()
+        self.worker = Worker(self._lines.shared, variables["num_workers"], frame, self.abandon)
 
     def step(self) -> None:
-        if self._explicit is not None:
-            self._explicit.note_forward(0, False)
-            self.paused(self.end_iteration, self._explicit, sys._getframe())
+        if self.loops.explicit is not None:
+            self.loops.explicit.note_forward(0, False)
+            self.guard.pause(self.loops.end_iteration, self.loops.explicit, sys._getframe())
 
     def stop(self, outcome: str = "finished", error: BaseException | None = None) -> dict[str, Any]:
         self.conclude()
@@ -108,237 +97,87 @@ class Session:
 
     def conclude(self) -> None:
         """Takes the last measurements."""
-        if self.active and self.lines.on_own_thread() and not self.lines.installed and not self._pause_depth:
-            self._problems.append("Another trace function, such as a debugger's, replaced the tracer's.")
-        if not self._pause_depth and (any(self.work.counts.values()) or self.memory.cuda.recording):
-            self.paused(self._conclude, sys._getframe())
-
-    def _conclude(self, frame: FrameType) -> None:
-        if self._peak is None:
-            self._paused_census(frame)
-            self._take_peak()
-        if self.runs:
-            self._orphans.settle()
+        if self.guard.is_paused_here:
+            return
+        is_replaced = self._lines.on_first_thread() and not self._lines.installed and not self._lines.shared.interrupted
+        if self.guard.active and is_replaced and sys.gettrace() is not None:
+            self.guard.note("Another trace function, such as a debugger's, replaced the tracer's.")
+        elif self.guard.active and is_replaced:
+            self.guard.note("The tracer was switched off before the end, by `sys.settrace` or by an interruption.")
+        if any(self._activity.counts.values()) or self.memory.cuda.recording:
+            self.guard.pause(self._sampler.conclude, sys._getframe())
 
     def abandon(self) -> None:
-        if self.active:
-            self.active, self.abandoned = False, True
-            self.lines.stop()
+        if self.guard.active:
+            self.guard.active, self.abandoned = False, True
+            self._lines.stop()
             self.memory.stop()
-            self._orphans.stop()
-            self.stores.watches.clear()
+            self._sampler.orphans.stop()
+            self._sampler.stores.watches.clear()
             if self._restore_loaders is not None:
                 self._restore_loaders()
 
-    def guarded(self, action: Callable[..., Any], *arguments: Any) -> Any:
-        """Runs the tracer's own code, whose failure must never become the program's."""
-        try:
-            with unobserved():
-                return action(*arguments)
-        except Exception:
-            if len(self._problems) < _MAX_PROBLEMS:
-                self._problems.append(f"{TRACER_FAILED}: {traceback.format_exc(limit=-3)}")
-            return None
-
-    def paused(self, action: Callable[..., Any], *arguments: Any) -> Any:
-        """As `guarded`, for work that is long enough to be left out of the steps' time."""
-        started = time.perf_counter()
-        self._pause_depth += 1
-        try:
-            return self.guarded(action, *arguments)
-        finally:
-            self._pause_depth -= 1
-            if not self._pause_depth:
-                self._pause_seconds += time.perf_counter() - started
-
-    def enter_loops(self, frame: FrameType) -> list[Run]:
-        """Every run that work at `frame` belongs to."""
-        if not self._run_count and not any(self.work.counts.values()):
-            self.paused(self._paused_census, frame)  # Enters the storages that are older than the tracing.
-        self.stores.prune()
-        for watch, loop, caller in self.lines.new_loops(frame):
-            if self.runs and self.runs[-1].loop is None and self._explicit is None:
-                self.end_run(self.runs[-1], frame)
-            watch.runs.append(self._begin_run(watch.path, loop, caller, watch.entered.get(loop.line)))
-        return self.runs
-
-    def before_work(self) -> None:
-        """Outside `guarded`, which would undo the dispatch mode's being switched on or off."""
-        if not self.phases.running:
-            self.memory.choose_method()
-
-    def _begin_run(self, path: str, loop: Loop | None, frame: FrameType, started: int | None = None) -> Run:
-        parent = self.runs[-1] if self.runs else None
-        stack = user_stack(frame)
-        run = Run(self._run_count, path, loop, stack, parent, started or time.time_ns())
-        self._run_count += 1
-        run.follows_training = OPTIMIZER_STEP in parent.work if parent else bool(self.work.counts[OPTIMIZER_STEP])
-        earlier = self._earlier[path, loop, stack]
-        judged = sum(len(other.samples) >= MIN_SAMPLES for other in earlier)
-        run.sampled = judged < _RUNS_JUDGED_A_LOOP and len(earlier) < _RUNS_TRIED_A_LOOP
-        if run.sampled and len(self._recorded) < _MAX_RUNS:
-            earlier.append(run)
-            self._recorded.append(run)
-        else:
-            run.sampled = False
-        self.runs.append(run)
-        return run
-
-    def _note_pass(self) -> None:
-        for run in self.runs:
-            run.passes += 1
-
-    def note_training(self) -> None:
-        for run in self._before_training:
-            run.feeds_training = True
-        self._before_training.clear()
-
-    def after_optimizer_step(self, frame: FrameType) -> None:
-        """Where no loop can be seen, the optimizer's steps mark the steps."""
-        self._failures.note_progress()
-        if not self.runs:
-            self._begin_run("", None, frame).note_optimizer(0, time.time_ns())
-        run = self.runs[-1]
-        if run.loop is None and self._explicit is None:
-            run.note_backward()
-            self.paused(self.end_iteration, run, frame)
-
-    def end_iteration(self, run: Run, frame: FrameType) -> None:
-        self._before_training = [other for other in self._before_training if other.parent is not run]
-        if self._failures.count == self._failures_seen:
-            self._failures.note_progress()
-        self._failures_seen = self._failures.count
-        if not run.end_iteration(time.perf_counter() - self._pause_seconds):
-            return
-        # A run that takes an edit to the program's end is there for its results, and one sample keeps its capture.
-        if run.is_due(last_step(self.settings), self.settings.warmup) and not (self._for_results and run.samples):
-            self._sample(run, frame)
-        if self._on_enough is None or self.settings.steps is None or run.steps < MIN_SAMPLES:
-            return
-        if is_enough(run, self.settings, bool(self.work.optimizers), self.work.has_idle_optimizer, self._may_train()):
-            if run.has_unsampled_steps:
-                self._sample(run, frame)
-            self._orphans.settle()
-            self._on_enough()
-
-    def _may_train(self) -> bool:
-        return bool(self.work.optimizers) or any(outline_of(path).trains for path in list(self.lines.ran))
-
-    def end_run(self, run: Run, frame: FrameType) -> None:
-        if run.has_unsampled_steps and not run.work and run.loop is not None:
-            self._sample(run, frame)
-        if len(run.samples) >= MIN_SAMPLES and (run.parent is None or run.kind == OPTIMIZER_STEP):
-            self._orphans.settle()
-        run.finish()
-        self.stores.release(run)
-        self.runs = [other for other in self.runs if other is not run]
-        if run.sampled and not run.follows_training:
-            self._before_training.append(run)
-
-    def _census(self, frames: list[FrameType], since: int | None) -> Census:
-        self.stores.prune()
-        self.memory.refresh()
-        census = Census(self.memory)
-        census.take(frames, self.work.optimizers)
-        if since is not None:
-            self._orphans.adopt(census, since)
-        census.close()
-        return census
-
-    def _paused_census(self, frame: FrameType) -> Census:
-        census: Census = self.paused(self._census, stack_of(frame), None)
-        return census
-
-    def _sample(self, run: Run, frame: FrameType) -> None:
-        census = self._census(stack_of(frame), run.started)
-        ledger, now = self.memory.main, time.time_ns()
-        self._take_peak()
-        # The first iteration of a loop that only calls models may be no more than the first layer.
-        for block in list(ledger.live.values()) if run.steps > 1 or run.kind != FORWARD else ():
-            if block.born >= run.started and block.carried_at is None:
-                block.carried_at = now
-        figures = {
-            "allocated": ledger.total,
-            "host_allocated": self.memory.host.ledger.total,
-            "reserved": torch.cuda.memory_reserved(ledger.device) if self.memory.on_cuda else None,
-            "nodes": sum(census.nodes.values()),
-            "probes": self.probes.totals(),
-        }
-        run.outgrown = not census.complete and len(run.samples) >= MIN_SAMPLES
-        if not run.outgrown:
-            run.add_sample(census, figures, self.lines.ran, self.stores)
-            if not census.complete and _TOO_MUCH not in self._problems:
-                self._problems.append(_TOO_MUCH)
-        del census
-        if self._on_sample is not None:
-            self._on_sample()
-
-    def _take_peak(self, mid_step: bool = False) -> None:
-        """Splits the highest point since the last sample, now that the walk has said what each block is."""
-        ledger = self.memory.main
-        peak = split(ledger.blocks_at_peak(), ledger.peak_time, self.phases, mid_step)
-        if self._peak is None or peak["bytes"] >= self._peak["bytes"] or self._peak["device"] != ledger.device:
-            self._peak = {**peak, "device": ledger.device, "trains": bool(self.work.counts[BACKWARD])}
-        for run in self.runs:
-            if run.peak is None or peak["bytes"] > run.peak["bytes"]:
-                run.peak = {"bytes": peak["bytes"], "parts": peak["parts"]}
-        for other in self.memory.ledgers:
-            other.restart_peak(time.time_ns())
-
-    def _on_allocator_failure(self, index: int, requested: int, driver_free: int) -> None:
-        self.paused(self._failures.freeze, index, requested, driver_free)
-
-    def on_exception(self, frame: FrameType, error: BaseException, unwound: TracebackType | None) -> None:
-        if self._failures.is_new(error):
-            frames = stack_of(frame.f_back) + (frames_in(unwound) or [frame])
-            census = self.paused(self._census, frames, None)
-            self._failures.examine(error, census, frames[-1], self.work.counts[OPTIMIZER_STEP])
-            del census
-            self._take_peak(mid_step=True)
-            if self._on_sample is not None:
-                self._on_sample()
-
     def capture(self, outcome: str, error: BaseException | None = None) -> dict[str, Any]:
         """What has been measured so far, as JSON values. docs/capture.md describes them."""
-        device = self.memory.main.device
-        failure = self._failures.last
+        sampler, activity, explorer = self._sampler, self._activity, self.loops.explorer
+        device, failure, peak = self.memory.main.device, sampler.failures.last, sampler.peak
         record = {
-            **_place_in_job(),
+            **place_in_job(),
             "pid": os.getpid(),
             "python": platform.python_version(),
             "torch": str(torch.__version__),
             "outcome": outcome,
-            "error": error and self.guarded(_describe_error, error),
+            "error": error and self.guard.run(_describe_error, error),
+            "interrupted": self._lines.shared.interrupted or type(error) is KeyboardInterrupt,
             "device": device,
-            "allocator": self.guarded(self.memory.cuda.figures, device) if self.memory.on_cuda else None,
+            "allocator": self.guard.run(self.memory.cuda.figures, device) if self.memory.on_cuda else None,
             "compiled": self.work.compiled,
             "compiled_eagerly": self.work.compiled and not self.memory.on_cuda and not compiles_under_modes(),
-            "may_train": self._may_train(),
-            "counts": self.work.counts,
+            "may_train": activity.may_train,
+            "counts": activity.counts,
             "warmup": self.settings.warmup,
-            "pause_seconds": self._pause_seconds,
-            "problems": self._problems,
-            "ran": {
-                path: sorted(line for line in list(hits) if line > 0) for path, hits in list(self.lines.ran.items())
-            },
-            "loops": [run.record() for run in self._recorded if run.has_steps],
+            "pause_seconds": self.guard.pause_seconds,
+            "problems": self.guard.problems,
+            "ran": {path: sorted(line for line in list(hits) if line > 0) for path, hits in list(activity.ran.items())},
+            "loops": [run.record() for run in self.loops.recorded if run.has_steps],
             "forwards": list(self.work.forwards.sites.values()),
-            "probes": list(self.probes.lines.values()),
-            "collected": self._orphans.collected,
-            "peak": self._peak,
-            "failure": failure and {**failure, "count": self._failures.count, "fatal": is_out_of_memory(error)},
-            "observed": self.guarded(self.observer.record),
+            "probes": list(self._probes.lines.values()),
+            "collected": sampler.orphans.collected,
+            "peak": peak and {**peak, "run": None, "during": _whereabouts(peak["run"])},
+            "failure": failure and {**failure, "count": sampler.failures.count, "fatal": is_out_of_memory(error)},
+            "dead": list(sampler.dead.found.values()),
+            "cuts": list(explorer.cuts.values()),
+            "moves": explorer.moves,
+            "ended_by": explorer.ended_by,
+            "unseen": self.guard.run(self._unseen, outcome != "running") or [],
+            "worker": self.worker and self.worker.record(),
+            "observed": None if self.worker else self.guard.run(self.work.observer.record),
         }
         capture = {"format": CAPTURE_FORMAT, "version": CAPTURE_VERSION, "processes": [record]}
         copy: dict[str, Any] = json.loads(json.dumps(capture))
         return copy
 
+    def _unseen(self, thoroughly: bool) -> list[dict[str, Any]]:
+        rare = [
+            {"path": test.path, "line": test.branch.line, "what": f"code under `{test.branch.text}`"}
+            for test in self._sampler.conditions
+            if test.branch.may_force and test.is_periodic and test.came_true < 2 and owner_of(test.path) is USER
+            if test.rare_arms() or not test.branch.arms
+        ]
+        landmarks = unreached(self._activity.ran, self._activity.names) if thoroughly else []
+        return [
+            *(mark._asdict() for mark in landmarks),
+            *rare,
+            *self.loops.unjudged(),
+            *self._lines.unfollowed_threads(),
+        ]
 
-def _place_in_job() -> dict[str, int]:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return {"rank": torch.distributed.get_rank(), "world_size": torch.distributed.get_world_size()}
-    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
-    return {"rank": int(rank) if rank.isdigit() else 0, "world_size": int(size) if size.isdigit() else 1}
+
+def _whereabouts(run: Run | None) -> dict[str, Any] | None:
+    if run is None or run.loop is None:
+        return None
+    kind = "optimizer" if "optimizer" in run.work else "backward" if "backward" in run.work else run.kind
+    return {"path": run.path, "line": run.loop.line, "stack": run.stack, "kind": kind}
 
 
 def _describe_error(error: BaseException) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,12 +13,16 @@ FOLDER_VARIABLE = "TORCHMEMLINT_TRACE_FOLDER"
 """Names the folder through which the launcher and the traced processes talk."""
 REQUEST_FILE = "request"
 STOP_FILE = "stop"
+CELL_MARK = ":cell "
+"""A notebook's cell runs as a file named `train.ipynb:cell 3`."""
+LOADED_AT = time.time()
 
 OLDEST_TORCH = "2.4"
 TRACER_FAILED = "the tracer failed"
 
 DEFAULT_STEPS = 5
 DEFAULT_WARMUP = 2
+EXPLORING_SECONDS = 45
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,10 @@ class Settings:
     """Seeds the random generators, and records a fingerprint of what the program computes."""
     snapshot: str | None = None
     """Where to save the CUDA allocator's raw snapshot."""
+    explore: bool = False
+    """After `steps`, shorten the loop and go on to the rest of the program."""
+    plans: dict[str, Any] = field(default_factory=dict)
+    """By rank, the moves by which an earlier run was explored."""
     protect: bool | None = None
     """Whether to keep the program from changing files. None: unless it runs whole, as the user's real run."""
     budget: int | None = None

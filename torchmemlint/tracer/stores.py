@@ -6,6 +6,7 @@ import collections
 import gc
 import re
 import sys
+import threading
 from types import FrameType
 from typing import Any
 
@@ -58,6 +59,7 @@ class _Watch:
 class StoreWatcher:
     def __init__(self) -> None:
         self.watches: list[tuple[object, _Watch]] = []
+        self._threads: set[int] = set()
 
     def watch(self, owner: object, link: Link, sighting: Sighting) -> None:
         is_variable = is_a(link.value, _REPLACED) and (link.parent is None or link.kind not in (ATTRIBUTE, ITEM))
@@ -68,6 +70,7 @@ class StoreWatcher:
 
     def release(self, owner: object) -> None:
         self.watches = [entry for entry in self.watches if entry[0] is not owner]
+        self._threads = self._threads if self.watches else set()
 
     def prune(self) -> None:
         """Lets go of what the program has let go of. One such container can hold another."""
@@ -81,9 +84,11 @@ class StoreWatcher:
     def check(self, frame: FrameType | None, line: int | None) -> None:
         """Blames any change since the last check on `line` of `frame`, or on the user's line that `frame` is under."""
         self.prune()
+        self._threads.add(threading.get_ident())
         for _, watch in self.watches:
             state = watch.read()
-            if state == watch.state:
+            # Another thread may have made the change, so only a line that names the holder can answer for it.
+            if state == watch.state or (len(self._threads) > 1 and not _names(frame, line, watch.name)):
                 continue
             emptied = watch.slot is None and state[0] < watch.state[0]
             watch.state = state
@@ -96,6 +101,11 @@ class StoreWatcher:
                 sighting.capacity = sighting.capacity or _coded_limit(watch.name, frame)
 
 
+def _names(frame: FrameType | None, line: int | None, name: str) -> bool:
+    stores = outline_of(path_of(frame.f_code.co_filename)).stores if frame and line else ()
+    return any(store.name == name and store.line <= (line or 0) <= store.end for store in stores)
+
+
 def last_name(path: Path) -> str:
     """The variable or attribute by which the code is likely to know the holder."""
     for label in reversed(path[1:]):
@@ -105,7 +115,11 @@ def last_name(path: Path) -> str:
     return ""
 
 
-def built_in_limit(container: object) -> int | None:
+def built_in_limit(link: Link) -> int | None:
+    container, owner = link.value, link.parent and link.parent.value
+    size = attributes_of(owner).get("maxsize") if link.key in ("queue", "_queue") else None
+    if type(size) is int and size > 0:
+        return size
     if is_a(container, collections.deque):
         limit: int | None = collections.deque.maxlen.__get__(container)
         return limit
