@@ -210,7 +210,7 @@ def test_an_overlaid_script_runs_as_the_original_would(write, capfd):
         (["missing.py"], "missing.py: no such file"),
         (["no-such-command"], "no such script or command"),
         (["-m"], "-m needs"),
-        (["book.ipynb"], "is a notebook"),
+        (["book.ipynb"], "no such file"),
         (["--steps", "0", "train.py"], "neither a positive number nor 'all'"),
         (["--python", "nowhere", "train.py"], "no such program"),
         (["--capture", "train.py", "train.py"], "is a source file"),

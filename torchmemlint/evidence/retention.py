@@ -57,6 +57,8 @@ class Retention:
     period: int | None = None
     """It was measured with a test forced that is true only every so many steps."""
     is_emptied: bool = False
+    is_tied_by_a_hook: bool = False
+    """No variable leads to it, the collector does not free it, and each step puts a hook on a graph."""
     is_copied: bool = False
     """Forked workers copy it, page by page, by reading it."""
     claimed: bool = field(default=False, compare=False)
@@ -142,8 +144,21 @@ def _in_stretch(loop: Loop, record: Process, source: Source) -> Iterator[tuple[R
     window = Window(loop, record.warmup)
     growing = [point for point in loop.growth if _grows(point, window)]
     garbage = [point for point in growing if record.collected.get(point.holder)]
-    for points in (*_by_store([point for point in growing if point not in garbage]), *([p] for p in garbage)):
+    lost = [p for p in growing if p.orphan and p not in garbage and (p.holder[0] == "<" or p.holder[0].isupper())]
+    hook = _hook_in(loop, source) if any(point.series.nodes[-1] for point in lost) else None
+    if hook is not None:
+        lost.sort(key=lambda point: point.holder[0] == "<")
+        tied = _retention(record, loop, window, lost, source)
+        tied.stores, tied.is_tied_by_a_hook = [(hook,)], True
+        yield tied, lost
+    rest = [point for point in growing if point not in garbage and (hook is None or point not in lost)]
+    for points in (*_by_store(rest), *([point] for point in garbage)):
         yield _retention(record, loop, window, points, source), points
+
+
+def _hook_in(loop: Loop, source: Source) -> Place | None:
+    places = ((path, line) for path, lines in loop.repeated.items() for line in lines)
+    return next((place for place in places if source.words(place) & {"register_hook", "register_prehook"}), None)
 
 
 def _in_loop(loop: Loop, record: Process, source: Source) -> Iterator[Retention]:

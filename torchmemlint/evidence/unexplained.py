@@ -51,6 +51,12 @@ def _words(retention: Retention) -> tuple[str, str]:
             f"{holder} has a graph that leads back to its own tensor, so neither is ever freed.",
             "Use `torch.autograd.grad()` rather than `backward(create_graph=True)`, or set `.grad` to `None`.",
         )
+    if retention.is_tied_by_a_hook:
+        return (
+            "Each step's graph outlives its variables. This hook is the likely tie: a cycle through it runs through "
+            "C++, where the collector cannot see it.",
+            "Let the hook refer to its owner by `weakref`, or call `remove()` on its handle.",
+        )
     if retention.is_garbage:
         return (
             f"Tensors in {holder} are part of a reference cycle, so only the cycle collector frees them.",

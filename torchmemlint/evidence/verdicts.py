@@ -107,6 +107,8 @@ class Judge:
             return self._stores_at(retention, lines | self._flow(finding)) or bool(words & self._names(finding))
         if self._stores_at(retention, lines):
             return True
+        if retention.is_tied_by_a_hook:
+            return False
         if code in _AT_THE_MAKING_LINE and any(place in lines for stack in retention.sites for place in stack):
             return True
         # Two meters share one storing line, so a flow decides only where no finding points at the growth itself.

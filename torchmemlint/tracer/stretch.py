@@ -6,6 +6,8 @@ import collections
 import itertools
 from typing import Any
 
+import torch
+
 from .census import LIBRARY_SCOPE, ORPHAN_SCOPE, Census, Link, Path, describe
 from .conditions import Condition, Conditions
 from .growth import Holdings, Tally, Tree, growth_points, largest_holders
@@ -32,6 +34,11 @@ def _is_joined_by_a_library(path: Path, tallies: list[Tally]) -> bool:
     return is_kept and all(after > before for before, after in itertools.pairwise(rows))
 
 
+def _first_values(entry: Any) -> object:
+    is_plain = type(entry) is torch.Tensor and entry.layout is torch.strided and not entry.is_meta
+    return entry.detach().flatten()[:64].tolist() if is_plain else None
+
+
 class Stretch:
     def __init__(self, since: int) -> None:
         self.samples: list[dict[str, Any]] = []
@@ -45,6 +52,7 @@ class Stretch:
         self._points: list[dict[str, Any]] = []
         self._held: list[dict[str, Any]] = []
         self._sightings: dict[Path, Sighting] = collections.defaultdict(Sighting)
+        self._last_entries: dict[Path, tuple[int, object]] = {}
         self._hits: Coverage = {}
         self._busy: dict[str, collections.Counter[int]] = collections.defaultdict(collections.Counter)
 
@@ -102,11 +110,19 @@ class Stretch:
             "series": series,
             "lengths": [tally.length for tally in tallies],
             "shapes": [tally.shape for tally in tallies],
-            "keeps_oldest": _keeps_oldest(*tallies[-2:]),
+            "keeps_oldest": _keeps_oldest(*tallies[-2:]) or self._is_carried_over(path, link and link.value),
             "feeds_itself": is_joined or _is_joined_by_a_library(path, tallies),
             "capacity": capacity,
             **origins,
         }
+
+    def _is_carried_over(self, path: Path, entries: object) -> bool:
+        """Whether a list that is made anew in each step begins with copies of the old entries, as a metric's does."""
+        if type(entries) is not list or not entries:
+            return False
+        index, values = self._last_entries.get(path, (0, None))
+        self._last_entries[path] = len(entries) - 1, _first_values(entries[-1])
+        return values is not None and index < len(entries) - 1 and _first_values(entries[index]) == values
 
     def close(self) -> None:
         self._trees, self._hits, self._containers = [], {}, Containers()
