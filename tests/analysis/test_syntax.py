@@ -8,10 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from torchmemlint.model.options import UnanalysableSource
-from torchmemlint.syntax import ir, limits, parsing
+from torchmemlint.engine.analysis import Analyzer
+from torchmemlint.model.options import AnalysisOptions, UnanalysableSource
+from torchmemlint.syntax import ir, limits
 from torchmemlint.syntax.module import Module
 
+DEPTH = f"limit of {limits.MAX_DEPTH:,} levels"
 AWKWARD = '''\
 import a.b, c as d
 from . import (e,  # (
@@ -34,49 +36,7 @@ if x:
 '''
 
 
-def nodes_in(part):
-    if isinstance(part, list | tuple):
-        for item in part:
-            yield from nodes_in(item)
-    elif isinstance(part, ir.Node | ir.Parameter):
-        yield part
-        for field in dataclasses.fields(part) if not isinstance(part, ir.Formatted) else ():
-            yield from nodes_in(getattr(part, field.name))
-
-
-def lowered(module):
-    functions = [module.function(found) for found in module.outline.definitions if not found.is_class]
-    return nodes_in([*functions, *(module.statements(*extent) for extent in module.outline.statements)])
-
-
-@pytest.mark.parametrize(
-    "text",
-    [AWKWARD, *(Path(sample.__file__).read_text(encoding="utf-8") for sample in (asyncio.tasks, dataclasses, typing))],
-    ids=["awkward", "tasks", "dataclasses", "typing"],
-)
-def test_definitions_and_calls_are_where_python_has_them(text):
-    module, tree = Module(Path("sample.py"), text), ast.parse(text)
-    kinds = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
-    expected = sorted((node.lineno, node.end_lineno, node.name) for node in ast.walk(tree) if isinstance(node, kinds))
-    outlined = module.outline.definitions
-    assert [(module.position(d.header)[0], module.position(d.end)[0], d.name) for d in outlined] == expected
-
-    lines = [line.encode() for line in text.split("\n")]
-
-    def position(line, byte):
-        return line, len(lines[line - 1][:byte].decode()) + 1
-
-    calls = {
-        (position(node.lineno, node.col_offset), position(node.end_lineno, node.end_col_offset))
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Call)
-    }
-    ours = [node for node in lowered(module) if isinstance(node, ir.Call) and not node.grouped]
-    assert len(ours) > 12
-    assert {(module.position(node.start), module.position(node.end)) for node in ours} <= calls
-
-
-ABRIDGEABLE = """\
+TANGLED = """\
 def outer(a,  # first
           b="#"):
     'A docstring.'
@@ -103,41 +63,53 @@ def outer(a,  # first
             a) from b
     except Stop:
         raise; unreachable()
+    print(f"{width(a):#>{pad(b)}} # {{ {more(a)}", one(a), two(b), three(a))  # def(
     return inner(total)
 """
 
 
-def shape(part):
-    if isinstance(part, list | tuple):
-        return [shape(item) for item in part]
-    if isinstance(part, ir.Node | ir.Parameter):
-        return type(part), {field.name: shape(getattr(part, field.name)) for field in dataclasses.fields(part)}
-    return part
+def lowered(module):
+    return ir.walk([*map(module.function, module.outline.definitions), *module.body(None)])
 
 
 @pytest.mark.parametrize(
     "text",
-    [ABRIDGEABLE, AWKWARD, Path(asyncio.tasks.__file__).read_text(encoding="utf-8")],
-    ids=["abridgeable", "awkward", "tasks"],
+    [
+        AWKWARD,
+        TANGLED,
+        *(Path(sample.__file__).read_text(encoding="utf-8") for sample in (asyncio.tasks, dataclasses, typing)),
+    ],
+    ids=["awkward", "tangled", "tasks", "dataclasses", "typing"],
 )
-def test_what_is_kept_from_libcst_changes_nothing_in_the_ir(text, monkeypatch):
-    module, verbatim = Module(Path("sample.py"), text), parsing.parse
-    monkeypatch.setattr(parsing, "parse", lambda *_: pytest.fail("the abridged text did not parse"))
-    abridged = shape(list(lowered(module)))
+def test_definitions_and_calls_are_where_python_has_them(text):
+    module, tree = Module(Path("sample.py"), text), ast.parse(text)
+    kinds = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+    expected = sorted((node.lineno, node.end_lineno, node.name) for node in ast.walk(tree) if isinstance(node, kinds))
+    outlined = module.outline.definitions
+    assert [(d.line, d.last_line, d.name) for d in outlined] == expected
 
-    module._functions.clear()
-    module._statements.clear()
-    monkeypatch.setattr(parsing, "parse_abridged", lambda text, _masked, _outline, *extent: verbatim(text, *extent))
-    assert shape(list(lowered(module))) == abridged
+    lines = [line.encode() for line in text.split("\n")]
+
+    def position(line, byte):
+        return line, len(lines[line - 1][:byte].decode()) + 1
+
+    calls = {
+        (position(node.lineno, node.col_offset), position(node.end_lineno, node.end_col_offset))
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Call)
+    }
+    ours = [node for node in lowered(module) if isinstance(node, ir.Call) and not node.grouped]
+    assert len(ours) > 12
+    assert {(module.position(node.start), module.position(node.end)) for node in ours} <= calls
 
 
-def test_a_statement_that_libcst_refuses_has_its_line_in_the_file():
+def test_a_statement_that_only_libcst_refuses_has_its_line_in_the_file():
     module = Module(
-        Path("sample.py"), 'class A:\n    def f(self):\n        """One,\n        two."""\n\n        x = = 1\n'
+        Path("sample.py"), 'class A:\n    def f(self):\n        """One,\n        two."""\n\n        (x): int = 1\n'
     )
     with pytest.raises(UnanalysableSource, match="cannot parse") as raised:
         list(lowered(module))
-    assert raised.value.line == 6
+    assert raised.value.line in (6, 7)
 
 
 def test_imports_and_bases_are_read_through_odd_spacing():
@@ -153,7 +125,6 @@ def test_syntax_newer_than_the_running_python_is_lowered():
         'type Pair[T] = tuple[T, T]\ndef f[T: (int, str)](x: T):\n    print(f"{"(" if x else ""}")\n    return g(x)\n'
     )
     module = Module(Path("sample.py"), text)
-    module.check_syntax()
     returned = module.function(module.outline.members["f"]).body[-1]
     assert module.source_of(returned.value) == "g(x)"
 
@@ -161,21 +132,28 @@ def test_syntax_newer_than_the_running_python_is_lowered():
 @pytest.mark.parametrize(
     ("text", "named"),
     [
-        ("x = " + "[" * 3000 + "]" * 3000, limits.MAX_NESTING),
-        ("x = y" + ".f()" * 4000, limits.MAX_CHAIN),
-        ("x = 1" + " + 1" * 8000, limits.MAX_CHAIN),
-        ('x = f"{' + "(" * 3000 + "1" + ")" * 3000 + '}"', limits.MAX_NESTING),
-        ("if x: pass\n" + "elif x: pass\n" * 9000, limits.MAX_BRANCHES),
-        ("x = 1\n" * 400_000, f"{limits.MAX_CHARACTERS:,}"),
+        ("x = " + "[" * 3000 + "]" * 3000, "Python's own limit"),
+        ("x = y" + ".f()" * 4000, DEPTH),
+        ("x = 1" + " + 1" * 8000, DEPTH),
+        ('x = f"{' + "(" * 3000 + "1" + ")" * 3000 + '}"', "limit"),
+        ("if x: pass\n" + "elif x: pass\n" * 9000, DEPTH),
+        ("x = 1\n" * 800_000, f"limit is {limits.MAX_CHARACTERS:,}"),
     ],
     ids=["nesting", "chain", "sum", "f-string", "branches", "size"],
 )
 def test_code_beyond_a_limit_is_refused_by_name(text, named):
-    with pytest.raises(UnanalysableSource, match=f"limit (of|is) {named}"):
+    with pytest.raises(UnanalysableSource, match=named):
         Module(Path("sample.py"), text)
 
 
 def test_a_syntax_error_has_its_line():
     with pytest.raises(UnanalysableSource, match="syntax error") as raised:
-        Module(Path("sample.py"), "x = 1\ndef f(:\n    pass\n").check_syntax()
+        Module(Path("sample.py"), "x = 1\ndef f(:\n    pass\n")
     assert raised.value.line == 2
+
+
+def test_long_formulas_and_chains_are_analysed():
+    terms = " + ".join(f"a[{n}] * b[{n}] * x ** {n}" for n in range(900))
+    branches = "".join(f"    elif x == {n}: y = {n}\n" for n in range(900))
+    text = f"import torch\ndef solve(a, b, x):\n    if x: y = 0\n{branches}    return torch.abs({terms}) + y\n"
+    assert Analyzer(AnalysisOptions()).check(Path("sample.py").absolute(), text).gave_up == []

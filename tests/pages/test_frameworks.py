@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from torchmemlint.flow.frameworks import BACKWARD_METHODS, DETACHING_CALLS, FRAMEWORKS, STEP_CALLBACKS
+from torchmemlint.flow.semantics.frameworks import BACKWARD_METHODS, DETACHING_CALLS, FRAMEWORKS, STEP_CALLBACKS
 
 pytestmark = [pytest.mark.stacks, pytest.mark.filterwarnings("ignore")]
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from torchmemlint.flow import operations
+from torchmemlint.flow.semantics import operations
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

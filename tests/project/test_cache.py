@@ -11,7 +11,10 @@ from hypothesis import strategies as st
 from tests.samples import FIXED, LEAK, SETUP, tool
 from torchmemlint.engine.cache import Cache
 from torchmemlint.engine.examiner import Examiner
-from torchmemlint.engine.tasks import Outcome, Profile, Task, digest
+from torchmemlint.engine.tasks import Outcome, Task
+from torchmemlint.index.store import Store, digest
+from torchmemlint.index.workspace import Workspace
+from torchmemlint.model.options import Profile
 
 TRAIN = "from helpers import prepare\n" + LEAK.replace("append(loss)", "append(prepare(loss))").replace(
     "    loss.backward()\n", ""
@@ -117,12 +120,15 @@ class TestValidity:
         workspace.write("other.py", "x")
         self.outcome = Outcome(digest=digest(b"a"), files=files, searches=((str(workspace.root), "step"),))
 
+    def cache(self):
+        store = Store(self.folder)
+        return Cache(store, Workspace(store))
+
     def put(self, meanwhile=lambda: None):
-        cache = Cache(self.folder)
+        cache = self.cache()
         cache.begin_analysis()
         meanwhile()
         cache.put(self.task, self.outcome)
-        cache.close()
 
     @pytest.mark.parametrize(
         ("name", "content", "valid"),
@@ -131,7 +137,9 @@ class TestValidity:
             ("read.txt", "2", False),
             ("absent.txt", "", False),
             ("other.py", "step()", False),
-            ("sub/new.py", "step()", False),
+            ("sub/new.py", "import a\nstep()", False),
+            ("unrelated/new.py", "step()", True),
+            ("other.py", "# step()", True),
             ("caller.py", "steps()", False),
             (".gitignore", "caller.py", False),
             ("other.py", "y", True),
@@ -142,18 +150,18 @@ class TestValidity:
     def test_after_a_change(self, workspace, name, content, valid):
         self.put()
         workspace.write(name, content)
-        assert Cache(self.folder).get(self.task) == (self.outcome if valid else None)
+        assert self.cache().get(self.task) == (self.outcome if valid else None)
 
     def test_under_other_settings_or_code(self, monkeypatch):
         self.put()
-        assert Cache(self.folder).get(self.task._replace(profile=Profile((1, 13)))) is None
-        monkeypatch.setattr("torchmemlint.engine.store._code_stamp", lambda: b"another release")
-        assert Cache(self.folder).get(self.task) is None
+        assert self.cache().get(self.task._replace(profile=Profile((1, 13)))) is None
+        monkeypatch.setattr("torchmemlint.index.store._code_stamp", lambda: b"another release")
+        assert self.cache().get(self.task) is None
 
     @pytest.mark.parametrize("name", ["read.txt", "absent.txt", "other.py"])
     def test_nothing_is_stored_if_an_input_changes_during_the_analysis(self, workspace, name):
         self.put(meanwhile=lambda: (time.sleep(0.02), workspace.write(name, "step")))
-        assert Cache(self.folder).get(self.task) is None
+        assert self.cache().get(self.task) is None
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.samples import EMPTIES_CACHE, FIXED, LEAK, notebook
-from torchmemlint.engine import checker, workers
+from torchmemlint.engine import dispatch, workers
 from torchmemlint.engine.analysis import Analyzer
 from torchmemlint.engine.tasks import Task
 
@@ -51,7 +51,7 @@ def test_the_output_is_the_same_for_any_number_of_jobs(workspace, monkeypatch):
     monkeypatch.setattr(workers, "run_in_workers", lambda tasks, count: started.append(count) or run(tasks, count))
 
     small = workspace.run("check", "--no-cache", "--jobs", "3")
-    monkeypatch.setattr(checker, "BYTES_PER_WORKER", 1)
+    monkeypatch.setattr(dispatch, "BYTES_PER_WORKER", 1)
     assert workspace.run("check", "--no-cache", "--jobs", "1") == small
     assert workspace.run("check", "--no-cache", "--jobs", "3") == small
     assert started == [1, 3]

@@ -1,4 +1,4 @@
-"""The rules. Each `tml*.py` here has a `check(run)`, a `check_outline(project)` or both, and is found by its name."""
+"""The rules. Each `tml*.py` here has a `check(run)`, a `check_outline(index)` or both, and is found by its name."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from functools import cache
 from types import ModuleType
 
-from torchmemlint.checks.candidates import Candidate
-from torchmemlint.flow.project import Project
-from torchmemlint.flow.run import Run
+from torchmemlint.checks.candidates import Verdict
+from torchmemlint.flow.state.run import Run
+from torchmemlint.index.project import Index
 
 
 @cache
@@ -19,13 +19,13 @@ def _rules() -> list[ModuleType]:
     return [importlib.import_module(f"{__name__}.{name}") for name in names]
 
 
-def check_run(run: Run) -> Iterator[Candidate]:
+def check_run(run: Run) -> Iterator[Verdict]:
     for rule in _rules():
         if hasattr(rule, "check"):
             yield from rule.check(run)
 
 
-def check_outline(project: Project) -> Iterator[Candidate]:
+def check_outline(index: Index) -> Iterator[Verdict]:
     for rule in _rules():
         if hasattr(rule, "check_outline"):
-            yield from rule.check_outline(project)
+            yield from rule.check_outline(index)

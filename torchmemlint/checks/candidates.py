@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from torchmemlint.flow.places import Place
-from torchmemlint.flow.run import Run
-from torchmemlint.model.findings import SEVERITY, Finding, Fix, FlowStep, Level
+from torchmemlint.edits.remedies import Wish
+from torchmemlint.flow.state.places import Place
+from torchmemlint.flow.state.run import Run
+from torchmemlint.model.findings import SEVERITY, Finding, FlowStep, Level
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
 
@@ -19,13 +20,37 @@ Event = TypeVar("Event")
 class Candidate:
     site: ir.Node
     """The code that it is about, which is the same whichever root it was reached from."""
-    finding: Finding | None = None
+    finding: Finding
+    wishes: Sequence[Wish | None] = ()
+    """The edits that would cure it, best first."""
     ask_callers: bool = False
     """It rests on an assumption about the root's callers: that grad is on, or what becomes of the result."""
-    graph_is_needed: bool = False
-    """On this route the site is correct code, and detaching there would change training."""
     asks_only_for_grad: bool = False
     """All that it needs to know of a caller is that grad is on."""
+
+
+@dataclass(frozen=True)
+class Dismissed:
+    """Code that looks like a case of a rule, and why it is not reported."""
+
+    code: str
+    place: Place
+    reason: str
+    ask_callers: bool = False
+    """A caller could yet show that something is wrong."""
+    graph_is_needed: bool = False
+    """On this route the site is correct code, and detaching there would change training."""
+
+    @property
+    def site(self) -> ir.Node:
+        return self.place.node
+
+
+Verdict = Candidate | Dismissed
+
+
+def where(place: Place) -> str:
+    return f"{place.module.path.name}:{place.line}"
 
 
 def at_most(level: Level, ceiling: Level) -> Level:
@@ -36,7 +61,7 @@ def by_route(run: Run, events: Iterable[Event], place_of: Callable[[Event], Plac
     """Groups the root's events that are the same code, reached through the same calls, on different passes."""
     groups: dict[tuple[ir.Node, ...], list[Event]] = {}
     for event in events:
-        if place_of(event).time < run.finished:
+        if place_of(event).time < run.events.finished:
             groups.setdefault(place_of(event).route, []).append(event)
     return list(groups.values())
 
@@ -47,19 +72,19 @@ def frames_of(place: Place, floor: int = 0) -> list[Place]:
 
 
 def in_checked_file(run: Run, place: Place, floor: int = 0) -> Place | None:
-    return next((frame for frame in frames_of(place, floor) if frame.module is run.project.checked), None)
+    return next((frame for frame in frames_of(place, floor) if frame.module is run.index.checked), None)
 
 
 def is_here(run: Run, place: Place) -> bool:
-    return place.module is run.project.checked and place.time < run.finished
+    return place.module is run.index.checked and place.time < run.events.finished
 
 
 def assumes_grad(run: Run) -> bool:
-    return run.root is not None and run.step is None
+    return run.start.root is not None and run.start.step is None
 
 
 def step(place: Place, message: str) -> FlowStep:
-    return FlowStep(str(place.module.path), place.module.position(place.node.start)[0], message)
+    return FlowStep(str(place.module.path), place.line, message)
 
 
 def calls_towards(place: Place, floor: int) -> list[FlowStep]:
@@ -87,9 +112,7 @@ def finding(
     cost: str,
     advice: str,
     flow: Sequence[FlowStep] = (),
-    fixes: Sequence[Fix | None] = (),
 ) -> Finding:
-    offered = [fix for fix in fixes if fix is not None]
     return Finding(
         code,
         level,
@@ -100,8 +123,6 @@ def finding(
         cost=cost,
         advice=advice,
         flow=tuple(dict.fromkeys(flow)),
-        fix=offered[0] if offered else None,
-        alternatives=tuple(offered[1:]),
     )
 
 

@@ -4,11 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmemlint.checks.candidates import by_route
-from torchmemlint.flow.events import Carry
-from torchmemlint.flow.places import LoopKind
-from torchmemlint.flow.run import Run
-from torchmemlint.flow.values import ITEM, Instance
+from torchmemlint.checks.candidates import (
+    by_route,
+)
+from torchmemlint.flow.state.events import (
+    Carry,
+)
+from torchmemlint.flow.state.places import LoopKind
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import (
+    ITEM,
+    Instance,
+)
 
 
 def carry_groups(run: Run, through_model: bool) -> Iterator[list[Carry]]:
@@ -42,9 +49,9 @@ def is_reset(run: Run, carry: Carry) -> bool:
             else (carry.holder.owner, carry.holder.attribute)
         )
         writers = (
-            owner.cls.assignments(name, in_setup=False) if isinstance(owner, Instance) and isinstance(name, str) else []
+            owner.cls.writers(name, in_setup=False) if isinstance(owner, Instance) and isinstance(name, str) else []
         )
-        return bool(resets) or any(method is not carry.place.function for _, method, _ in writers)
+        return bool(resets) or any(method is not carry.place.function for _, method in writers)
     return any(reset.within(carry.loop) for reset in resets)
 
 

@@ -2,24 +2,44 @@
 
 from __future__ import annotations
 
-import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import prod
 
-from torchmemlint.checks.candidates import assumes_grad, at_most, calls_towards, frames_of, step
-from torchmemlint.checks.detaching import passed_in
-from torchmemlint.flow.events import Store
-from torchmemlint.flow.graph import Certainty, Cost, Link, Node, ancestors, cost_of, origin_of
-from torchmemlint.flow.interpret import named_attribute
-from torchmemlint.flow.places import GuardKind, Loop, LoopKind, Place
-from torchmemlint.flow.run import Run
-from torchmemlint.flow.values import Box, Const, Data, Holder
+from torchmemlint.checks.candidates import (
+    assumes_grad,
+    at_most,
+    calls_towards,
+    frames_of,
+    step,
+    where,
+)
+from torchmemlint.checks.wishes import passed_in
+from torchmemlint.flow.semantics.frameworks import BACKWARD_METHODS
+from torchmemlint.flow.state.events import (
+    Store,
+)
+from torchmemlint.flow.state.graph import Certainty, Cost, Link, Node, ancestors, cost_of, origin_of
+from torchmemlint.flow.state.places import GuardKind, Loop, LoopKind, Place
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import (
+    Box,
+    Const,
+    Data,
+    Holder,
+    named_attribute,
+)
+from torchmemlint.index.project import Site
 from torchmemlint.model.findings import FlowStep, Level
 from torchmemlint.syntax import ir
+from torchmemlint.syntax.outline import steps_of
 
 SMALL_CAPACITY = 32
+_HANDFUL = 4
+_FEW = 16
+"""Iterations, where the code says how many. A few graphs are a cost, but no growth."""
 
-COSTS = {
-    Cost.ACTIVATIONS: "No backward pass frees that graph, so each iteration's activations stay until memory runs out.",
+_COSTS = {
+    Cost.ACTIVATIONS: "No backward pass frees that graph, so each iteration's activations stay {}.",
     Cost.BRANCH: (
         "The backward pass does not go through this value, so the tensors that were saved to compute it stay, "
         "iteration after iteration."
@@ -33,13 +53,27 @@ COSTS = {
 
 @dataclass(frozen=True)
 class Retention:
-    level: Level | None
-    """None where only the callers could show that something is wrong."""
+    level: Level
     cost: Cost
     loop: Loop
     origin: Node
     node: Node
     ask_callers: bool
+    is_unbounded: bool = True
+
+
+@dataclass(frozen=True)
+class Excuse:
+    """Why a graph that is kept is not reported."""
+
+    reason: str
+    ask_callers: bool = False
+
+
+def cost_sentence(retention: Retention) -> str:
+    return _COSTS[retention.cost].format(
+        "until memory runs out" if retention.is_unbounded else "for as long as it is kept"
+    )
 
 
 def _began(place: Place, loop: Loop) -> int:
@@ -48,8 +82,7 @@ def _began(place: Place, loop: Loop) -> int:
 
 def is_evaluation(run: Run, origin: Node) -> bool:
     return any(
-        forward.evaluating
-        and forward.place.route[: len(forward.place.route)] == origin.place.route[: len(forward.place.route)]
+        forward.evaluating and forward.place.route == origin.place.route[: len(forward.place.route)]
         for forward in run.events.forwards
     )
 
@@ -62,73 +95,97 @@ def judge(
     holder: Holder,
     attribute: str | None = None,
     is_endless: bool = False,
-) -> Retention | None:
+) -> Retention | Excuse:
     """`node` is kept by `holder` on each iteration of `loops`, and no backward pass is known to need it."""
-    # What is set on a model whose code is unseen may be read by its next forward pass.
-    if node.certainty is Certainty.NONE or (isinstance(holder, Data) and holder.is_module):
-        return None
+    if node.certainty is Certainty.NONE:
+        return Excuse("the value has no graph")
+    if isinstance(holder, Data) and holder.is_module:
+        return Excuse("it is set on a model whose code is unseen, and whose next forward pass may read it")
+    excuse = Excuse("no loop adds to it")
     for loop in reversed(loops):
-        if (
-            not loop.is_long
-            or loop.ignores_its_elements
-            or place.guards_within(loop) & {GuardKind.ABSENT, GuardKind.HANDLER}
-        ):
-            continue
         since = _began(place, loop)
         origin = origin_of(node, since)
-        if origin is not None and (origin.link is not Link.SOURCE or loop.trains):
-            return _weigh(
-                run, place, node, loop, origin, cost_of(node, since), None if is_endless else holder, attribute
-            )
-    return None
+        if not loop.is_long:
+            excuse = Excuse("the loop is over a few things, such as layers or the entries of a dict")
+        elif loop.ignores_its_elements:
+            excuse = Excuse("the loop's elements never reach the model, so they are no batches", assumes_grad(run))
+        elif place.guards_within(loop) & {GuardKind.ABSENT, GuardKind.HANDLER}:
+            excuse = Excuse("it runs only on a first iteration, on listed ones or on a failure")
+        elif origin is None or (origin.link is Link.SOURCE and not loop.trains):
+            excuse = Excuse("no iteration makes a graph of its own")
+        else:
+            ask = assumes_grad(run) and not node.proven and not loop.is_unwritten
+            found = _sized(place, Retention("error", cost_of(node, since), loop, origin, node, ask), loops)
+            if isinstance(found, Excuse) or node.certainty is Certainty.MAYBE:
+                return found if isinstance(found, Excuse) else _if_it_has_a_graph(run, found)
+            return _unless_needed(run, place, found, None if is_endless else holder, attribute)
+    return excuse
 
 
-def _weigh(
-    run: Run,
-    place: Place,
-    node: Node,
-    loop: Loop,
-    origin: Node,
-    cost: Cost,
-    holder: Holder | None,
-    attribute: str | None,
-) -> Retention | None:
-    ask = assumes_grad(run) and not node.proven and not loop.is_unwritten
-    level: Level = "warning" if cost is Cost.NODES else "error"
+def most_iterations(loops: list[Loop]) -> int | None:
+    """How often something runs in all, where the code says so for each long loop."""
+    counts = [loop.count for loop in loops if loop.is_long]
+    return None if None in counts else prod(count or 0 for count in counts)
 
-    def verdict(level: Level | None) -> Retention:
-        return Retention(level, cost, loop, origin, node, ask)
 
-    if node.certainty is Certainty.MAYBE:
-        from_model = any(forward.place.route == origin.place.route for forward in run.events.forwards)
-        callee = ir.dotted(origin.place.node.func) if isinstance(origin.place.node, ir.Call) else None
-        if from_model and loop.over_data and not node.escapes and not node.returned and origin.cap is Certainty.SURE:
-            return verdict("note")
-        return verdict(None) if ask and callee in run.parameters else None
-    if node.certainty is Certainty.LIKELY:
-        level = at_most(level, "warning")
-    guards = place.guards_within(loop)
+def _sized(place: Place, retention: Retention, loops: list[Loop]) -> Retention | Excuse:
+    """The level follows how sure the graph is, and how much is likely to pile up."""
+    loop, cost = retention.loop, retention.cost
+    level: Level = "warning" if cost is Cost.NODES or retention.node.certainty is Certainty.LIKELY else "error"
+    around = [outer for outer in place.loops if outer.is_long and outer not in loops]
+    if cost is Cost.NODES and any(outer.steps_optimizer for outer in around) and not loop.steps_optimizer:
+        return Excuse("it lasts for one step, and the backward pass has freed the activations")
+    guards, count = place.guards_within(loop), most_iterations(loops)
     if GuardKind.LIMIT in guards or (cost is Cost.NODES and (GuardKind.PERIODIC in guards or _is_epoch(loop))):
         level = "note"
+    if count is not None and count <= _FEW and not loop.steps_optimizer:
+        level = "note" if count <= _HANDFUL or around or cost is Cost.NODES else at_most(level, "warning")
+    is_endless = any(each.is_unwritten or each.trains or each.over is None for each in loops if each.is_long)
+    return replace(retention, level=level, is_unbounded=is_endless and level != "note")
+
+
+def _if_it_has_a_graph(run: Run, retention: Retention) -> Retention | Excuse:
+    origin, node = retention.origin, retention.node
+    from_model = any(forward.place.route == origin.place.route for forward in run.events.forwards)
     if (
-        origin.freed
-        or (loop.trains and not loop.has_inner_work and not node.escapes)
-        or (loop.steps_optimizer and not place.hook)
+        from_model
+        and retention.loop.over_data
+        and not node.escapes
+        and not node.returned
+        and origin.cap is Certainty.SURE
     ):
-        return verdict(level)
+        return replace(retention, level="note")
+    called = origin.place.node.func if isinstance(origin.place.node, ir.Call) else None
+    is_given = called is not None and steps_of(ir.path_of(called))[0] in run.events.parameters
+    return Excuse("nothing shows that the value has a graph", retention.ask_callers and is_given)
+
+
+def _unless_needed(
+    run: Run, place: Place, retention: Retention, holder: Holder | None, attribute: str | None
+) -> Retention | Excuse:
+    loop, node, origin = retention.loop, retention.node, retention.origin
+    is_after_its_step = (loop.trains and not loop.has_inner_work and not node.escapes) or (
+        loop.steps_optimizer and not place.hook
+    )
+    if origin.freed or is_after_its_step:
+        return retention
+    lowered = replace(retention, level=at_most(retention.level, "warning"))
     if holder is None:
-        return verdict(at_most(level, "warning"))
+        return lowered
     # The graph is whole, so whoever gets hold of it may yet backpropagate it.
     named = named_attribute(holder)
     name = attribute or (named[1] if named else holder.attribute)
     is_shared = any(found.is_foreign for found in holder.lineage()) and (name is None or has_unseen_users(run, name))
-    if node.returned or node.escapes or is_shared:
-        if is_evaluation(run, origin):
-            return verdict(level if not node.returned else at_most(level, "warning"))
-        if node.returned or is_shared:
-            return verdict(None) if ask and loop.over_data else None
-        return verdict("note") if loop.over_data else None
-    return verdict(at_most(level, "warning") if loop.kind is LoopKind.CALLS and not place.hook else level)
+    if not (node.returned or node.escapes or is_shared):
+        return lowered if loop.kind is LoopKind.CALLS and not place.hook else retention
+    if is_evaluation(run, origin) or (run.start.step is not None and run.start.step.serves):
+        return lowered if node.returned else retention
+    if node.returned or is_shared:
+        who = "the caller" if node.returned else "other code that can reach it"
+        return Excuse(f"{who} may backpropagate it", retention.ask_callers and loop.over_data)
+    if loop.over_data and not run.index.is_called_anywhere(BACKWARD_METHODS | {"grad"}):
+        return lowered
+    return replace(retention, level="note") if loop.over_data else Excuse("it goes to code that may backpropagate it")
 
 
 def _is_epoch(loop: Loop) -> bool:
@@ -136,22 +193,10 @@ def _is_epoch(loop: Loop) -> bool:
 
 
 def has_unseen_users(run: Run, attribute: str) -> bool:
-    """Whether code that was not run reads an attribute of this name from another object."""
-    from_outside = re.compile(rf"(?<!\bself)\.{re.escape(attribute)}\b")
-    if from_outside.search(run.project.checked.code):
-        executed = {
-            home.logical_line(statement.start)
-            for statement, home in run.executed.items()
-            if home is run.project.checked
-        }
-        if any(
-            run.project.checked.logical_line(match.start()) not in executed
-            for match in from_outside.finditer(run.project.checked.code)
-        ):
-            return True
-    paths = run.project.files_mentioning(attribute)
-    return len(paths) > 30 or any(
-        (other := run.project.load(path)) and from_outside.search(other.code) for path in paths
+    """Whether code that was not run uses an attribute of this name on another object."""
+    return any(
+        scope not in run.events.visited and Site(module, scope) != Site(run.start.module, run.start.root)
+        for module, scope in run.index.attribute_users(attribute, run.index.checked)
     )
 
 
@@ -181,6 +226,12 @@ def growing_loops(store: Store) -> list[Loop]:
     ]
 
 
+def why_bounded(store: Store) -> Excuse:
+    """For a store with no growing loops."""
+    release = next((found for found in releases_of(store.container) if found.time > 0), None)
+    return Excuse(f"cleared at {where(release)}" if release else "the container has a small fixed length")
+
+
 def is_bounded(store: Store) -> bool:
     return isinstance(store.container, Box) and store.container.capacity is not None
 
@@ -190,10 +241,10 @@ def blame(run: Run, place: Place, retention: Retention) -> Place | None:
     frames = frames_of(place, retention.loop.call_depth)
     for index, frame in enumerate(frames):
         call = frame.calls[-1] if frame.calls and index + 1 < len(frames) else None
-        serves_others = call and call.callee and len(run.visited.get(call.callee, ())) > 1
-        if call and serves_others and call.caller.module is run.project.checked and passed_in(call, retention.node):
+        serves_others = call and call.callee and len(run.events.visited.get(call.callee, ())) > 1
+        if call and serves_others and call.caller.module is run.index.checked and passed_in(call, retention.node):
             continue
-        if frame.module is run.project.checked:
+        if frame.module is run.index.checked:
             return frame
     return None
 

@@ -4,13 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmemlint.checks.candidates import by_route
-from torchmemlint.checks.retention import Retention, growing_loops, judge
-from torchmemlint.flow.events import Kept, Store
-from torchmemlint.flow.graph import Certainty, Node
-from torchmemlint.flow.places import GuardKind, Loop
-from torchmemlint.flow.run import Run
+from torchmemlint.checks.candidates import (
+    by_route,
+    quoted,
+)
+from torchmemlint.checks.retention import (
+    Excuse,
+    Retention,
+    growing_loops,
+    has_unseen_users,
+    is_bounded,
+    judge,
+    releases_of,
+    why_bounded,
+)
+from torchmemlint.flow.state.events import (
+    Kept,
+    Store,
+)
+from torchmemlint.flow.state.graph import Certainty, Node
+from torchmemlint.flow.state.places import GuardKind, Loop, LoopKind
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import (
+    named_attribute,
+)
 from torchmemlint.model.findings import SEVERITY
+from torchmemlint.syntax import ir
 
 
 def store_groups(run: Run, in_hooks: bool) -> list[list[Store]]:
@@ -22,23 +41,30 @@ def taps_of(group: list[Store]) -> list[Node]:
     return [kept.tap for store in group for kept in store.kept if kept.tap is not None]
 
 
-def worst_graph(run: Run, group: list[Store]) -> tuple[Store, Retention] | None:
+def worst_graph(run: Run, group: list[Store]) -> tuple[Store, Retention] | Excuse:
     """Each source of a graph counts at its cheapest pass, since a later pass may be the one that frees it."""
     cheapest: dict[object, tuple[Store, Retention]] = {}
+    excuses = [Excuse("the value has no graph")]
     for store in group:
         loops = growing_loops(store)
         for kept in store.kept:
-            retention = judge(run, store.place, kept.tap, loops, store.container) if kept.tap and loops else None
-            if retention is not None:
-                key = (
-                    kept.data.made.route,
-                    tuple(parent.place.route for parent in kept.data.node.parents[:1]) if kept.data.node else (),
-                )
-                if key not in cheapest or retention.cost < cheapest[key][1].cost:
-                    cheapest[key] = store, retention
-    return max(
-        cheapest.values(), key=lambda found: (SEVERITY.get(found[1].level or "", -1), found[1].cost), default=None
-    )
+            if kept.tap is None or not kept.tap.certainty:
+                continue
+            found = judge(run, store.place, kept.tap, loops, store.container) if loops else why_bounded(store)
+            made_from = tuple(parent.place.route for parent in kept.data.node.parents[:1]) if kept.data.node else ()
+            key = kept.data.made.route, made_from
+            if isinstance(found, Excuse):
+                excuses.append(found)
+            elif key not in cheapest or found.cost < cheapest[key][1].cost:
+                cheapest[key] = store, found
+    if not cheapest:
+        return max(reversed(excuses), key=lambda excuse: excuse.ask_callers)
+    return max(cheapest.values(), key=lambda found: (SEVERITY[found[1].level], found[1].cost))
+
+
+def is_from_a_model(group: list[Store]) -> bool:
+    """Whether it is a candidate at all."""
+    return any(kept.data.forward or (kept.tap and kept.tap.certainty) for store in group for kept in store.kept)
 
 
 def graph_free(group: list[Store]) -> Iterator[tuple[Store, Kept, list[Loop]]]:
@@ -55,3 +81,25 @@ def graph_free(group: list[Store]) -> Iterator[tuple[Store, Kept, list[Loop]]]:
         for kept in store.kept:
             if loops and (kept.tap is None or kept.tap.certainty < Certainty.LIKELY):
                 yield store, kept, loops
+
+
+def holder_name(store: Store) -> str:
+    """For a message."""
+    site = store.place.node
+    if store.target is not None:
+        return quoted(store.place, store.target)
+    if isinstance(site, ir.Return):
+        return "Lightning, for `training_epoch_end`,"
+    return "this comprehension" if isinstance(site, ir.Comprehension) else quoted(store.place, site)
+
+
+def never_cleared(run: Run, store: Store, loops: list[Loop]) -> bool:
+    """It grows for as long as the program trains, or across passes over the data."""
+    if releases_of(store.container) or is_bounded(store):
+        return False
+    named = named_attribute(store.container)
+    if any(loop.is_unwritten for loop in loops) or (named is not None and store.container.is_foreign):
+        return named is not None and not has_unseen_users(run, named[1])
+    return any(loop.trains for loop in loops) or (
+        named is not None and len(loops) > 1 and loops[0].has_inner_work and loops[0].kind is LoopKind.COUNT
+    )

@@ -3,18 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from torchmemlint.checks import edits
-from torchmemlint.checks.candidates import Candidate, finding, quoted, span_of
+from torchmemlint.checks import wishes
+from torchmemlint.checks.candidates import (
+    Candidate,
+    Dismissed,
+    Verdict,
+    at_most,
+    finding,
+    quoted,
+    span_of,
+    where,
+)
 from torchmemlint.checks.carries import attribute_of, carry_groups, is_reset
-from torchmemlint.checks.detaching import detach_fix
-from torchmemlint.checks.retention import COSTS, blame, flow_of, judge
-from torchmemlint.flow.events import Carry
-from torchmemlint.flow.graph import Cost
-from torchmemlint.flow.places import LoopKind
-from torchmemlint.flow.run import Run
-from torchmemlint.flow.tensors import STORAGE
-from torchmemlint.flow.values import Data
+from torchmemlint.checks.retention import (
+    Excuse,
+    Retention,
+    blame,
+    cost_sentence,
+    flow_of,
+    judge,
+)
+from torchmemlint.flow.semantics.slots import STORAGE
+from torchmemlint.flow.state.events import (
+    Carry,
+)
+from torchmemlint.flow.state.graph import Cost, Node
+from torchmemlint.flow.state.places import LoopKind, Place
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import (
+    Data,
+    Instance,
+)
 from torchmemlint.model.findings import SEVERITY
 from torchmemlint.syntax import ir
 
@@ -24,57 +45,68 @@ def _is_used_by_backward(carry: Carry) -> bool:
     return any(not (backward.retains and backward.place.within(carry.loop)) for backward in carry.node.backwards)
 
 
-def check(run: Run) -> Iterator[Candidate]:
+def check(run: Run) -> Iterator[Verdict]:
     for group in carry_groups(run, through_model=False):
-        site = group[0].place.node
-        if any(carry.node.backwards for carry in group):
-            yield Candidate(site, graph_is_needed=True)
+        first = group[0].place
+        backward = next((backward for carry in group for backward in carry.node.backwards), None)
+        if backward is not None:
+            yield Dismissed("TML102", first, f"it is backpropagated at {where(backward.place)}", graph_is_needed=True)
             if any(_is_used_by_backward(carry) or is_reset(run, carry) for carry in group):
                 continue
-        judged = []
-        for carry in group:
-            # State that nothing ever resets cannot be meant for a backward pass, whoever reads it.
-            is_endless = carry.loop.kind is LoopKind.CALLS and not is_reset(run, carry)
-            retention = judge(run, carry.place, carry.node, [carry.loop], carry.holder, attribute_of(carry), is_endless)
-            if retention is not None and not (
-                is_reset(run, carry) and carry.loop.is_unwritten and not carry.loop.trains
-            ):
-                judged.append((carry, retention))
-        if not judged:
+        judged = [(carry, _judge(run, carry)) for carry in group]
+        kept = [(carry, found) for carry, found in judged if isinstance(found, Retention)]
+        if not kept:
+            excuse = max(
+                (found for _, found in judged if isinstance(found, Excuse)), key=lambda found: found.ask_callers
+            )
+            yield Dismissed("TML102", first, excuse.reason, excuse.ask_callers)
             continue
-        carry, retention = max(judged, key=lambda pair: (SEVERITY.get(pair[1].level or "", -1), pair[1].cost))
-        place, level = blame(run, carry.place, retention), retention.level
-        if place is None or level is None:
-            yield Candidate(site, ask_callers=retention.ask_callers and place is not None)
-            continue
-        if is_reset(run, carry):
-            level = "warning" if level == "error" else level
-        is_buffer = (
-            carry.key == STORAGE and isinstance(site, ir.Subscript) and isinstance(carry.place.statement, ir.Assign)
+        carry, retention = max(kept, key=lambda pair: (SEVERITY[pair[1].level], pair[1].cost))
+        if (place := blame(run, carry.place, retention)) is not None:
+            yield _report(run, place, carry, retention, [other.node for other in group])
+
+
+def _judge(run: Run, carry: Carry) -> Retention | Excuse:
+    loop, is_cut = carry.loop, is_reset(run, carry)
+    if is_cut and loop.is_unwritten and not loop.trains:
+        return Excuse("another method resets it")
+    # State that nothing ever resets cannot be meant for a backward pass, whoever reads it.
+    is_endless = loop.kind is LoopKind.CALLS and not is_cut
+    found = judge(run, carry.place, carry.node, [loop], carry.holder, attribute_of(carry), is_endless)
+    is_guessed = any(isinstance(holder, Instance) and holder.is_guessed for holder in carry.holder.lineage())
+    if isinstance(found, Retention) and (is_cut or is_guessed):
+        is_slight = is_cut and found.cost is Cost.NODES
+        return replace(
+            found,
+            level="note" if is_slight else at_most(found.level, "warning"),
+            is_unbounded=found.is_unbounded and not is_cut,
         )
-        target = _written_name(carry)
-        holder = quoted(carry.place, target)
-        helper = carry.place.function if place is not carry.place else None
-        subject = f"In `{helper.name}`, {holder}" if helper else holder
-        nodes = [other.node for other in group]
-        fixes = [detach_fix(run, carry.place, carry.source, nodes, carry.holder, target)]
-        if retention.cost is Cost.ACTIVATIONS and not retention.loop.trains:
-            fixes.append(edits.under_no_grad(place, retention.loop) if retention.loop.start else None)
-        yield Candidate(
-            site,
-            finding(
-                "TML101" if is_buffer else "TML102",
-                level,
-                place.module,
-                span_of(place),
-                f"{subject} is updated from a value with an autograd graph, so it chains the graphs of all iterations.",
-                COSTS[retention.cost],
-                "Update it from `.detach()` of the value, or from `.item()` of a single number.",
-                flow_of(carry.place, retention, f"{holder} takes in the graph here"),
-                fixes,
-            ),
-            retention.ask_callers,
-        )
+    return found
+
+
+def _report(run: Run, place: Place, carry: Carry, retention: Retention, nodes: list[Node]) -> Candidate:
+    site = carry.place.node
+    is_item = isinstance(site, ir.Subscript) and isinstance(carry.place.statement, ir.Assign)
+    is_buffer = carry.key == STORAGE and (is_item or ir.called_name(site) in ("copy_", "index_copy_"))
+    holder = quoted(carry.place, _written_name(carry))
+    helper = carry.place.function if place is not carry.place else None
+    subject = f"In `{helper.name}`, {holder}" if helper else holder
+    is_inference = retention.cost is Cost.ACTIVATIONS and not retention.loop.trains and retention.loop.start
+    found = finding(
+        "TML101" if is_buffer else "TML102",
+        retention.level,
+        place.module,
+        span_of(place),
+        f"{subject} is updated from a value with an autograd graph, so it chains the graphs of all iterations.",
+        cost_sentence(retention),
+        "Update it from `.detach()` of the value, or from `.item()` of a single number.",
+        flow_of(carry.place, retention, f"{holder} takes in the graph here"),
+    )
+    edits = [
+        wishes.detach(run, carry.place, carry.source, nodes),
+        wishes.no_grad(place, retention.loop) if is_inference else None,
+    ]
+    return Candidate(site, found, edits, retention.ask_callers)
 
 
 def _written_name(carry: Carry) -> ir.Expr:

@@ -4,74 +4,90 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmemlint.checks import edits
-from torchmemlint.checks.candidates import Candidate, finding, quoted, span_of
+from torchmemlint.checks import wishes
+from torchmemlint.checks.candidates import (
+    Candidate,
+    Dismissed,
+    Verdict,
+    finding,
+    quoted,
+    span_of,
+)
 from torchmemlint.checks.carries import attribute_of, carry_groups, is_reset
-from torchmemlint.checks.retention import Retention, blame, flow_of, judge
-from torchmemlint.flow.events import Carry
-from torchmemlint.flow.graph import Certainty, Cost, origin_of
-from torchmemlint.flow.places import Place
-from torchmemlint.flow.run import Run
-from torchmemlint.model.findings import Fix, Level
-from torchmemlint.syntax import ir
+from torchmemlint.checks.retention import (
+    Excuse,
+    Retention,
+    blame,
+    flow_of,
+    judge,
+)
+from torchmemlint.checks.wishes import wish
+from torchmemlint.edits.remedies import Wish
+from torchmemlint.flow.state.events import (
+    Carry,
+)
+from torchmemlint.flow.state.graph import Certainty, Cost, origin_of
+from torchmemlint.flow.state.places import Place
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import (
+    Box,
+    Data,
+    Plain,
+    options_of,
+)
+from torchmemlint.model.findings import Level
 
 
-def _retention(run: Run, carry: Carry) -> Retention | None:
+def _retention(run: Run, carry: Carry) -> Retention | Excuse:
+    if is_reset(run, carry):
+        return Excuse("it is detached or reset while the loop runs")
     later = [backward for backward in carry.earlier.backwards if backward.place.time > carry.began]
     if not later and not carry.node.backwards:
         return judge(run, carry.place, carry.node, [carry.loop], carry.holder, attribute_of(carry))
     each_step = [backward for backward in later if backward.place.within(carry.loop)]
     origin = origin_of(carry.node, carry.began)
     if not each_step or origin is None or not carry.loop.is_long or carry.node.certainty < Certainty.LIKELY:
-        return None
+        return Excuse("one backward pass goes through the whole sequence")
     # Without retain_graph the second step would raise, so code that runs must cut the graph somewhere unseen.
     level: Level = "error" if any(backward.retains for backward in each_step) else "note"
     return Retention(level, Cost.ACTIVATIONS, carry.loop, origin, carry.node, ask_callers=False)
 
 
-def check(run: Run) -> Iterator[Candidate]:
+def check(run: Run) -> Iterator[Verdict]:
     for group in carry_groups(run, through_model=True):
-        judged = [(carry, _retention(run, carry)) for carry in group if not is_reset(run, carry)]
-        for carry, retention in reversed(judged):
-            place = blame(run, carry.place, retention) if retention else None
-            if retention is None or place is None:
-                continue
-            if retention.level is None:
-                yield Candidate(carry.place.node, ask_callers=retention.ask_callers)
-                continue
-            state = quoted(carry.place, carry.target)
-            trains = bool(carry.earlier.backwards) or carry.loop.trains
-            fixes = _cuts(carry, place) if trains else [edits.under_no_grad(place, carry.loop), *_cuts(carry, place)]
-            yield Candidate(
-                carry.place.node,
-                finding(
-                    "TML103",
-                    retention.level,
-                    place.module,
-                    span_of(place),
-                    f"{state} goes back into the model with its graph, so one graph spans all iterations.",
-                    "The activations of every iteration so far stay, so memory grows until it runs out.",
-                    f"Detach {state} between steps." if trains else "Run the loop under `torch.no_grad()`.",
-                    flow_of(carry.place, retention, f"{state} carries it to the next iteration"),
-                    fixes,
-                ),
-                retention.ask_callers,
-            )
-            break
+        for carry in reversed(group):
+            retention = _retention(run, carry)
+            if isinstance(retention, Excuse):
+                yield Dismissed("TML103", carry.place, retention.reason, retention.ask_callers)
+            elif (place := blame(run, carry.place, retention)) is not None:
+                yield _report(run, place, carry, retention)
+                break
 
 
-def _cuts(carry: Carry, place: Place) -> list[Fix | None]:
-    """Detaches the state at the end of the loop's body or of the step. It may be one tensor or a tuple of them."""
-    module, start = place.module, carry.loop.start
-    if place is not carry.place:
-        return []
-    name = module.text[carry.target.start : carry.target.end]
-    in_loop = start is not None and start.function is place.function and isinstance(start.statement, ir.For | ir.While)
-    last = (
-        start.statement.body[-1]
-        if in_loop and start and isinstance(start.statement, ir.For | ir.While)
-        else place.statement
+def _report(run: Run, place: Place, carry: Carry, retention: Retention) -> Candidate:
+    state = quoted(carry.place, carry.target)
+    trains = bool(carry.earlier.backwards) or carry.loop.trains
+    found = finding(
+        "TML103",
+        retention.level,
+        place.module,
+        span_of(place),
+        f"{state} goes back into the model with its graph, so one graph spans all iterations.",
+        f"The activations of every iteration so far stay, so memory grows{' until it runs out' * retention.is_unbounded}.",
+        f"Detach {state} between steps." if trains else "Run the loop under `torch.no_grad()`.",
+        flow_of(carry.place, retention, f"{state} carries it to the next iteration"),
     )
-    lines = [f"{name} = {name}.detach()", f"{name} = tuple(part.detach() for part in {name})"]
-    insertions = [(line, edits.insert_after(module, last, line)) for line in lines]
-    return [Fix(False, f"Add `{line}`", (edit,)) for line, edit in insertions if edit]
+    edits = [None if trains else wishes.no_grad(place, carry.loop), _cut(carry) if place is carry.place else None]
+    return Candidate(carry.place.node, found, edits, retention.ask_callers)
+
+
+def _cut(carry: Carry) -> Wish | None:
+    """The state may be one tensor or a tuple of them."""
+    values = options_of(carry.holder.fields.get(carry.key) or Plain())
+    is_tuple = any(
+        isinstance(each, Box) or (isinstance(each, Data) and each.origin.endswith("LSTM")) for each in values
+    )
+    is_tensor = any(
+        isinstance(each, Data) and (each.is_tensor or each.origin.endswith(("GRU", "RNN"))) for each in values
+    )
+    return wish("cut_state", carry.target, name="tuple" if is_tuple else "tensor" if is_tensor else "")

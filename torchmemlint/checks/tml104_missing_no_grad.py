@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmemlint.checks import edits
+from torchmemlint.checks import wishes
 from torchmemlint.checks.candidates import (
     Candidate,
+    Dismissed,
+    Verdict,
     assumes_grad,
     by_route,
     calls_towards,
@@ -15,13 +17,20 @@ from torchmemlint.checks.candidates import (
     quoted,
     step,
 )
-from torchmemlint.flow.entries import is_named_for_inference
-from torchmemlint.flow.events import Forward
-from torchmemlint.flow.graph import Certainty, Node, ancestors
-from torchmemlint.flow.places import Loop, LoopKind, Place
-from torchmemlint.flow.reach import class_of
-from torchmemlint.flow.run import Run
+from torchmemlint.flow.semantics import kinds
+from torchmemlint.flow.semantics.frameworks import BACKWARD_METHODS
+from torchmemlint.flow.state.events import (
+    Forward,
+)
+from torchmemlint.flow.state.graph import Certainty, Node, ancestors
+from torchmemlint.flow.state.places import Loop, LoopKind, Place
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import (
+    Data,
+    contents,
+)
 from torchmemlint.model.findings import Level
+from torchmemlint.syntax.outline import Definition
 
 
 def _is_kept(run: Run, group: list[Forward], nodes: list[Node]) -> bool:
@@ -39,31 +48,64 @@ def _is_kept(run: Run, group: list[Forward], nodes: list[Node]) -> bool:
     return not set(nodes).isdisjoint(past)
 
 
-def _level(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -> Level | None:
-    returned, escapes = any(node.returned for node in nodes), any(node.escapes for node in nodes)
-    is_sure = forward.is_direct and any(node.certainty >= Certainty.LIKELY for node in nodes)
-    if (
-        not forward.evaluating
-        and run.root is not None
-        and is_named_for_inference(run.root)
-        and not run.events.backwards
-    ):
-        is_plain_loop = loop is not None and loop.kind is LoopKind.LOADER and is_sure and not (returned or escapes)
-        return "warning" if is_plain_loop else "note" if is_sure else None
-    if not forward.is_direct and (loop is None or not loop.over_data):
-        return None
-    if loop is None:
-        return "note" if forward.evaluating and is_sure and not returned and not escapes else None
-    if forward.evaluating:
+def _is_named_for_inference(function: Definition | None) -> bool:
+    """A name alone is worth a note at most."""
+    words = function.name.strip("_").split("_") if function else [""]
+    return words[0] in ("inference", "infer", "predict", "evaluate", "validate") and words[1:] in (
+        [],
+        ["batch"],
+        ["model"],
+        ["one"],
+    )
+
+
+def _may_be_backpropagated_later(run: Run, nodes: list[Node]) -> bool:
+    """By a caller or by unseen code. In a program that has no backward pass anywhere, nothing is."""
+    if not any(node.returned or node.escapes for node in nodes):
+        return False
+    is_program = run.start.root is None or (run.start.step is not None and run.start.step.serves)
+    return not is_program or run.index.is_called_anywhere(BACKWARD_METHODS | {"grad"})
+
+
+def _level(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -> str:
+    """The level, or else the reason for no finding."""
+    returned, is_open = any(node.returned for node in nodes), _may_be_backpropagated_later(run, nodes)
+    is_sure = any(node.certainty >= Certainty.LIKELY for node in nodes)
+    if not is_sure and (loop is None or not loop.over_data or not forward.evaluating):
+        return "nothing shows that the call records a graph"
+    if loop is not None and forward.evaluating:
         return "warning" if is_sure and not returned else "note"
-    if returned or escapes or not is_sure or (run.events.backwards and not loop.over_data):
-        return None
-    return "warning" if loop.kind is LoopKind.LOADER or (loop.over_data and run.root is None) else "note"
+    is_named = _is_named_for_inference(run.start.root) and not run.events.backwards
+    if is_open:
+        return "note" if is_named else "a caller or unseen code may backpropagate the result"
+    if loop is None:
+        trains = any(each.trains for each in forward.place.loops)
+        if forward.evaluating and trains:
+            return "warning"
+        return "note" if forward.evaluating or is_named else "it runs once, and not in evaluation mode"
+    if run.events.backwards and not loop.over_data:
+        return "the loop is not over data, and the function also trains"
+    return (
+        "warning"
+        if loop.kind in (LoopKind.LOADER, LoopKind.STEP) or (loop.over_data and run.start.root is None)
+        else "note"
+    )
+
+
+def _is_teacher(run: Run, forward: Forward) -> bool:
+    """A model in evaluation mode that gets gradients which no optimizer applies, and that passes none on."""
+    stepped = [optimizer for _, optimizer in run.events.optimizer_steps]
+    owners = [optimizer.owner if isinstance(optimizer, Data) else None for optimizer in stepped]
+    related = [
+        owner is None or owner in forward.model.lineage() or forward.model in owner.lineage() for owner in owners
+    ]
+    takes_graph = any(data.node and data.node.certainty for value in forward.inputs for data in contents(value))
+    return forward.evaluating and bool(owners) and not any(related) and not takes_graph and not forward.model.is_foreign
 
 
 def _is_method_of_model(run: Run, place: Place) -> bool:
-    cls = class_of(run.project, place.module, place.function)
-    return cls is not None and cls.is_module
+    cls = run.index.class_of(place.module, place.function)
+    return cls is not None and kinds.is_model_class(cls)
 
 
 def _is_backpropagated(run: Run, forward: Forward, nodes: list[Node]) -> bool:
@@ -74,54 +116,67 @@ def _is_backpropagated(run: Run, forward: Forward, nodes: list[Node]) -> bool:
     )
 
 
-def check(run: Run) -> Iterator[Candidate]:
+def check(run: Run) -> Iterator[Verdict]:
     reported: set[object] = set()
     recording = (forward for forward in run.events.forwards if forward.grad and not forward.place.hook)
     for group in by_route(run, recording, lambda forward: forward.place):
         forward = group[-1]
         nodes = [node for other in group for node in other.nodes]
-        if not nodes or not nodes[-1].certainty or _is_backpropagated(run, forward, nodes):
+        if not nodes or not nodes[-1].certainty:
+            continue
+        if _is_backpropagated(run, forward, nodes):
+            if _is_teacher(run, forward):
+                yield from _report(run, forward, None, "warning", reported, "whose gradients no optimizer applies")
             continue
         repeating = (loop for loop in reversed(forward.place.loops) if loop.is_long and not loop.builds_model)
         loop = next((loop for loop in repeating if loop.kind is not LoopKind.CALLS), None)
         if loop is not None and any(backward.place.within(loop) for backward in run.events.backwards):
             loop = None  # Grad cannot be turned off for all of it, so the forward pass stands alone.
         level = _level(run, forward, nodes, loop)
-        if level is None or _is_kept(run, group, nodes):
-            continue
-        # The place to turn grad off is the function that has the loop, so that has to be in this file.
-        depth = loop.call_depth if loop is not None else len(forward.place.calls)
-        frames = frames_of(forward.place, depth)
-        outside_model = (frame for frame in frames if not _is_method_of_model(run, frame))
-        place = next((frame for frame in outside_model if frame.module is run.project.checked), frames[-1])
-        group_key: object = loop.start.node if loop is not None and loop.start else forward.place.function
-        group_key = run.root if level == "note" and run.root and is_named_for_inference(run.root) else group_key
-        if frames[-1].module is not run.project.checked or (group_key, level) in reported:
-            continue
-        reported.add((group_key, level))
-        verb = "records" if forward.is_direct else "may record"
-        evaluations = [
-            found
-            for found, model in run.events.evaluations
-            if forward.evaluating and found.time < forward.place.time and model in forward.model.lineage()
-        ][-1:]
-        yield Candidate(
-            forward.place.node,
-            finding(
-                "TML104",
-                level,
-                place.module,
-                place.node,
-                f"{quoted(place, place.node)} {verb} an autograd graph that nothing backpropagates.",
-                "Every layer's activations are saved for as long as the result lives, which multiplies the peak.",
-                "Run it under `torch.no_grad()` or `torch.inference_mode()`; `.eval()` does not turn grad off.",
-                [
-                    *(step(found, "the model is put in evaluation mode here") for found in evaluations),
-                    *calls_towards(forward.place, depth),
-                    step(forward.place, "the graph starts here"),
-                ],
-                [edits.under_no_grad(place, loop)],
-            ),
-            ask_callers=assumes_grad(run),
-            asks_only_for_grad=level == "warning",
-        )
+        if level not in ("warning", "note"):
+            is_worth_asking = assumes_grad(run) and (forward.evaluating or (loop is not None and loop.over_data))
+            yield Dismissed("TML104", forward.place, level, ask_callers=is_worth_asking and forward.is_direct)
+        elif _is_kept(run, group, nodes):
+            yield Dismissed("TML104", forward.place, "its graph is kept across iterations, which is reported instead")
+        else:
+            yield from _report(run, forward, loop, "warning" if level == "warning" else "note", reported)
+
+
+def _report(
+    run: Run,
+    forward: Forward,
+    loop: Loop | None,
+    level: Level,
+    reported: set[object],
+    fate: str = "that nothing backpropagates",
+) -> Iterator[Verdict]:
+    # The place to turn grad off is the function that has the loop, so that has to be in this file.
+    depth = loop.call_depth if loop is not None else len(forward.place.calls)
+    frames = frames_of(forward.place, depth)
+    outside_model = (frame for frame in frames if not _is_method_of_model(run, frame))
+    place = next((frame for frame in outside_model if frame.module is run.index.checked), frames[-1])
+    group: object = loop.start.node if loop is not None and loop.start else forward.place.function
+    group = run.start.root if level == "note" and _is_named_for_inference(run.start.root) else group
+    if frames[-1].module is not run.index.checked or (group, level) in reported:
+        return
+    reported.add((group, level))
+    evaluations = [
+        found
+        for found, model in run.events.evaluations
+        if forward.evaluating and found.time < forward.place.time and model in forward.model.lineage()
+    ]
+    found = finding(
+        "TML104",
+        level,
+        place.module,
+        place.node,
+        f"{quoted(place, place.node)} {'records' if forward.is_direct else 'may record'} an autograd graph {fate}.",
+        "Every layer's activations are saved for as long as the result lives, which multiplies the peak.",
+        "Run it under `torch.no_grad()` or `torch.inference_mode()`; `.eval()` does not turn grad off.",
+        [
+            *(step(each, "the model is put in evaluation mode here") for each in evaluations[-1:]),
+            *calls_towards(forward.place, depth),
+            step(forward.place, "the graph starts here"),
+        ],
+    )
+    yield Candidate(forward.place.node, found, [wishes.no_grad(place, loop)], assumes_grad(run), level == "warning")

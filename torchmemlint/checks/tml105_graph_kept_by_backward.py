@@ -4,16 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmemlint.checks import edits
-from torchmemlint.checks.candidates import Candidate, by_route, finding, is_here
-from torchmemlint.flow.events import Backward
-from torchmemlint.flow.graph import Link, ancestors
-from torchmemlint.flow.run import Run
-from torchmemlint.model.findings import Fix
+from torchmemlint.checks.candidates import (
+    Candidate,
+    Dismissed,
+    Verdict,
+    by_route,
+    finding,
+    is_here,
+)
+from torchmemlint.checks.wishes import wish
+from torchmemlint.flow.state.graph import Backward, Link, ancestors
+from torchmemlint.flow.state.run import Run
 from torchmemlint.syntax import ir
 
 
-def check(run: Run) -> Iterator[Candidate]:
+def check(run: Run) -> Iterator[Verdict]:
     needed = {backward.place.node for backward in run.events.backwards if backward.graph_reused}
     for group in by_route(run, run.events.backwards, lambda backward: backward.place):
         backward, place = group[-1], group[-1].place
@@ -33,8 +38,10 @@ def check(run: Run) -> Iterator[Candidate]:
                     "Take the gradients with `torch.autograd.grad(..., create_graph=True)`.",
                 ),
             )
-        elif backward.retain_argument is not None and place.node not in needed and backward.roots:
-            yield from _needless_retain(run, backward, place.node, backward.retain_argument)
+        elif backward.retain_argument is not None and place.node in needed:
+            yield Dismissed("TML105", place, "a later backward pass uses the graph")
+        elif backward.retain_argument is not None and backward.roots:
+            yield from _needless_retain(run, backward, place.node)
 
 
 def _is_cleared_for_the_real_pass(run: Run, backward: Backward) -> bool:
@@ -49,23 +56,25 @@ def _is_cleared_for_the_real_pass(run: Run, backward: Backward) -> bool:
     )
 
 
-def _needless_retain(run: Run, backward: Backward, call: ir.Call, argument: ir.Argument) -> Iterator[Candidate]:
+def _needless_retain(run: Run, backward: Backward, call: ir.Call) -> Iterator[Verdict]:
     place = backward.place
     iteration = next((found for found in reversed(place.iterations) if found.loop.is_long), None)
-    if iteration is None and run.root is None:
+    if iteration is None and run.start.root is None:
+        yield Dismissed("TML105", place, "it runs once")
         return
     # A function on its own may be called on every step, or be one of several passes; only its callers can tell.
     began = iteration.began if iteration else 0
     past = list(ancestors(backward.roots))
     graph = [node for node in past if node.link is not Link.SOURCE and node.certainty]
     if not any(node.place.time > began and node.link in (Link.FORWARD, Link.UNKNOWN) for node in graph):
+        yield Dismissed("TML105", place, "the graph was not made in this step")
         return
     # Another backward pass in the step may share a part of the graph in a way that cannot be seen.
     has_company = any(
         other.place.node is not call
         and (iteration is None or other.place.within(iteration.loop))
         and other.place.time > place.time
-        for other in run.events.backwards[-200:]
+        for other in run.events.backwards
     )
     is_visible = any(node.link is Link.FORWARD for node in graph) and not any(root.returned for root in backward.roots)
     yield Candidate(
@@ -78,7 +87,7 @@ def _needless_retain(run: Run, backward: Backward, call: ir.Call, argument: ir.A
             "`retain_graph=True` keeps a graph that no later backward pass is seen to use.",
             "The step's activations stay while the next step makes its own, which can double the peak.",
             "Drop `retain_graph=True`. If backward then raises, some state crosses steps and needs `.detach()`.",
-            fixes=[Fix(False, "Remove `retain_graph=True`", (edits.remove_argument(place.module, call, argument),))],
         ),
+        [wish("drop_retain_graph", call)],
         ask_callers=iteration is None,
     )

@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
-from torchmemlint.checks import edits
-from torchmemlint.checks.candidates import Candidate, finding, quoted
-from torchmemlint.flow.events import AttributeWrite
-from torchmemlint.flow.graph import Link
-from torchmemlint.flow.reach import class_of
-from torchmemlint.flow.run import Run
-from torchmemlint.flow.values import Data, Instance, Size, Value, contents
-from torchmemlint.model.findings import Fix, Level
+from torchmemlint.checks.candidates import (
+    Candidate,
+    Dismissed,
+    Verdict,
+    finding,
+    quoted,
+)
+from torchmemlint.checks.wishes import wish
+from torchmemlint.flow.semantics import kinds
+from torchmemlint.flow.state.events import (
+    AttributeWrite,
+)
+from torchmemlint.flow.state.graph import Link
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import (
+    Data,
+    Instance,
+    Size,
+    Value,
+    contents,
+)
+from torchmemlint.model.findings import Level
 from torchmemlint.syntax.outline import Definition
 
 _TEXTS: dict[str, tuple[Level, str]] = {
@@ -25,83 +38,59 @@ _TEXTS: dict[str, tuple[Level, str]] = {
 }
 
 
-def _origin(value: Value) -> object:
-    return value.made if isinstance(value, Data) else value
-
-
-def check(run: Run) -> Iterator[Candidate]:
-    root = run.root
-    if root is None or root.name not in ("forward", "setup_context") or run.root_module is not run.project.checked:
+def check(run: Run) -> Iterator[Verdict]:
+    root = run.start.root
+    cls = run.index.class_of(run.start.module, root)
+    if root is None or root.name not in ("forward", "setup_context") or run.start.module is not run.index.checked:
         return
-    cls = class_of(run.project, run.root_module, root)
-    if cls is None or not cls.is_autograd_function:
+    if cls is None or not kinds.is_autograd_function(cls):
         return
-    given = list(run.parameters.values())
+    given = list(run.events.parameters.values())
     context = given.pop(0) if "staticmethod" in root.decorators and given else None
-    outputs = contents(run.result) if root.name == "forward" else contents(given[-1]) if given else []
-    writes = [
-        write
-        for write in run.events.attribute_writes
-        if write.place.function is root and (write.holder is context or isinstance(write.holder, Instance))
-    ]
     has_note = False
-    for write in writes:
-        for value in contents(write.value) if not isinstance(write.value, Instance) else ():
-            is_input = any(value is other or (root.name != "forward" and value.owner is other) for other in given)
-            is_output = any(
-                (_origin(value) is _origin(output) and value.node is output.node) or value is output
-                for output in outputs
-            )
-            kind = (
-                "output"
-                if is_output and not (is_input and root.name == "forward")
-                else "input"
-                if is_input
-                else "tensor"
-            )
-            is_tensor = value.is_tensor or (is_input and value is given[0] and _is_computed_with(run, value))
-            if kind == "output" or (is_tensor and value.size > Size.SMALL):
-                level, cost = _TEXTS[kind]
-                attribute = write.target.name
-                if cls.mentions(rf"del\s+\w+\.{attribute}\b|\.{attribute}(?:\.pop\(|\s*=\s*None)"):
-                    level = "note"  # Backward lets go of it, so only a pass with no backward keeps it.
-                if level == "note" and has_note and kind == "tensor" and write.value is not value:
-                    continue
+    for write in run.events.attribute_writes:
+        is_on_context = write.place.function is root and (write.holder is context or isinstance(write.holder, Instance))
+        for value in contents(write.value) if is_on_context and not isinstance(write.value, Instance) else ():
+            kind = _kind(run, root, value, given)
+            if kind is None:
+                yield Dismissed("TML106", write.place, "nothing shows that it is a tensor of any size")
+                continue
+            # Where backward lets go of it, only a pass with no backward keeps it.
+            level = "note" if cls.clearers(write.target.name) else _TEXTS[kind][0]
+            if not (level == "note" and has_note and kind == "tensor" and write.value is not value):
                 has_note |= level == "note"
-                name = quoted(write.place, write.target)
-                yield Candidate(
-                    write.target,
-                    finding(
-                        "TML106",
-                        level,
-                        write.place.module,
-                        write.place.statement,
-                        f"{name} keeps {'a' if kind == 'tensor' else 'an'} {kind} of the function outside "
-                        "autograd's care.",
-                        cost,
-                        "Pass it to `save_for_backward`, and read it from `saved_tensors`.",
-                        fixes=[_save_for_backward(write, root) if value is write.value and kind != "tensor" else None],
-                    ),
-                )
+                yield _report(write, kind, level, value is write.value and kind != "tensor")
+
+
+def _kind(run: Run, method: Definition, value: Data, given: list[Value]) -> str | None:
+    is_forward = method.name == "forward"
+    outputs = contents(run.events.result) if is_forward else contents(given[-1]) if given else []
+    is_input = any(value is other or (not is_forward and value.owner is other) for other in given)
+    is_output = any((value.made is output.made and value.node is output.node) or value is output for output in outputs)
+    if is_output and not (is_input and is_forward):
+        return "output"
+    is_tensor = value.is_tensor or (is_input and value is given[0] and _is_computed_with(run, value))
+    return ("input" if is_input else "tensor") if is_tensor and value.size > Size.SMALL else None
 
 
 def _is_computed_with(run: Run, value: Data) -> bool:
-    """A first argument is the tensor to differentiate if the function computes with it."""
-    return any(value.node in node.parents for node in run.nodes if node.link in (Link.SAVING, Link.SUM, Link.LIGHT))
+    """A first argument is the tensor to differentiate if the function computes with it, and does not count with it."""
+    counts = any(
+        call.name == "builtins.range" and value in call.arguments.positional for call in run.events.outside_calls
+    )
+    computed = (node for node in run.heap.nodes if node.link in (Link.SAVING, Link.SUM, Link.LIGHT))
+    return not counts and any(value.node in node.parents for node in computed)
 
 
-def _save_for_backward(write: AttributeWrite, forward: Definition) -> Fix | None:
-    module, cls = write.place.module, forward.parent
-    if (
-        cls is None
-        or write.source is None
-        or "save_for_backward" in module.code_of(cls)
-        or "backward" not in cls.members
-    ):
-        return None
-    backward, statement = cls.members["backward"], write.place.statement
-    uses = list(re.compile(rf"\.{write.target.name}\b").finditer(module.masked, backward.body, backward.end))
-    context, value = module.code_of(write.target.value), module.text[write.source.start : write.source.end]
-    changes = [edits.replace(module, statement.start, statement.end, f"{context}.save_for_backward({value})")]
-    changes += [edits.replace(module, use.start(), use.end(), ".saved_tensors[0]") for use in uses]
-    return Fix(False, "Use `save_for_backward`", tuple(changes))
+def _report(write: AttributeWrite, kind: str, level: Level, can_be_saved: bool) -> Candidate:
+    place = write.place
+    found = finding(
+        "TML106",
+        level,
+        place.module,
+        place.statement,
+        f"{quoted(place, write.target)} keeps {'a' if kind == 'tensor' else 'an'} {kind} of the function outside autograd's care.",
+        _TEXTS[kind][1],
+        "Pass it to `save_for_backward`, and read it from `saved_tensors`.",
+    )
+    return Candidate(write.target, found, [wish("save_for_backward", place.statement) if can_be_saved else None])

@@ -3,35 +3,60 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 
-from torchmemlint.checks import edits
-from torchmemlint.checks.candidates import Candidate, by_route, finding, quoted, span_of, step
-from torchmemlint.checks.detaching import tensor_parts
-from torchmemlint.checks.retention import growing_loops, is_bounded, releases_of
+from torchmemlint.checks.candidates import (
+    Candidate,
+    Dismissed,
+    Verdict,
+    by_route,
+    finding,
+    quoted,
+    span_of,
+    step,
+    where,
+)
+from torchmemlint.checks.retention import (
+    growing_loops,
+    is_bounded,
+    releases_of,
+    why_bounded,
+)
 from torchmemlint.checks.stores import store_groups, taps_of
-from torchmemlint.flow.events import Store
-from torchmemlint.flow.graph import Certainty
-from torchmemlint.flow.places import GuardKind, Loop, LoopKind, Place
-from torchmemlint.flow.run import Run
-from torchmemlint.flow.values import Data, Device, Holder, Role, Size
-from torchmemlint.model.findings import SEVERITY, Fix, Level
+from torchmemlint.checks.wishes import tensor_parts, wish
+from torchmemlint.flow.state.events import (
+    Store,
+)
+from torchmemlint.flow.state.graph import Certainty
+from torchmemlint.flow.state.places import GuardKind, Loop, LoopKind, Place
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import (
+    Data,
+    Device,
+    Holder,
+    Role,
+    Size,
+)
+from torchmemlint.model.findings import SEVERITY, Level
 from torchmemlint.syntax import ir
 
 _ADVICE = "Reduce it inside the hook, or keep `.detach().cpu()` of it and clear the store; remove the hook when done."
 
 
-def check(run: Run) -> Iterator[Candidate]:
+def check(run: Run) -> Iterator[Verdict]:
     noted: set[Holder] = set()
     for group in store_groups(run, in_hooks=True):
         taps = taps_of(group)
-        if not any(tap.backwards for tap in taps):
-            found = [verdict for store in group for verdict in _judge(run, store)]
-            worst = max(found, key=_severity, default=None)
+        backward = next((backward for tap in taps for backward in tap.backwards), None)
+        worst = max((verdict for store in group for verdict in _judge(run, store)), key=_severity, default=None)
+        if backward is not None:
+            yield Dismissed("TML201", group[0].place, f"it is backpropagated at {where(backward.place)}")
+        elif worst is None:
+            reason = "it keeps nothing large" if growing_loops(group[0]) else why_bounded(group[0]).reason
+            yield Dismissed("TML201", group[0].place, reason)
+        elif _severity(worst) or group[0].container not in noted:
             # Many hooks that feed one store need only one note between them.
-            if worst is not None and (_severity(worst) or group[0].container not in noted):
-                noted.add(group[0].container)
-                yield worst
+            noted.add(group[0].container)
+            yield worst
     writes = (write for write in run.events.attribute_writes if write.place.hook and write.tap)
     for same in by_route(run, writes, lambda write: write.place):
         write = same[-1]
@@ -47,7 +72,7 @@ def check(run: Run) -> Iterator[Candidate]:
 
 
 def _severity(candidate: Candidate) -> int:
-    return SEVERITY[candidate.finding.level] if candidate.finding else 0
+    return SEVERITY[candidate.finding.level]
 
 
 def _judge(run: Run, store: Store) -> Iterator[Candidate]:
@@ -107,21 +132,17 @@ def _report(
     hook = place.hook
     if hook is None:
         return
-    at = place if place.module is run.project.checked and place.node is not hook.place.node else hook.place
-    if at.module is not run.project.checked:
+    at = place if place.module is run.index.checked and place.node is not hook.place.node else hook.place
+    if at.module is not run.index.checked:
         return
     parts = tensor_parts(run, source) if at is place else []
-    fixes: list[Fix | None] = [edits.method_fix(at.module, parts, "detach()") if has_graph else None]
-    fixes.append(
-        edits.method_fix(at.module, parts, "detach().cpu()" if has_graph else "cpu()")
-        if "cpu()" not in at.module.code_of(place.statement)
-        else None
-    )
+    is_on_host = any(ir.called_name(node) == "cpu" for node in ir.walk(place.statement))
+    edits = [
+        wish("detach_unsure", *parts) if has_graph else None,
+        None if is_on_host else wish("detach_cpu" if has_graph else "cpu", *parts),
+    ]
+    if hook.place.module is at.module and isinstance(hook.place.statement, ir.Evaluate):
+        edits.append(wish("remove_hook", hook.place.statement))
     flow = [step(hook.place, "the hook is registered here")]
     flow += [step(place, "it keeps the tensor here")] if place.node is not hook.place.node else []
-    found = finding("TML201", level, at.module, span_of(at), message, cost, _ADVICE, flow, fixes)
-    if hook.place.module is at.module and isinstance(hook.place.statement, ir.Evaluate):
-        # Only a run can show that nothing needs the hook, so this is never the finding's own fix.
-        removal = Fix(False, "Do not register the hook", (edits.remove_statement(at.module, hook.place.statement),))
-        found = replace(found, alternatives=(*found.alternatives, removal))
-    yield Candidate(place.node, found)
+    yield Candidate(place.node, finding("TML201", level, at.module, span_of(at), message, cost, _ADVICE, flow), edits)

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 from torchmemlint.checks.candidates import (
     Candidate,
+    Dismissed,
+    Verdict,
     by_route,
     calls_towards,
     finding,
@@ -13,11 +15,17 @@ from torchmemlint.checks.candidates import (
     is_here,
     quoted,
     step,
+    where,
 )
-from torchmemlint.flow.events import Hook
-from torchmemlint.flow.places import GuardKind, Loop
-from torchmemlint.flow.run import Run
-from torchmemlint.flow.values import Data, Func, Instance, Role
+from torchmemlint.flow.state.places import GuardKind, Hook, Loop
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import (
+    Data,
+    Func,
+    Instance,
+    Role,
+    lineage_of,
+)
 from torchmemlint.syntax import ir
 
 _COST = "Each hook keeps what its function refers to, and all of them run on every pass."
@@ -27,9 +35,9 @@ _ADVICE = "Register it once, or keep the handle and call its `.remove()`."
 def _repeating_loop(hook: Hook) -> Loop | None:
     target = hook.target
     is_lasting = hook.kind != "tensor" or (isinstance(target, Data) and target.role is Role.PARAMETER)
-    born = list(target.lineage())[-1].born if target.is_module or is_lasting else target.born
-    for loop in hook.place.loops_outlived_by(born) if is_lasting else []:
-        varies = any(loop in holder.varies for holder in target.lineage())
+    owners = lineage_of(target)
+    for loop in hook.place.loops_outlived_by(owners[-1].born) if is_lasting and owners else []:
+        varies = any(loop in holder.varies for holder in owners)
         if (
             loop.is_long
             and loop.runs_model
@@ -40,11 +48,19 @@ def _repeating_loop(hook: Hook) -> Loop | None:
     return None
 
 
-def check(run: Run) -> Iterator[Candidate]:
+def check(run: Run) -> Iterator[Verdict]:
     for group in by_route(run, run.events.hooks, lambda hook: hook.place):
         hook = group[-1]
         call = hook.place.node
-        if group[0].removals or any(other.handle_escapes for other in group) or not isinstance(call, ir.Call):
+        if group[0].removals or any(other.handle_escapes for other in group):
+            removals = group[0].removals
+            yield Dismissed(
+                "TML202",
+                hook.place,
+                f"removed at {where(removals[0])}" if removals else "its handle goes to code that may remove it",
+            )
+            continue
+        if not isinstance(call, ir.Call):
             continue
         is_discarded = ir.is_discarded(call, hook.place.statement)
         target = quoted(hook.place, call.func.value) if isinstance(call.func, ir.Attribute) else "every module"
@@ -55,7 +71,7 @@ def check(run: Run) -> Iterator[Candidate]:
                 call,
                 finding(
                     "TML202",
-                    "warning" if is_discarded or run.root is None or hook.removals else "note",
+                    "warning" if is_discarded or run.start.root is None or hook.removals else "note",
                     place.module,
                     place.node,
                     f"Every iteration registers another hook on {target}, and none is removed.",
@@ -64,8 +80,15 @@ def check(run: Run) -> Iterator[Candidate]:
                     [*calls_towards(hook.place, loop.call_depth), step(hook.place, "the hook is registered here")],
                 ),
             )
-        elif is_discarded and is_here(run, hook.place) and run.root is not None and _is_added_by_each_call(run, hook):
-            message = f"Each call of `{run.root.name}` registers another hook on {target}, and discards the handle."
+        elif (
+            is_discarded
+            and is_here(run, hook.place)
+            and run.start.root is not None
+            and _is_added_by_each_call(run, hook)
+        ):
+            message = (
+                f"Each call of `{run.start.root.name}` registers another hook on {target}, and discards the handle."
+            )
             flow = [*calls_towards(hook.place, 0), step(hook.place, "the hook is registered here")]
             yield Candidate(call, finding("TML202", "note", hook.place.module, call, message, _COST, _ADVICE, flow))
         elif is_discarded and is_here(run, hook.place) and _pins_its_wrapper(run, hook):
@@ -85,7 +108,7 @@ def check(run: Run) -> Iterator[Candidate]:
 
 def _is_added_by_each_call(run: Run, hook: Hook) -> bool:
     """The root hooks a model that outlives it in order to run it, which is not a one-off set-up."""
-    is_lasting = hook.kind != "tensor" and any(holder.is_foreign for holder in hook.target.lineage())
+    is_lasting = hook.kind != "tensor" and any(holder.is_foreign for holder in lineage_of(hook.target))
     later = [forward for forward in run.events.forwards if forward.place.time > hook.place.time]
     is_guarded = any(guard.kind is GuardKind.ABSENT for guard in hook.place.guards)
     return (
@@ -98,8 +121,8 @@ def _is_added_by_each_call(run: Run, hook: Hook) -> bool:
 
 def _pins_its_wrapper(run: Run, hook: Hook) -> bool:
     receiver = hook.callback.receiver if isinstance(hook.callback, Func) else None
-    is_constructor = run.root is not None and run.root.name == "__init__"
-    is_given = any(holder in run.parameters.values() for holder in hook.target.lineage()) or (
-        hook.target.owner is None and hook.place.iterations
+    is_constructor = run.start.root is not None and run.start.root.name == "__init__"
+    is_given = any(holder in run.events.parameters.values() for holder in lineage_of(hook.target)) or (
+        len(lineage_of(hook.target)) == 1 and hook.place.iterations
     )
     return is_constructor and isinstance(receiver, Instance) and not receiver.is_module and bool(is_given)

@@ -4,33 +4,40 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmemlint.checks import edits
-from torchmemlint.checks.candidates import Candidate, calls_towards, finding, in_checked_file, quoted, span_of, step
-from torchmemlint.checks.detaching import tensor_parts
-from torchmemlint.checks.retention import has_unseen_users, is_bounded, releases_of
-from torchmemlint.checks.stores import graph_free, store_groups
-from torchmemlint.flow.events import Store
-from torchmemlint.flow.graph import Certainty
-from torchmemlint.flow.interpret import named_attribute
-from torchmemlint.flow.places import GuardKind, Loop, LoopKind
-from torchmemlint.flow.run import Run
-from torchmemlint.flow.values import Data, Device, Role, Size
+from torchmemlint.checks.candidates import (
+    Candidate,
+    Dismissed,
+    Verdict,
+    calls_towards,
+    finding,
+    in_checked_file,
+    span_of,
+    step,
+)
+from torchmemlint.checks.retention import (
+    is_bounded,
+)
+from torchmemlint.checks.stores import graph_free, holder_name, never_cleared, store_groups
+from torchmemlint.checks.wishes import tensor_parts, wish
+from torchmemlint.flow.state.events import (
+    Store,
+)
+from torchmemlint.flow.state.graph import Certainty
+from torchmemlint.flow.state.places import GuardKind, Loop, LoopKind
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import (
+    Data,
+    Device,
+    Role,
+    Size,
+    named_attribute,
+)
 from torchmemlint.model.findings import Level
 
 
-def _never_cleared(run: Run, store: Store, loops: list[Loop]) -> bool:
-    """It grows for as long as the program trains, or across passes over the data."""
-    if releases_of(store.container) or is_bounded(store):
-        return False
-    named = named_attribute(store.container)
-    if any(loop.is_unwritten for loop in loops) or (named is not None and store.container.is_foreign):
-        return named is not None and not has_unseen_users(run, named[1])
-    return any(loop.trains for loop in loops) or (
-        named is not None and len(loops) > 1 and loops[0].has_inner_work and loops[0].kind is LoopKind.COUNT
-    )
-
-
 def _judge(run: Run, store: Store, data: Data, loops: list[Loop]) -> tuple[Level, str, Loop] | None:
+    if data.role is Role.ARRAY:
+        return None  # For TML311.
     if data.role is Role.CHECKPOINT:
         loading = [loop for loop in loops if any(load.place.within(loop) for load in run.events.loads)]
         is_part = data.owner is not None and data.owner.owner is not None and len(store.place.loops) > 1
@@ -56,22 +63,24 @@ def _judge(run: Run, store: Store, data: Data, loops: list[Loop]) -> tuple[Level
         for loop in loops
     )
     is_each_batch = not loops[-1].has_inner_work or loops[-1].steps_optimizer
-    if _never_cleared(run, store, loops) and is_each_batch and not is_rare and loops[-1].kind is not LoopKind.CALLS:
+    if never_cleared(run, store, loops) and is_each_batch and not is_rare and loops[-1].kind is not LoopKind.CALLS:
         return "warning", "a batch of outputs on every iteration, and nothing clears it", loops[-1]
     if data.device is not Device.HOST and not is_bounded(store) and is_each_batch:
         return "note", "a batch of outputs on the device on every iteration", loops[-1]
     return None
 
 
-def check(run: Run) -> Iterator[Candidate]:
+def check(run: Run) -> Iterator[Verdict]:
     for group in store_groups(run, in_hooks=False):
         for store, kept, loops in graph_free(group):
             verdict = _judge(run, store, kept.data, loops)
             place = in_checked_file(run, store.place, verdict[2].call_depth) if verdict else None
+            if verdict is None and kept.data.forward is not None and kept.data.role is not Role.ARRAY:
+                yield Dismissed("TML303", store.place, "what it keeps is small, is on the host or is cleared")
             if verdict is None or place is None or (kept.tap and kept.tap.backwards):
                 continue
             level, what, loop = verdict
-            holder = quoted(store.place, store.target) if store.target else "this comprehension"
+            holder = holder_name(store)
             on_host = kept.data.device is Device.HOST
             parts = tensor_parts(run, store.source) if place is store.place and not on_host else []
             yield Candidate(
@@ -92,7 +101,7 @@ def check(run: Run) -> Iterator[Candidate]:
                         *calls_towards(store.place, loop.call_depth),
                         step(store.place, f"{holder} keeps it here"),
                     ],
-                    [edits.method_fix(place.module, parts, "cpu()")],
                 ),
+                [wish("cpu", *parts)],
             )
             break

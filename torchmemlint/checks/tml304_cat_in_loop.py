@@ -2,60 +2,86 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
-from torchmemlint.checks.candidates import Candidate, by_route, finding, in_checked_file, quoted, span_of
-from torchmemlint.flow.places import GuardKind, LoopKind
-from torchmemlint.flow.run import Run
-from torchmemlint.flow.values import Size, contents
+from torchmemlint.checks.candidates import (
+    Candidate,
+    Dismissed,
+    Verdict,
+    by_route,
+    finding,
+    in_checked_file,
+    quoted,
+    span_of,
+)
+from torchmemlint.flow.semantics import items
+from torchmemlint.flow.state.events import (
+    Concatenation,
+)
+from torchmemlint.flow.state.graph import Link, ancestors
+from torchmemlint.flow.state.places import GuardKind, Loop, LoopKind
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import (
+    Size,
+    contents,
+)
+from torchmemlint.syntax import ir
+
+_FEW = 16
 
 
-def check(run: Run) -> Iterator[Candidate]:
+def _is_cut_back(event: Concatenation) -> bool:
+    """`window = window[-n:]` in the same function."""
+    return any(
+        isinstance(statement, ir.Assign)
+        and isinstance(statement.value, ir.Subscript)
+        and items.slices(statement.value)
+        and ir.is_same(statement.value.value, event.target)
+        and ir.is_same(statement.targets[0], event.target)
+        for statement in ir.statements_in(event.place.module.body(event.place.function))
+    )
+
+
+def _excuse(run: Run, group: list[Concatenation], loop: Loop) -> str | None:
+    event = group[-1]
     inputs = {data.made.node for forward in run.events.forwards for value in forward.inputs for data in contents(value)}
+    nodes = [other.result.node for other in group if other.result.node]
+    if GuardKind.LIMIT in event.place.guards_within(loop) or (loop.count is not None and loop.count <= _FEW):
+        return "it runs a few times only"
+    if event.result.made.node in inputs:
+        return "it is fed back into the model, as a context that has to grow"
+    if any(node.backwards for node in nodes):
+        return "it is backpropagated whole"
+    if (
+        any(parent.backwards for node in nodes for parent in ancestors([node]) if parent.link is not Link.SOURCE)
+        and not loop.trains
+    ):
+        return "its pieces are those of one step, whose graph holds them anyway"
+    return "it is a window that is cut back to its length" if _is_cut_back(event) else None
+
+
+def check(run: Run) -> Iterator[Verdict]:
     for group in by_route(run, run.events.concatenations, lambda event: event.place):
         event = group[-1]
-        result = event.result
-        loop = next(
-            (
-                loop
-                for loop in reversed(event.place.loops_outlived_by(event.holder.born))
-                if loop.is_long and loop.runs_model
-            ),
-            None,
-        )
-        if loop is None or GuardKind.LIMIT in event.place.guards_within(loop):
-            continue
-        place = in_checked_file(run, event.place, loop.call_depth)
-        # What is fed back into the model is a context that has to grow; what is backpropagated is needed whole.
-        if (
-            place is None
-            or result.made.node in inputs
-            or any(other.result.node and other.result.node.backwards for other in group)
-        ):
-            continue
-        # A loop inside the batch loop is over the few items of one batch.
-        around = event.place.loops[: event.place.loops.index(loop)]
-        name, module = re.escape(event.place.module.code_of(event.target)), event.place.module
-        if re.search(
-            rf"{name}\s*=\s*{name}\[[^]]*:",
-            module.code_of(event.place.function) if event.place.function else module.code,
-        ):
-            continue  # A window that is cut back to its length.
-        is_whole_pass = loop.kind is LoopKind.LOADER or not any(
-            outer.feeds_model and not outer.trains for outer in around
-        )
-        is_large = any(data.size is Size.BATCH for part in result.joins for data in contents(part))
-        yield Candidate(
-            event.place.node,
-            finding(
+        growing = reversed(event.place.loops_outlived_by(event.holder.born))
+        loop = next((loop for loop in growing if loop.is_long and loop.runs_model), None)
+        reason = _excuse(run, group, loop) if loop else "the loop runs no model"
+        if loop is None or reason is not None:
+            yield Dismissed("TML304", event.place, reason or "")
+        elif (place := in_checked_file(run, event.place, loop.call_depth)) is not None:
+            # A loop inside the batch loop is over the few items of one batch.
+            around = event.place.loops[: event.place.loops.index(loop)]
+            is_whole_pass = loop.kind is LoopKind.LOADER or not any(
+                outer.feeds_model and not outer.trains for outer in around
+            )
+            is_large = any(data.size is Size.BATCH for part in event.result.joins for data in contents(part))
+            found = finding(
                 "TML304",
                 "warning" if is_large and is_whole_pass else "note",
                 place.module,
                 span_of(place),
                 f"{quoted(event.place, event.target)} is copied whole on every batch to add one more piece.",
-                "Each copy needs the old and the new tensor at once, and its ever larger sizes fragment the "
-                "allocator's cache.",
+                "Each copy needs the old and the new tensor at once, and its ever larger sizes fragment the allocator's cache.",
                 "Append the pieces to a list and concatenate once after the loop, or fill a preallocated tensor.",
-            ),
-        )
+            )
+            yield Candidate(event.place.node, found)

@@ -2,64 +2,91 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
-from torchmemlint.checks import edits
-from torchmemlint.checks.candidates import Candidate, finding, is_here, step
-from torchmemlint.flow.events import Load
-from torchmemlint.flow.run import Run
-from torchmemlint.flow.values import Device, Instance
-from torchmemlint.model.findings import Fix
+from torchmemlint.checks.candidates import (
+    Candidate,
+    Dismissed,
+    Verdict,
+    finding,
+    is_here,
+    step,
+    where,
+)
+from torchmemlint.checks.wishes import wish
+from torchmemlint.flow.state.events import (
+    Load,
+    OutsideCall,
+)
+from torchmemlint.flow.state.places import Place
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import (
+    Box,
+    Device,
+    Instance,
+    Plain,
+    Role,
+    contents,
+    options_of,
+)
+from torchmemlint.model.findings import Finding
 from torchmemlint.syntax import ir
 
+_LOAD_ON_HOST = 'Load it with `map_location="cpu"`'
 
-def check(run: Run) -> Iterator[Candidate]:
+
+def check(run: Run) -> Iterator[Verdict]:
     for load in run.events.loads:
         place = load.place
         if not load.restored or not is_here(run, place) or not isinstance(place.node, ir.Call):
             continue
-        if _is_loaded_again(load):
-            continue
-        on_host = load.checkpoint.device is Device.HOST
         if load.training is None:
             _note_attribute(run, load)
-        if load.training is not None:
-            found = finding(
-                "TML305",
-                "note" if on_host else "warning",
-                place.module,
-                place.node,
-                f"`{load.bound_as}` still holds the loaded checkpoint after the model is restored from it.",
-                "A second copy of the weights stays in "
-                f"{'host memory' if on_host else 'memory, on the device if it is loaded there,'} for the whole run.",
-                f'Load it with `map_location="cpu"`, and `del {load.bound_as}` once it is restored.',
-                [step(place, "the checkpoint is loaded here"), step(load.training, "it is still held here")],
-                [_delete(run, load), None if on_host else _to_host(load, place.node)],
-            )
-            yield Candidate(place.node, found)
-        elif load.explicit_device:
-            found = finding(
-                "TML305",
-                "note",
-                place.module,
-                place.node,
-                "The checkpoint is loaded onto the device, next to the model that it restores.",
-                "Until it is dropped, the device holds the weights twice.",
-                'Load it with `map_location="cpu"`; `load_state_dict` copies to the device itself.',
-                fixes=[_to_host(load, place.node)],
-            )
-            yield Candidate(place.node, found)
+        reason = _excuse(run, load) if load.training is not None else None
+        if reason is not None:
+            yield Dismissed("TML305", place, reason)
+        elif load.training is not None:
+            yield _still_bound(load, load.training)
+        elif load.checkpoint.device is not Device.HOST:
+            yield _on_the_device(load)
+    for call in run.events.outside_calls:
+        if call.name == "load_state_dict" and is_here(run, call.place) and _is_moved_for_the_call(call):
+            message = "The weights are copied to the device, next to the model that they restore."
+            advice = "Pass them as they are; `load_state_dict` copies to the device itself."
+            yield Candidate(call.place.node, _passing_copy(call.place, message, advice))
 
 
-def _is_loaded_again(load: Load) -> bool:
-    """The same statement, repeated further down, takes over its name; that one is reported instead."""
-    code_of, first = load.place.module.code_of, load.place.statement
-    return any(
-        found.module is load.place.module
-        and found.statement is not first
-        and code_of(found.statement) == code_of(first)
-        for found in load.checkpoint.releases
+def _excuse(run: Run, load: Load) -> str | None:
+    place, name = load.place, load.bound_as
+    for release in load.checkpoint.releases:
+        if release.statement is not place.statement and ir.is_same(release.statement, place.statement):
+            return f"it is loaded again at {where(release)}"
+        if load.training is not None and release.time < load.training.time and _is_under_the_same_test(place, release):
+            return f"it is dropped at {where(release)}"
+    loop = next((loop.start for loop in (load.training.loops if load.training else ()) if loop.start), None)
+    reads = (node for node in ir.walk(getattr(loop.statement, "body", [])) if isinstance(node, ir.Name)) if loop else ()
+    is_read = any(
+        node.id == name and load.checkpoint in options_of(run.events.last_value(node) or Plain()) for node in reads
+    )
+    return "the loop reads it" if is_read else None
+
+
+def _tests_around(place: Place) -> list[ir.Expr]:
+    statements = ir.statements_in(place.module.body(place.function))
+    return [
+        each.test
+        for each in statements
+        if isinstance(each, ir.If) and any(ir.is_inside(place.node, inner) for inner in each.body)
+    ]
+
+
+def _is_under_the_same_test(load: Place, release: Place) -> bool:
+    """As where `if resume:` loads it and a later `if resume:` deletes it."""
+    tests = _tests_around(load)
+    return (
+        bool(tests)
+        and release.function is load.function
+        and all(any(ir.is_same(test, other) for other in tests) for test in _tests_around(release))
     )
 
 
@@ -67,48 +94,62 @@ def _note_attribute(run: Run, load: Load) -> None:
     """An attribute that nothing assigns again or deletes holds it for as long as its object lives."""
     for write in run.events.attribute_writes:
         owner, name = write.holder, write.target.name
-        if write.value is load.checkpoint and isinstance(owner, Instance) and owner.is_foreign:
-            writers = [*owner.cls.assignments(name, in_setup=True), *owner.cls.assignments(name, in_setup=False)]
-            if len(writers) == 1 and not owner.cls.mentions(rf"del\s+self\.{name}\b"):
-                load.bound_as, load.training = write.place.module.source_of(write.target), write.place
-
-
-def _to_host(load: Load, call: ir.Call) -> Fix:
-    module = load.place.module
-    given = [
-        argument
-        for index, argument in enumerate(call.arguments)
-        if argument.keyword in ("map_location", "device") or (index == 1 and not argument.keyword)
-    ]
-    edit = (
-        edits.replace(module, given[0].value.start, given[0].end, '"cpu"')
-        if given
-        else edits.add_argument(module, call, 'map_location="cpu"')
-    )
-    return Fix(False, "Load it into host memory", (edit,))
-
-
-def _delete(run: Run, load: Load) -> Fix | None:
-    """After the last statement that mentions it, if that is in the same block as the load."""
-    module, statement, name = load.place.module, load.place.statement, load.bound_as
-    if (
-        not isinstance(statement, ir.Assign)
-        or ir.dotted(statement.targets[0]) != name
-        or "." in (name or "")
-        or load.training is None
-    ):
-        return None
-    scope = load.place.function
-    mentions = list(
-        re.compile(rf"(?<![\w.]){name}\b").finditer(
-            module.code, statement.start, scope.end if scope else len(module.code)
+        is_lasting = (
+            isinstance(owner, Instance)
+            and owner.is_foreign
+            and len(owner.cls.writers(name)) == 1
+            and not owner.cls.clearers(name)
         )
+        if write.value is load.checkpoint and is_lasting:
+            load.bound_as, load.training = write.place.module.source_of(write.target), write.place
+
+
+def _still_bound(load: Load, work: Place) -> Candidate:
+    place, on_host = load.place, load.checkpoint.device is Device.HOST
+    found = finding(
+        "TML305",
+        "note" if on_host else "warning",
+        place.module,
+        place.node,
+        f"`{load.bound_as}` still holds the loaded checkpoint after the model is restored from it.",
+        f"A second copy of the weights stays in {'host memory' if on_host else 'memory, on the device if it is loaded there,'} for the whole run.",
+        f"{'Add' if on_host else _LOAD_ON_HOST + ', and'} `del {load.bound_as}` once it is restored.",
+        [step(place, "the checkpoint is loaded here"), step(work, "it is still held here")],
     )
-    start, end = module.logical_line(mentions[-1].start())
-    margin = edits.indentation(module, statement)
-    line = module.code[start:end]
-    if margin is None or line[: len(line) - len(line.lstrip())] != margin or line.rstrip().endswith(":"):
-        return None
-    return Fix(
-        False, f"Add `del {name}` after its last use", (edits.replace(module, end, end, f"\n{margin}del {name}"),)
+    starts = [loop.start.statement for loop in work.loops if loop.start and loop.start.module is place.module]
+    edits = [
+        wish("delete_after_use", place.statement, *starts[:1]),
+        None if on_host else wish("load_on_host", place.node),
+    ]
+    return Candidate(place.node, found, edits)
+
+
+def _on_the_device(load: Load) -> Candidate:
+    is_named = load.checkpoint.device is Device.ACCELERATOR
+    message = (
+        "The checkpoint is loaded onto the device, next to the model that it restores."
+        if is_named
+        else "With no `map_location`, the checkpoint lands on the device that saved it, next to the model that it restores."
+    )
+    found = _passing_copy(load.place, message, f"{_LOAD_ON_HOST}; `load_state_dict` copies to the device itself.")
+    return Candidate(load.place.node, found, [wish("load_on_host", load.place.node)])
+
+
+def _passing_copy(place: Place, message: str, advice: str) -> Finding:
+    return finding(
+        "TML305",
+        "note",
+        place.module,
+        place.node,
+        message,
+        "Until it is dropped, the device holds the weights twice.",
+        advice,
+    )
+
+
+def _is_moved_for_the_call(call: OutsideCall) -> bool:
+    weights = call.arguments.get(0)
+    is_built_here = isinstance(weights, Box) and isinstance(call.arguments.source_of(weights), ir.Comprehension)
+    return is_built_here and any(
+        data.device is Device.ACCELERATOR and data.role is not Role.CHECKPOINT for data in contents(weights or Plain())
     )

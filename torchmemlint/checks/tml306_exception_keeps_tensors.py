@@ -2,17 +2,46 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
-from torchmemlint.checks.candidates import Candidate, finding, is_here, quoted, span_of, step
-from torchmemlint.flow.conditions import type_names
-from torchmemlint.flow.events import Attempt
-from torchmemlint.flow.places import Place
-from torchmemlint.flow.run import Run
+from torchmemlint.checks.candidates import (
+    Candidate,
+    Dismissed,
+    Verdict,
+    finding,
+    is_here,
+    quoted,
+    span_of,
+    step,
+)
+from torchmemlint.flow.semantics import kinds
+from torchmemlint.flow.state.events import (
+    Attempt,
+)
+from torchmemlint.flow.state.places import Place
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import (
+    Plain,
+)
 from torchmemlint.syntax import ir
 
-_OUT_OF_MEMORY = re.compile(r"OutOfMemory|out of memory|\boom\b|_oom\b|\boom_", re.IGNORECASE)
+
+def _is_about_memory(run: Run, handler: ir.Handler) -> bool:
+    """It catches the out-of-memory error, looks for its message, or asks a function such as `is_oom(error)`."""
+    if handler.type and "OutOfMemoryError" in kinds.type_names(run.events.last_value(handler.type) or Plain()):
+        return True
+    for node in ir.walk(handler):
+        name = (
+            node.name
+            if isinstance(node, ir.Attribute)
+            else node.value
+            if isinstance(node, ir.Literal)
+            else ir.called_name(node)
+        )
+        words = name.lower().replace("_", " ") if isinstance(name, str) else ""
+        if "out of memory" in words or "outofmemory" in words or "oom" in words.split():
+            return True
+    return False
 
 
 def _calls(run: Run, attempt: Attempt, during: range) -> list[Place]:
@@ -21,28 +50,28 @@ def _calls(run: Run, attempt: Attempt, during: range) -> list[Place]:
 
 
 def _callee(place: Place) -> str:
-    return place.module.code_of(place.node.func) if isinstance(place.node, ir.Call) else ""
+    return ir.path_of(place.node.func) if isinstance(place.node, ir.Call) else ""
 
 
-def check(run: Run) -> Iterator[Candidate]:
+def check(run: Run) -> Iterator[Verdict]:
     work = [forward.place for forward in run.events.forwards] + [backward.place for backward in run.events.backwards]
     for attempt in {attempt.handler: attempt for attempt in run.events.attempts}.values():
-        module, handler = attempt.place.module, attempt.handler
         if not is_here(run, attempt.place):
             continue
-        caught = type_names(run.seen[handler.type][-1]) if handler.type else set()
-        is_oom = "OutOfMemoryError" in caught or bool(_OUT_OF_MEMORY.search(module.text, handler.start, handler.end))
+        is_oom = _is_about_memory(run, attempt.handler)
         if is_oom:
-            yield from _retries(run, attempt, work)
+            yield from _retries(run, attempt)
         if is_oom or any(place.time in attempt.body for place in work):
             yield from _stored(run, attempt)
 
 
-def _retries(run: Run, attempt: Attempt, work: list[Place]) -> Iterator[Candidate]:
+def _retries(run: Run, attempt: Attempt) -> Iterator[Verdict]:
     function = attempt.place.function
     attempted = _calls(run, attempt, attempt.body)
     depth = len(attempt.place.calls)
-    heavy = {place.route[depth] for place in work if place.time in attempt.body or place.time in attempt.handling}
+    passes = [forward.place for forward in run.events.forwards if forward.is_direct]
+    passes += [backward.place for backward in run.events.backwards]
+    heavy = {place.route[depth] for place in passes if place.time in attempt.handling}
     outermost = {
         _callee(call)
         for call in attempted
@@ -55,7 +84,7 @@ def _retries(run: Run, attempt: Attempt, work: list[Place]) -> Iterator[Candidat
         if (
             is_recursive
             or call.node in heavy
-            or (name in outermost and not re.match(r"(str|len|print|int|float)$", name))
+            or (name in outermost and name not in ("str", "len", "print", "int", "float"))
         ):
             yield Candidate(
                 call.node,
@@ -75,9 +104,10 @@ def _retries(run: Run, attempt: Attempt, work: list[Place]) -> Iterator[Candidat
                 ),
             )
             return
+    yield Dismissed("TML306", attempt.place, "the handler does not try the work again")
 
 
-def _stored(run: Run, attempt: Attempt) -> Iterator[Candidate]:
+def _stored(run: Run, attempt: Attempt) -> Iterator[Verdict]:
     exception = attempt.exception
     kept = [
         (store.place, store.target)

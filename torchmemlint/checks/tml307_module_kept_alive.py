@@ -2,104 +2,176 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
-from torchmemlint.checks.candidates import Candidate, finding, in_checked_file, quoted, span_of
-from torchmemlint.flow import hints, usage
-from torchmemlint.flow.project import Project
-from torchmemlint.flow.reach import class_of
-from torchmemlint.flow.run import Run
-from torchmemlint.flow.values import External, Func, Instance, Partial, Value
+from torchmemlint.checks.candidates import (
+    Candidate,
+    Dismissed,
+    Verdict,
+    finding,
+    in_checked_file,
+    is_here,
+    quoted,
+    span_of,
+    where,
+)
+from torchmemlint.flow.semantics import evidence, kinds, operations
+from torchmemlint.flow.state.places import Place
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import (
+    Func,
+    Holder,
+    Instance,
+    Partial,
+    Value,
+    contents,
+)
+from torchmemlint.index.classes import ClassInfo
+from torchmemlint.index.project import Index
 from torchmemlint.syntax import ir
-from torchmemlint.syntax.outline import Definition
+from torchmemlint.syntax.outline import Definition, last_name, steps_of
 
 _CACHES = ("functools.lru_cache", "functools.cache")
+_TENSOR_METHODS = operations.ONLY_ON_TENSORS | {
+    "parameters",
+    "cuda",
+    "pow",
+    "matmul",
+    "softmax",
+    "register_forward_hook",
+}
 
 
-def check_outline(project: Project) -> Iterator[Candidate]:
-    module = project.checked
-    if "functools" not in module.code:
-        return
+def check_outline(index: Index) -> Iterator[Verdict]:
+    module = index.checked
     for function in module.outline.definitions:
-        for decorator in function.decorators if not function.is_class else ():
-            resolved = project.resolve(module, decorator)
-            if (
-                isinstance(resolved, External)
-                and resolved.name in _CACHES
-                and (kept := _cached_model(project, function))
-            ):
-                start = module.code.rindex("@", 0, module.code.index(decorator, function.start))
-                line = ir.Node(
-                    start, module.logical_line(start)[0] + len(module.code[slice(*module.logical_line(start))].rstrip())
-                )
-                found = finding(
-                    "TML307",
-                    "warning",
-                    module,
-                    line,
-                    f"The cache on `{function.name}` keeps {kept} that it is called with.",
-                    "The module's parameters, gradients and buffers stay after every other reference is gone.",
-                    "Keep the result on the module, or key the cache on plain values.",
-                )
-                yield Candidate(line, found)
+        cached = [index.symbols.outside_name(module, name) in _CACHES for name in function.decorators]
+        if any(cached) and not function.is_class and (kept := _cached_object(index, function)):
+            decorator = module.function(function).decorators[cached.index(True)]
+            line = ir.Node(module.text.rindex("@", 0, decorator.start), decorator.end)
+            found = finding(
+                "TML307",
+                "warning",
+                module,
+                line,
+                f"The cache on `{function.name}` keeps {kept} that it is called with.",
+                "Their tensors stay after every other reference is gone.",
+                "Keep the result on the object, as `cached_property` does, or key the cache on plain values.",
+            )
+            yield Candidate(decorator, found)
 
 
-def _cached_model(project: Project, function: Definition) -> str | None:
-    module = project.checked
-    cls = class_of(project, module, function)
-    if cls and cls.is_module and not {"staticmethod", "classmethod"} & set(function.decorators):
+def _cached_object(index: Index, function: Definition) -> str | None:
+    module = index.checked
+    cls = index.class_of(module, function)
+    if cls and function.receiver and "classmethod" not in function.decorators and holds_tensors(index, cls):
         return f"the `{cls.definition.name}` objects"
-    for name in re.findall(r"[(,]\s*(\w+)", module.code[function.header : function.body]):
-        is_annotated = any(
-            hints.is_model_type(found) for found in hints.annotated_types(project, module, function, name)
-        )
-        if is_annotated or usage.is_used_as_model(name, module, function):
+    for name in function.parameters:
+        types = evidence.annotated_types(index, module, function, name)
+        is_tensor = any(getattr(found, "name", "") == "torch.Tensor" for found in types)
+        if is_tensor or evidence.is_model_parameter(index, module, function, name):
             return f"the `{name}` arguments"
     return None
 
 
-def _refers_to(value: Value, instance: Instance) -> bool:
+def holds_tensors(index: Index, cls: ClassInfo) -> bool:
+    """It is a model or a distribution, or its attributes are used as tensors or models."""
+    if kinds.is_model_class(cls) or any(base.startswith("torch.distributions.") for base in cls.outside_bases):
+        return True
+    if kinds.is_dataset_class(cls):
+        return False  # One of those lives as long as the program anyway.
+    own = [steps_of(path) for path in cls.calls if path.startswith("self.")]
+    if any(len(steps) > 2 and not _TENSOR_METHODS.isdisjoint(steps[2:]) for steps in own):
+        return True
+    constructor = cls.method("__init__")
+    if constructor is None:
+        return False
+    module, method = constructor
+    made = (index.symbols.outside_name(module, path, method) for path in method.usage.calls)
+    annotated = (
+        getattr(found, "name", "")
+        for name in method.parameters
+        for found in evidence.annotated_types(index, module, method, name)
+    )
+    return any(
+        kinds.is_model_name(name) or (name.startswith("torch.") and last_name(name) in operations.FACTORIES)
+        for name in (*made, *annotated)
+    )
+
+
+def _refers_to(value: Value, instance: Value) -> bool:
     if isinstance(value, Partial):
         return _refers_to(value.callee, instance) or instance in value.positional
-    if not isinstance(value, Func):
-        return False
-    is_lambda = (
-        isinstance(value.source, ir.Function) and value.closure is not None and value.closure.receiver is instance
-    )
-    return value.receiver is instance or (
-        is_lambda and re.search(r"\bself\b", value.module.code_of(value.source)) is not None
-    )
+    return isinstance(value, Func) and (value.receiver is instance or instance in value.captured())
 
 
-def check(run: Run) -> Iterator[Candidate]:
+def check(run: Run) -> Iterator[Verdict]:
+    yield from _hooks_on_graph_nodes(run)
+    written = [(write.place, write.target, write.holder, write.value) for write in run.events.attribute_writes]
+    hooked = [
+        (hook.place, hook.place.node, hook.target.owner, hook.callback)
+        for hook in run.events.hooks
+        if isinstance(hook.target, Holder) and hook.kind != "tensor" and _is_constructor(hook.place)
+    ]
     reported = set()
-    for write in run.events.attribute_writes:
-        owner = write.holder
-        if not isinstance(owner, Instance) or owner.cls in reported or not _refers_to(write.value, owner):
+    for at, target, owner, value in (*written, *hooked):
+        if not isinstance(owner, Instance) or owner.cls in reported or not _refers_to(value, owner):
             continue
-        holds_tensors = owner.is_module or any(
-            base.startswith("torch.distributions.") for base in owner.cls.outside_bases
+        place = in_checked_file(run, at)
+        is_closure = isinstance(value, Func) and value.receiver is None
+        if place is None or at.time > run.events.finished or not (_is_constructor(place) or is_closure):
+            continue
+        if not holds_tensors(run.index, owner.cls):
+            yield Dismissed("TML307", at, "nothing shows that the object holds tensors")
+            continue
+        reported.add(owner.cls)
+        found = finding(
+            "TML307",
+            "note",
+            place.module,
+            span_of(place),
+            f"{quoted(at, target)} refers back to the object that holds it.",
+            "The object and its tensors are freed only when the cycle collector next runs, not when it is dropped.",
+            "Look the method up when it is called, or hold it through `weakref.WeakMethod`.",
         )
-        place = in_checked_file(run, write.place)
-        if (
-            holds_tensors
-            and place is not None
-            and place.function is not None
-            and place.function.name == "__init__"
-            and write.place.time < run.finished
-        ):
-            reported.add(owner.cls)
-            yield Candidate(
-                write.target,
-                finding(
-                    "TML307",
-                    "note",
-                    place.module,
-                    span_of(place),
-                    f"{quoted(write.place, write.target)} refers back to the object that holds it.",
-                    "The object and its tensors are freed only when the cycle collector next runs, not when it "
-                    "is dropped.",
-                    "Look the method up when it is called, or hold it through `weakref.WeakMethod`.",
-                ),
+        yield Candidate(target, found)
+
+
+def _is_constructor(place: Place) -> bool:
+    return place.function is not None and place.function.name == "__init__"
+
+
+def _hooks_on_graph_nodes(run: Run) -> Iterator[Verdict]:
+    """The object holds a tensor, the tensor its node, the node the hook and the hook the object."""
+    for hook in run.events.hooks:
+        place, owner = hook.place, hook.callback
+        owners = [
+            each
+            for each in (
+                getattr(owner, "receiver", None),
+                *getattr(owner, "positional", ()),
+                *(owner.captured() if isinstance(owner, Func) else ()),
             )
+            if isinstance(each, Instance)
+        ]
+        if getattr(hook.target, "attribute", None) != "grad_fn" or not owners or not is_here(run, place):
+            continue
+        if hook.removals:
+            yield Dismissed("TML307", place, f"removed at {where(hook.removals[0])}")
+            continue
+        tensor = hook.target.owner if isinstance(hook.target, Holder) else None
+        is_memoised = place.function is not None and any("cache" in name for name in place.function.decorators)
+        is_held = any(
+            getattr(tensor, "made", None) is data.made for each in owners[0].fields.values() for data in contents(each)
+        )
+        if is_held or is_memoised:
+            found = finding(
+                "TML307",
+                "warning",
+                place.module,
+                place.node,
+                f"This hook on a graph node refers to the `{owners[0].cls.definition.name}` that keeps the node's tensor.",
+                "The cycle runs through the graph, where the collector cannot see it, so the object and the graph are never freed.",
+                "Give the hook a `weakref.proxy` of the object.",
+            )
+            yield Candidate(place.node, found)

@@ -4,63 +4,87 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmemlint.checks import edits
-from torchmemlint.checks.candidates import Candidate, finding, is_here, quoted
-from torchmemlint.flow.events import GradientReset
-from torchmemlint.flow.places import GuardKind
-from torchmemlint.flow.run import Run
-from torchmemlint.flow.values import Data, Holder, Instance, Role, contents, options_of
-from torchmemlint.model.findings import Edit, Fix, Level
+from torchmemlint.checks.candidates import (
+    Candidate,
+    Dismissed,
+    Verdict,
+    finding,
+    is_here,
+    quoted,
+)
+from torchmemlint.checks.wishes import wish
+from torchmemlint.flow.state.events import (
+    GradientReset,
+)
+from torchmemlint.flow.state.places import GuardKind
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import (
+    Data,
+    Holder,
+    Instance,
+    Role,
+    contents,
+    options_of,
+)
+from torchmemlint.model.findings import Level
+from torchmemlint.model.options import OLD_FLOOR_MESSAGE
 from torchmemlint.syntax import ir
 
 _NONE_BY_DEFAULT = (2, 0)
 _HAS_SET_TO_NONE = (1, 7)
 
 
-def check(run: Run) -> Iterator[Candidate]:
-    version = run.options.torch_version
+def check(run: Run) -> Iterator[Verdict]:
     for reset in run.events.gradient_resets:
         place, call = reset.place, reset.place.node
         if reset.to_none or not is_here(run, place) or not isinstance(call, ir.Call):
             continue
-        level: Level = "warning"
-        advice = "Pass `set_to_none=True`."
-        if reset.by_hand:
-            if not place.iterations or _is_the_choice_of_a_caller(reset):
-                continue
-            level = "warning" if _clears_a_whole_set(reset) else "note"
-            message, advice = (
-                f"{quoted(place, call)} zeroes a gradient and keeps its memory.",
-                "Set `.grad = None`, or call `zero_grad(set_to_none=True)`.",
-            )
-        elif reset.to_none is False:
-            if not call.arguments or not isinstance(call.arguments[0].value, ir.Literal):
-                continue
-            message = "`set_to_none=False` zeroes the gradients and keeps their memory."
-        elif version is not None and version < _NONE_BY_DEFAULT:
-            message = (
-                f"On torch {version[0]}.{version[1]}, which this project admits, a bare `zero_grad()` keeps the "
-                "gradients' memory."
-            )
-            advice = (
-                advice if version >= _HAS_SET_TO_NONE else "Require torch 1.7 or later, and pass `set_to_none=True`."
-            )
-        else:
-            continue
-        if not reset.by_hand and _has_nothing_to_keep(run, reset):
-            continue
-        if _follows_the_forward_pass(run, reset):
-            advice += " It saves most before the forward pass, so move it there too."
-        edit = _edit(reset, call) if reset.by_hand or version is None or version >= _HAS_SET_TO_NONE else None
-        cost = "A full set of gradients stays through the forward pass, where the activations peak."
-        fixes = [Fix(False, "Set the gradients to None", (edit,)) if edit else None]
-        yield Candidate(call, finding("TML401", level, place.module, call, message, cost, advice, fixes=fixes))
+        verdict = _by_hand(reset) if reset.by_hand else _of_zero_grad(run, reset, call)
+        if isinstance(verdict, str):
+            yield Dismissed("TML401", place, verdict)
+        elif verdict is not None:
+            level, message, advice = verdict
+            if _follows_the_forward_pass(run, reset):
+                advice += " It saves most before the forward pass, so move it there too."
+            can_edit = reset.by_hand or (run.options.torch_version or _HAS_SET_TO_NONE) >= _HAS_SET_TO_NONE
+            cost = "A full set of gradients stays through the forward pass, where the activations peak."
+            found = finding("TML401", level, place.module, call, message, cost, advice)
+            yield Candidate(call, found, [wish("set_to_none", call) if can_edit else None])
+
+
+def _by_hand(reset: GradientReset) -> tuple[Level, str, str] | str:
+    if not reset.place.iterations:
+        return "it runs once"
+    if _is_the_choice_of_a_caller(reset):
+        return "the caller chooses, through `set_to_none`"
+    if not _clears_a_whole_set(reset):
+        return "it zeroes the gradient of one input, or of a chosen few"
+    message = f"{quoted(reset.place, reset.place.node)} zeroes a gradient and keeps its memory."
+    return "note", message, "Set `.grad = None`, or call `zero_grad(set_to_none=True)`."
+
+
+def _of_zero_grad(run: Run, reset: GradientReset, call: ir.Call) -> tuple[Level, str, str] | str | None:
+    version, advice = run.options.torch_version or _NONE_BY_DEFAULT, "Pass `set_to_none=True`."
+    if reset.to_none is None and version >= _NONE_BY_DEFAULT:
+        return None
+    if _has_nothing_to_keep(run, reset):
+        return "the gradients are sparse, or there are none yet"
+    if reset.to_none is False:
+        is_written_out = bool(call.arguments) and isinstance(call.arguments[0].value, ir.Literal)
+        message = "`set_to_none=False` zeroes the gradients and keeps their memory."
+        return ("warning", message, advice) if is_written_out else "the caller chooses, through `set_to_none`"
+    if run.options.is_only_a_floor:
+        return "note", OLD_FLOOR_MESSAGE, "Require torch 2.0 or later, or pass `set_to_none=True`."
+    message = f"On torch {version[0]}.{version[1]}, which this project asks for, a bare `zero_grad()` keeps the gradients' memory."
+    if version < _HAS_SET_TO_NONE:
+        return "warning", message, "Require torch 1.7 or later, and pass `set_to_none=True`."
+    return "warning", message, advice
 
 
 def _has_nothing_to_keep(run: Run, reset: GradientReset) -> bool:
     """The gradients are sparse, or what owns them was only just built."""
     target, place = reset.target, reset.place
-    if isinstance(target, Data) and target.has_sparse_gradients:
+    if isinstance(target, Data) and target.origin.endswith("SparseAdam"):
         return True
     if not isinstance(target, Holder) or target.is_foreign or target.escaped or place.loops_outlived_by(target.born):
         return False
@@ -91,18 +115,4 @@ def _clears_a_whole_set(reset: GradientReset) -> bool:
 def _is_the_choice_of_a_caller(reset: GradientReset) -> bool:
     """An implementation of `zero_grad(set_to_none)` has to have a branch that zeroes."""
     function = reset.place.function
-    return function is not None and "to_none" in reset.place.module.code[function.header : function.body].lower()
-
-
-def _edit(reset: GradientReset, call: ir.Call) -> Edit | None:
-    module, statement = reset.place.module, reset.place.statement
-    if not reset.by_hand:
-        if not call.arguments:
-            return edits.add_argument(module, call, "set_to_none=True")
-        return edits.replace(module, call.arguments[0].value.start, call.arguments[0].end, "True")
-    gradient = call.func
-    while isinstance(gradient, ir.Attribute) and gradient.name != "grad":
-        gradient = gradient.value
-    if isinstance(gradient, ir.Attribute) and ir.is_discarded(call, statement):
-        return edits.replace(module, gradient.end, call.end, " = None")
-    return None
+    return function is not None and any("to_none" in name.lower() for name in function.parameters)

@@ -4,13 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmemlint.checks import edits
-from torchmemlint.checks.candidates import Candidate, by_route, finding, is_here, step
-from torchmemlint.flow.events import GradientReset
-from torchmemlint.flow.places import Place
-from torchmemlint.flow.run import Run
-from torchmemlint.model.findings import Fix
-from torchmemlint.syntax import ir
+from torchmemlint.checks.candidates import (
+    Candidate,
+    Dismissed,
+    Verdict,
+    by_route,
+    finding,
+    is_here,
+    step,
+)
+from torchmemlint.checks.wishes import wish
+from torchmemlint.flow.state.events import (
+    GradientReset,
+)
+from torchmemlint.flow.state.places import Place
+from torchmemlint.flow.state.run import Run
 
 
 def _held_through(run: Run, reset: GradientReset, stepped: Place) -> tuple[Place, str] | None:
@@ -20,7 +28,7 @@ def _held_through(run: Run, reset: GradientReset, stepped: Place) -> tuple[Place
     """
     iteration = reset.place.iterations[-1]
     frees = [other.place.time for other in run.events.gradient_resets if other.place.time > stepped.time]
-    until = min(frees, default=run.finished)
+    until = min(frees, default=run.events.finished)
 
     def is_between(place: Place) -> bool:
         return iteration.began < place.time < reset.place.time or stepped.time < place.time < until
@@ -32,52 +40,54 @@ def _held_through(run: Run, reset: GradientReset, stepped: Place) -> tuple[Place
     return next(((place, "the loading of another model") for place in later), None)
 
 
-def check(run: Run) -> Iterator[Candidate]:
+def _own_step(run: Run, reset: GradientReset) -> Place | None:
+    """The last step, in the same iteration, of the optimizer whose gradients these are."""
+    steps = [pair for pair in run.events.optimizer_steps if reset.place.iterations[-1] in pair[0].iterations]
+    own = [place for place, optimizer in steps if optimizer is reset.target]
+    is_of_a_model = (
+        not own and len({optimizer for _, optimizer in steps}) == 1 and getattr(reset.target, "is_module", False)
+    )
+    return own[-1] if own else steps[-1][0] if is_of_a_model else None
+
+
+def _excuse(run: Run, reset: GradientReset, stepped: Place) -> str | None:
+    iteration = reset.place.iterations[-1]
+    if reset.to_none is None and (run.options.torch_version or (2, 0)) < (2, 0) and not run.options.is_only_a_floor:
+        return "on this torch it frees nothing, wherever it is"
+    passes = [backward.place.time for backward in run.events.backwards if iteration in backward.place.iterations]
+    if any(not reset.place.time < time < stepped.time for time in passes):
+        return "another backward pass may fill these gradients before they are freed"
+    return None
+
+
+def check(run: Run) -> Iterator[Verdict]:
     reported = set()
     freeing = (reset for reset in run.events.gradient_resets if reset.to_none is not False and not reset.by_hand)
     for group in by_route(run, freeing, lambda reset: reset.place):
-        reset = group[-1]
-        place = reset.place
+        reset, place = group[-1], group[-1].place
         if not place.iterations or not is_here(run, place) or place.iterations[-1].loop in reported:
             continue
-        iteration = place.iterations[-1]
-        steps = [found for found, _ in run.events.optimizer_steps if iteration in found.iterations]
+        stepped = _own_step(run, reset)
         others = [
             other.place
             for other in run.events.gradient_resets
-            if iteration in other.place.iterations and other.target is reset.target
+            if place.iterations[-1] in other.place.iterations and other.target is reset.target
         ]
-        if (
-            not steps
-            or steps[-1].time < place.time
-            or any(other.time > steps[-1].time for other in others)
-            or others[0] is not place
-        ):
+        if stepped is None or others[0] is not place or others[-1].time > stepped.time:
             continue
-        held = _held_through(run, reset, steps[-1])
-        if held is not None:
-            reported.add(iteration.loop)
-            yield Candidate(
+        held = _held_through(run, reset, stepped)
+        if held is not None and (reason := _excuse(run, reset, stepped)) is not None:
+            yield Dismissed("TML402", place, reason)
+        elif held is not None:
+            reported.add(place.iterations[-1].loop)
+            found = finding(
+                "TML402",
+                "note",
+                place.module,
                 place.node,
-                finding(
-                    "TML402",
-                    "note",
-                    place.module,
-                    place.node,
-                    f"The last step's gradients are freed only here, so they stay through {held[1]}.",
-                    "That adds up to one copy of the parameters to the memory in use there.",
-                    "Free them right after the optimizer's step.",
-                    [step(steps[-1], "the gradients are last used here"), step(held[0], "they are still held here")],
-                    [_move(place, steps[-1])],
-                ),
+                f"The last step's gradients are freed only here, so they stay through {held[1]}.",
+                "That adds up to one copy of the parameters to the memory in use there.",
+                "Free them right after the optimizer's step.",
+                [step(stepped, "the gradients are last used here"), step(held[0], "they are still held here")],
             )
-
-
-def _move(reset: Place, stepped: Place) -> Fix | None:
-    module, statement = reset.module, reset.statement
-    if stepped.function is not reset.function or stepped.module is not module or not isinstance(statement, ir.Evaluate):
-        return None
-    insertion = edits.insert_after(module, stepped.statement, module.text[statement.start : statement.end])
-    if insertion is None:
-        return None
-    return Fix(False, "Move it after the optimizer's step", (edits.remove_statement(module, statement), insertion))
+            yield Candidate(place.node, found, [wish("move_zero_grad", place.node)])

@@ -4,11 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmemlint.checks import edits
-from torchmemlint.checks.candidates import Candidate, calls_towards, finding, in_checked_file, quoted, step
-from torchmemlint.flow.places import Loop, LoopKind, Place
-from torchmemlint.flow.run import Run
-from torchmemlint.model.findings import Fix
+from torchmemlint.checks.candidates import (
+    Candidate,
+    Dismissed,
+    Verdict,
+    calls_towards,
+    finding,
+    in_checked_file,
+    quoted,
+    step,
+)
+from torchmemlint.checks.wishes import wish
+from torchmemlint.flow.semantics import operations
+from torchmemlint.flow.state.places import Loop, LoopKind, Place
+from torchmemlint.flow.state.run import Run
 from torchmemlint.syntax import ir
 
 _TEXTS = {
@@ -39,18 +48,23 @@ def _batch_loop(run: Run, place: Place) -> Loop | None:
     return loop if is_batch or (loop.surely_runs_model and not loop.has_inner_work and not loop.builds_model) else None
 
 
-def check(run: Run) -> Iterator[Candidate]:
+def check(run: Run) -> Iterator[Verdict]:
     reported: set[tuple[ir.Node, object]] = set()
-    for released, name in run.events.cache_releases:
-        loop = _batch_loop(run, released) if released.time < run.finished else None
+    for call in run.events.outside_calls:
+        if call.name not in operations.CACHE_RELEASES:
+            continue
+        released, name = call.place, operations.CACHE_RELEASES[call.name]
+        loop = _batch_loop(run, released) if released.time < run.events.finished else None
         place = in_checked_file(run, released, loop.call_depth) if loop else None
+        if loop is None:
+            yield Dismissed("TML403", released, "it does not run on every batch")
         if loop is None or place is None:
             continue
         if (
             place.calls[loop.call_depth :]
             and not place.inside_model
             and place.function is not None
-            and len(run.visited.get(place.function, ())) > 1
+            and len(run.events.visited.get(place.function, ())) > 1
         ):
             caller = place.calls[-1].caller  # The helper's other callers may be fine.
             place = caller if caller.module is place.module else place
@@ -59,11 +73,6 @@ def check(run: Run) -> Iterator[Candidate]:
         reported.add((place.node, name))
         statement = place.statement
         is_alone = ir.is_discarded(place.node, statement)
-        removal = (
-            Fix(False, "Remove the call", (edits.remove_statement(place.module, statement),))
-            if is_alone and place is released
-            else None
-        )
         is_guarded = bool(released.guards_within(loop))
         through = "" if place is released else f", through {quoted(place, place.node)}"
         yield Candidate(
@@ -78,6 +87,6 @@ def check(run: Run) -> Iterator[Candidate]:
                 [*calls_towards(released, loop.call_depth), step(released, f"`{name}()` is called here")]
                 if released.calls[loop.call_depth :]
                 else [],
-                [removal],
             ),
+            [wish("remove_call", statement) if is_alone and place is released else None],
         )

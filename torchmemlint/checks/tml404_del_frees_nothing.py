@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
-from torchmemlint.checks import edits
-from torchmemlint.checks.candidates import Candidate, finding, is_here, quoted
-from torchmemlint.flow.events import Deletion
-from torchmemlint.flow.graph import Link
-from torchmemlint.flow.run import Run
-from torchmemlint.flow.values import Data, Size
-from torchmemlint.model.findings import Fix
-
-
-def _is_read_later(deletion: Deletion) -> bool:
-    place = deletion.place
-    module, scope = place.module, place.function
-    loop = next((loop.start for loop in place.loops if loop.start and loop.start.function is scope), None)
-    mention = re.compile(rf"(?<![\w.]){deletion.holder}\b")
-    later = mention.search(module.code, place.statement.end, scope.end if scope else len(module.code))
-    first = (
-        mention.search(module.code, max(loop.node.end, module.logical_line(loop.node.start)[1]), place.statement.start)
-        if loop
-        else None
-    )
-    is_carried = first is not None and not re.match(r"[\w, ]*=(?!=)", module.code[first.end() : first.end() + 80])
-    return later is not None or is_carried
+from torchmemlint.checks.candidates import (
+    Candidate,
+    Dismissed,
+    Verdict,
+    finding,
+    frames_of,
+    is_here,
+    quoted,
+)
+from torchmemlint.checks.liveness import is_read_after
+from torchmemlint.checks.wishes import wish
+from torchmemlint.flow.semantics import operations
+from torchmemlint.flow.state.events import (
+    Deletion,
+)
+from torchmemlint.flow.state.graph import Link
+from torchmemlint.flow.state.places import Place
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import (
+    Data,
+    Size,
+)
+from torchmemlint.syntax import ir
 
 
 def _is_known_well(deletion: Deletion) -> bool:
@@ -41,29 +41,40 @@ def _is_known_well(deletion: Deletion) -> bool:
 
 def _is_held_by_caller(deletion: Deletion) -> bool:
     """The holder is a parameter, so dropping it too may free nothing."""
-    module, function = deletion.place.module, deletion.place.function
-    return function is not None and any(
-        parameter.name == deletion.holder for parameter in module.function(function).parameters
-    )
+    return deletion.place.function is not None and deletion.holder in deletion.place.function.parameters
 
 
-def check(run: Run) -> Iterator[Candidate]:
+def _is_saved_by_graph(run: Run, deletion: Deletion) -> bool:
+    """An operation has saved it for a backward pass that is yet to come."""
+    node, time = getattr(deletion.value, "node", None), deletion.place.time
+    saving = (other for other in run.heap.nodes if other.link in (Link.SAVING, Link.FORWARD) and node in other.parents)
+    return any(other.place.time < time and any(each.place.time > time for each in other.backwards) for other in saving)
+
+
+def _is_followed_by_release(run: Run, place: Place) -> bool:
+    """By `empty_cache()` or `gc.collect()` in the next statements, which shows that memory was hoped for."""
+    following = [
+        each for each in ir.statements_in(place.module.body(place.function)) if each.start >= place.statement.end
+    ]
+    releases = (call.place for call in run.events.outside_calls if call.name in operations.CACHE_RELEASES)
+    return any(frame.statement in following[:3] for release in releases for frame in frames_of(release))
+
+
+def check(run: Run) -> Iterator[Verdict]:
     for deletion in run.events.deletions:
         place, value = deletion.place, deletion.value
         if not is_here(run, place) or (isinstance(value, Data) and not value.is_module and value.size <= Size.SMALL):
             continue
-        is_wanted = _is_read_later(deletion) or not _is_known_well(deletion) or _is_held_by_caller(deletion)
-        hopes_for_memory = any(0 < released.time - place.time < 40 for released, _ in run.events.cache_releases)
-        is_loop_variable = any(
-            loop.start and place.module.code_of(loop.start.node) == place.module.code_of(deletion.target)
-            for loop in place.loops
+        is_wanted = (
+            is_read_after(place, deletion.holder) or not _is_known_well(deletion) or _is_held_by_caller(deletion)
         )
-        if is_wanted and not hopes_for_memory and not is_loop_variable:
+        is_loop_variable = any(loop.start and ir.is_same(loop.start.node, deletion.target) for loop in place.loops)
+        if _is_saved_by_graph(run, deletion):
+            yield Dismissed("TML404", place, "a graph holds it until the backward pass, whatever is deleted")
             continue
-        end = place.statement.end
-        fix = Fix(
-            False, f"Delete `{deletion.holder}` too", (edits.replace(place.module, end, end, f", {deletion.holder}"),)
-        )
+        if is_wanted and not is_loop_variable and not _is_followed_by_release(run, place):
+            yield Dismissed("TML404", place, f"`{deletion.holder}` is still wanted, or has other holders")
+            continue
         yield Candidate(
             deletion.target,
             finding(
@@ -75,6 +86,6 @@ def check(run: Run) -> Iterator[Candidate]:
                 "holds its memory.",
                 "`del` removes one name; the memory goes only with the last reference to it.",
                 f"Drop `{deletion.holder}` as well, or let it hold a copy of just the part that is needed.",
-                fixes=[None if is_wanted else fix],
             ),
+            [None if is_wanted else wish("delete_too", place.statement, name=deletion.holder)],
         )

@@ -1,132 +1,153 @@
-"""Checks one file: runs it from each root, asks the checks, and settles what depends on callers."""
+"""Checks one file: runs it from each start, asks the checks, and settles what depends on callers."""
 
 from __future__ import annotations
 
 import gc
-import sys
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from torchmemlint import checks
-from torchmemlint.checks.candidates import Candidate
-from torchmemlint.engine import callers
-from torchmemlint.flow.entries import choose_roots
-from torchmemlint.flow.interpret import Start, interpret
-from torchmemlint.flow.project import ModuleStore, Project
-from torchmemlint.flow.reach import Reach
-from torchmemlint.flow.run import Run
-from torchmemlint.model.findings import SEVERITY, Finding
+from torchmemlint.checks.candidates import Candidate, Dismissed, Verdict, in_checked_file
+from torchmemlint.engine.merging import merged
+from torchmemlint.flow.interpreter.runs import interpret
+from torchmemlint.flow.interpreter.starts import Starts
+from torchmemlint.flow.semantics.reach import Reach
+from torchmemlint.flow.state.budget import WORK_BUDGET, Budget
+from torchmemlint.flow.state.run import Run, Start
+from torchmemlint.index.project import Index
+from torchmemlint.index.workspace import Workspace
+from torchmemlint.model.findings import Remark
 from torchmemlint.model.options import AnalysisOptions, FileResult, UnanalysableSource
+from torchmemlint.syntax import limits
 from torchmemlint.syntax.outline import Definition
 
-_RECURSION_LIMIT = 8000
-_MOST_CALLERS = 4
-_DEEPEST_CALLER = 2
-_MOST_CALLER_RUNS = 10
-"""For one root, at all depths together."""
+_CALLER_SHARE = 1 / 2
+_LEAST_COST_OF_A_RUN = WORK_BUDGET // 20
+"""A caller's own statements have to be parsed and run, however little it calls."""
 
 
 class Analyzer:
-    """Remembers the modules that it has read, so make a new one once files have changed."""
-
-    def __init__(self, options: AnalysisOptions) -> None:
+    def __init__(self, options: AnalysisOptions, workspace: Workspace | None = None) -> None:
         self._options = options
-        self._store = ModuleStore()
+        self._workspace = workspace or Workspace()
 
     def check(self, path: Path, text: str) -> FileResult:
-        module = self._store.with_text(path, text)
+        """Raises UnanalysableSource."""
         result = FileResult()
-        limit = sys.getrecursionlimit()
-        sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
         # A run makes many small objects that all live until it ends, so collecting on the way only costs time.
         was_collecting = gc.isenabled()
         gc.disable()
         try:
-            module.check_syntax()
-            result.findings = _FileCheck(Project(self._store, module, result), self._options).findings()
-        except RecursionError:
-            raise UnanalysableSource(f"the code nests deeper than the limit of {_RECURSION_LIMIT} steps") from None
+            with limits.deep_recursion():
+                index = Index(self._workspace, self._workspace.with_text(path, text), result)
+                _FileCheck(index, self._options, result).run()
         finally:
-            sys.setrecursionlimit(limit)
             if was_collecting:
                 gc.enable()
         return result
 
 
 class _FileCheck:
-    def __init__(self, project: Project, options: AnalysisOptions) -> None:
-        self.project, self.options, self.module = project, options, project.checked
-        self._reach = Reach(project)
-        self._caller_runs = 0
+    def __init__(self, index: Index, options: AnalysisOptions, result: FileResult) -> None:
+        self._index, self._options, self._result = index, options, result
+        self._reach = Reach(index)
+        self._starts = Starts(self._reach, options.declarations)
+        self._left_for_callers: float = 0
+        self._gave_up: dict[int, str] = {}
 
-    def findings(self) -> list[Finding]:
-        candidates = list(checks.check_outline(self.project))
+    def run(self) -> None:
+        module = self._index.checked
+        verdicts = list(checks.check_outline(self._index))
         done: set[Definition] = set()
-        for root, effort in choose_roots(self.project, self.module, self.options, self._reach):
-            if root in done:
+        for start in self._starts.own():
+            if start.root in done:
                 continue
-            run = interpret(self._reach, self.options, Start(self.module, root, effort))
-            done |= run.completed
-            self._caller_runs = 0
-            candidates += self._settled(run, list(checks.check_run(run)), depth=0)
-            if root is not None and run.met_abstract_method and run.events.backwards:
-                candidates += self._from(callers.with_subclasses(self.project, self.module, root))
-        return _merged([*candidates, *self._from(callers.outside_loops(self.project, done))])
+            try:
+                run = interpret(self._reach, self._options, start, Budget())
+            except UnanalysableSource as error:
+                self._gave_up[error.line or 1] = str(error)
+                continue
+            done |= run.events.completed
+            self._left_for_callers = WORK_BUDGET
+            self._note_unfollowed(run)
+            verdicts += self._settled(run, list(checks.check_run(run)), (start.root,))
+            if run.events.met_abstract_method and run.events.backwards:
+                verdicts += self._from_elsewhere(self._starts.subclasses(start), start.root)
+        for method in module.outline.definitions:
+            self._left_for_callers = WORK_BUDGET
+            verdicts += self._from_elsewhere(self._starts.training_loops(method), method)
+        self._result.findings, self._result.dismissed = merged(self._index, verdicts)
+        self._result.gave_up = [Remark(str(module.path), line, "", why) for line, why in sorted(self._gave_up.items())]
 
-    def _try(self, start: Start) -> Run | None:
-        """Another file's faults are for its own check to report."""
-        try:
-            return interpret(self._reach, self.options, start)
-        except UnanalysableSource:
-            return None
+    def _note_unfollowed(self, run: Run) -> None:
+        places = [place for call in run.budget.unfollowed if (place := in_checked_file(run, call)) is not None]
+        if places:
+            reason = "the work budget ran out under this call, so the calls that were left count as unseen code"
+            self._gave_up.setdefault(places[0].line, reason)
 
-    def _from(self, starts: list[Start]) -> list[Candidate]:
-        runs = ((start, self._try(start)) for start in starts)
-        counted = (run for start, run in runs if run is not None and (run.guessed or not start.only_if_guessed))
-        found = (candidate for run in counted for candidate in checks.check_run(run) if not candidate.ask_callers)
-        # A store that is in another file is found by that file's own check.
-        own = str(self.module.path)
-        return [
-            each for each in found if each.finding is None or all(last.path == own for last in each.finding.flow[-1:])
-        ]
+    def _runs(self, starts: Iterable[Start], about: Definition | None) -> Iterator[Run]:
+        """For as long as the budget lasts. Another file's faults are for its own check to report."""
+        for start in starts:
+            if self._left_for_callers < _LEAST_COST_OF_A_RUN:
+                is_here = about in self._index.checked.outline.definitions
+                if about is not None and is_here:
+                    self._gave_up.setdefault(about.line, "the work budget ran out before all its callers were seen")
+                return
+            budget = Budget(self._left_for_callers * _CALLER_SHARE)
+            try:
+                run = interpret(self._reach, self._options, start, budget)
+            except UnanalysableSource:
+                continue
+            self._left_for_callers -= _LEAST_COST_OF_A_RUN + budget.spent
+            yield run
 
-    def _settled(self, run: Run, candidates: list[Candidate], depth: int) -> list[Candidate]:
+    def _from_elsewhere(self, starts: Iterable[Start], about: Definition | None) -> Iterator[Verdict]:
+        """What a loop does with this file's code, where checking the loop's own file could not find that code."""
+        own = str(self._index.checked.path)
+        for run in self._runs(starts, about):
+            for verdict in checks.check_run(run) if run.start.cls or run.events.guessed else ():
+                # A store that is in another file is found by that file's own check.
+                flow = verdict.finding.flow if isinstance(verdict, Candidate) else ()
+                if not verdict.ask_callers and all(last.path == own for last in flow[-1:]):
+                    yield verdict
+
+    def _settled(self, run: Run, verdicts: list[Verdict], chain: tuple[Definition | None, ...]) -> list[Verdict]:
         """Where a verdict depends on how the root is called, that of its callers replaces it."""
-        open_sites = {candidate.site for candidate in candidates if candidate.ask_callers}
-        if run.root is None or depth > _DEEPEST_CALLER or not open_sites:
-            return candidates
-        answers: list[Candidate] = []
-        answered = 0
-        for start in callers.callers_of(self.project, run.root_module, run.root):
-            self._caller_runs += 1
-            if answered == _MOST_CALLERS or self._caller_runs > _MOST_CALLER_RUNS:
-                break
-            outer = self._try(start)
-            if outer is not None and run.root in outer.visited:
-                found = [candidate for candidate in checks.check_run(outer) if candidate.site in open_sites]
-                if outer.is_exhausted and run.root in outer.called_with_grad:
+        root, open_sites = run.start.root, {verdict.site for verdict in verdicts if verdict.ask_callers}
+        if root is None or not open_sites:
+            return verdicts
+        answers: list[Verdict] = []
+        is_answered = False
+        callers = (
+            start
+            for start in self._starts.callers(run.start.module, root)
+            if start.root not in chain[1:] or start.root is None
+        )
+        for outer in self._runs(callers, chain[0]):
+            if root in outer.events.visited:
+                is_answered = True
+                found = [verdict for verdict in checks.check_run(outer) if verdict.site in open_sites]
+                if outer.budget.unfollowed and root in outer.events.called_with_grad:
                     # Its work gave out on the way, but not before it had shown the grad mode.
-                    found += [each for each in candidates if each.asks_only_for_grad and each.site not in outer.seen]
-                answers += self._settled(outer, found, depth + 1)
-                answered += 1
-        if not answered:
-            return candidates
-        return [candidate for candidate in candidates if not candidate.ask_callers] + answers
+                    found += [
+                        each
+                        for each in verdicts
+                        if isinstance(each, Candidate)
+                        and each.asks_only_for_grad
+                        and each.site not in outer.events.seen
+                    ]
+                answers += self._settled(outer, found, (*chain, outer.start.root))
+        if not is_answered:
+            return verdicts
+        settled = [verdict for verdict in verdicts if not verdict.ask_callers]
+        refuted = open_sites - {verdict.site for verdict in answers}
+        return (
+            settled + answers + [_refuted(run, each) for each in verdicts if each.ask_callers and each.site in refuted]
+        )
 
 
-def _merged(candidates: list[Candidate]) -> list[Finding]:
-    """One finding for each rule and place: the worst, with a fix that is safe only if it is so on every route."""
-    needed = {candidate.site for candidate in candidates if candidate.graph_is_needed}
-    groups: dict[tuple[int, int, str], list[Finding]] = {}
-    for candidate in candidates:
-        if (finding := candidate.finding) is not None:
-            if finding.fix and candidate.site in needed:
-                finding = replace(finding, fix=replace(finding.fix, safe=False))
-            groups.setdefault((finding.line, finding.column, finding.code), []).append(finding)
-    findings = []
-    for _, group in sorted(groups.items()):
-        worst = max(group, key=lambda finding: SEVERITY[finding.level])
-        if worst.fix and any(other.fix is None or not other.fix.safe for other in group):
-            worst = replace(worst, fix=replace(worst.fix, safe=False))
-        findings.append(worst)
-    return findings
+def _refuted(run: Run, verdict: Verdict) -> Dismissed:
+    if isinstance(verdict, Dismissed):
+        return Dismissed(verdict.code, verdict.place, verdict.reason)
+    place = run.place(verdict.site)
+    return Dismissed(verdict.finding.code, place, "its callers turn grad off, or use the graph")

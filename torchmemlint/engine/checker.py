@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import groupby
 from pathlib import Path
@@ -13,19 +13,20 @@ from torchmemlint.config.configuration import Configuration
 from torchmemlint.config.settings import Overrides, Settings
 from torchmemlint.engine.cache import Cache
 from torchmemlint.engine.discovery import discover, is_excluded_anywhere
+from torchmemlint.engine.dispatch import analyse
 from torchmemlint.engine.tasks import Outcome, Task
+from torchmemlint.index.store import Store
+from torchmemlint.index.workspace import Workspace
 from torchmemlint.model.catalog import UNUSED_SUPPRESSION
 from torchmemlint.model.errors import UnreadableSource
 from torchmemlint.model.findings import FileError, Finding, Report
+from torchmemlint.model.options import OLD_FLOOR_MESSAGE
 from torchmemlint.sources.document import Document
 from torchmemlint.sources.reading import read_bytes
 from torchmemlint.sources.roots import marked_root
 
 if TYPE_CHECKING:
     from torchmemlint.engine.baseline import Baseline
-
-BYTES_PER_WORKER = 400_000
-"""A worker has to import the analysis, which pays only if it has about this much source to read."""
 
 
 class Checker:
@@ -35,6 +36,7 @@ class Checker:
         self.settings = Settings(overrides or Overrides())
         self.contents: dict[str, bytes] = {}
         self._baselines: dict[str, Baseline] = {}
+        self._workspace = Workspace()
 
     def check(self, paths: Iterable[str | Path]) -> Report:
         named = [os.path.abspath(path) for path in paths]
@@ -46,25 +48,29 @@ class Checker:
     ) -> dict[str, Outcome]:
         """Outcomes in the order of the files. Each is cached as it comes, so an interrupted run is not wasted."""
         tasks = [Task(path, self.settings.profile(path), self.contents.get(path)) for path in files]
-        cache = self._cache(run)
+        self.forget(path for path in files if path not in self.contents)
+        store = self._workspace.store = self._store(run)
+        self._workspace.lay_over(dict(self._unsaved_modules()))
+        # The cache goes by what is on the disk.
+        cache = Cache(store, self._workspace) if store and not self.contents else None
         outcomes = {task.path: found for task in tasks if cache and (found := cache.get(task)) is not None}
         missing = [task for task in tasks if task.path not in outcomes]
         if cache and missing:
             cache.begin_analysis()
         jobs = run.jobs if self.settings.overrides.jobs is None else self.settings.overrides.jobs
-        with closing(_analyse(missing, jobs or _usable_cores())) as analysed:
+        with closing(analyse(missing, self._workspace, jobs or _usable_cores(), share=not self.contents)) as analysed:
             for task, outcome in analysed:
                 outcomes[task.path] = outcome
                 if cache:
                     cache.put(task, outcome)
                 if on_progress:
                     on_progress(len(outcomes), len(tasks))
-        if cache:
-            cache.close()
         return {path: outcomes[path] for path in files}
 
     def forget(self, paths: Iterable[str]) -> None:
         """Call it when these files have changed on disk, or have been made or removed."""
+        if changed := list(paths):
+            self._workspace.forget(changed)
 
     def report(self, outcomes: Mapping[str, Outcome], other_errors: Sequence[FileError] = ()) -> Report:
         report = Report(errors=list(other_errors))
@@ -75,10 +81,21 @@ class Checker:
             baselined += len(selected) - len(new)
             report.findings += new
             report.errors += [FileError(path, outcome.error)] if outcome.error else []
+            if self.settings.overrides.verbose:
+                report.dismissed += [each for each in outcome.dismissed if self.settings.enables(path, each.code)]
+                report.gave_up += outcome.gave_up
+        about_the_project = [finding for finding in report.findings if finding.message == OLD_FLOOR_MESSAGE]
+        report.findings = [
+            finding
+            for finding in report.findings
+            if finding.message != OLD_FLOOR_MESSAGE or finding is about_the_project[0]
+        ]
         report.errors.sort(key=lambda error: error.path)
         report.summary["files_checked"] = sum(outcome.error is None for outcome in outcomes.values())
         if skipped := sum(len(outcome.skipped_cells) for outcome in outcomes.values()):
             report.summary["cells_skipped"] = skipped
+        if gave_up := sum(len(outcome.gave_up) for outcome in outcomes.values()):
+            report.summary["budget_reached"] = gave_up
         if baselined:
             report.summary["baselined"] = baselined
         return report
@@ -129,12 +146,17 @@ class Checker:
         except UnreadableSource:
             return None
 
-    def _cache(self, run: Configuration) -> Cache | None:
+    def _unsaved_modules(self) -> Iterator[tuple[Path, str]]:
+        for path in self.contents:
+            if (document := self.document(path)) is not None and document.notebook is None:
+                yield Path(path), document.text
+
+    def _store(self, run: Configuration) -> Store | None:
         overrides = self.settings.overrides
         if run.no_cache if overrides.no_cache is None else overrides.no_cache:
             return None
         named = overrides.cache_dir or os.environ.get("TORCHMEMLINT_CACHE_DIR") or run.cache_dir
-        return Cache(named or os.path.join(marked_root(os.getcwd()) or os.getcwd(), ".torchmemlint_cache"))
+        return Store(named or os.path.join(marked_root(os.getcwd()) or os.getcwd(), ".torchmemlint_cache"))
 
 
 def static_findings(paths: Iterable[str | Path]) -> Report:
@@ -144,25 +166,6 @@ def static_findings(paths: Iterable[str | Path]) -> Report:
     report = checker.check(path for path in named if not is_excluded_anywhere(path, checker.settings))
     report.findings = [finding for finding in report.findings if finding.code != UNUSED_SUPPRESSION]
     return report
-
-
-def _analyse(tasks: Sequence[Task], jobs: int) -> Generator[tuple[Task, Outcome], None, None]:
-    workers = min(jobs, len(tasks), sum(map(_size, tasks)) // BYTES_PER_WORKER)
-    if workers and len(tasks) > 1:
-        from torchmemlint.engine.workers import run_in_workers
-
-        yield from run_in_workers(tasks, workers)
-    elif tasks:
-        from torchmemlint.engine.examiner import Examiner
-
-        yield from zip(tasks, map(Examiner(), tasks), strict=True)
-
-
-def _size(task: Task) -> int:
-    try:
-        return os.path.getsize(task.path) if task.data is None else len(task.data)
-    except (OSError, ValueError):
-        return 0
 
 
 def _usable_cores() -> int:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from torchmemlint.config.configuration import Configuration
 from torchmemlint.edits.apply import FixError, apply_fixes, replace_file
 from torchmemlint.engine.checker import Checker
-from torchmemlint.engine.tasks import Outcome, digest
+from torchmemlint.engine.tasks import Outcome
+from torchmemlint.index.store import digest
 from torchmemlint.model.errors import UnreadableSource
 from torchmemlint.model.findings import FileError, Fix
 

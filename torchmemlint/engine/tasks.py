@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from hashlib import sha256
 from typing import NamedTuple
 
-from torchmemlint.model.findings import Finding
+from torchmemlint.model.findings import Finding, Remark
 from torchmemlint.model.options import Profile
 
 
@@ -14,6 +13,9 @@ class Task(NamedTuple):
     profile: Profile = Profile()
     data: bytes | None = None
     """Stands in for the file on disk."""
+    store: str | None = None
+    """The folder through which a worker shares the index."""
+    outline_only: bool = False
 
 
 class Outcome(NamedTuple):
@@ -24,9 +26,7 @@ class Outcome(NamedTuple):
     """Which cells of a notebook do not parse, and why."""
     digest: str | None = None
     """Of the bytes that were analysed; None where another attempt might end differently, which is never cached."""
+    dismissed: tuple[Remark, ...] = ()
+    gave_up: tuple[Remark, ...] = ()
     files: tuple[str, ...] = ()
     searches: tuple[tuple[str, str], ...] = ()
-
-
-def digest(data: bytes) -> str:
-    return sha256(data).hexdigest()[:32]

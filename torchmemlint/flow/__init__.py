@@ -1,1 +1,1 @@
-"""An abstract interpreter: runs code on facts in place of values, and records what it does to memory."""
+"""The abstract interpreter. It runs on `state`, by the tables and rules in `semantics`."""

@@ -6,7 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from torchmemlint.model.findings import Finding
+from torchmemlint.model.findings import Finding, Remark
+
+OLD_FLOOR_MESSAGE = (
+    "This project admits a torch older than 2.0, on which a bare `zero_grad()` keeps the gradients' memory."
+)
+"""Of a note that is about the whole project, and so is reported once."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,8 @@ class AnalysisOptions:
     torch_version: tuple[int, int] | None = None
     """The oldest torch that the code must suit; None for a current one."""
     declarations: Declarations = Declarations()
+    is_only_a_floor: bool = False
+    """As in `torch>=1.7`, which installs a current torch."""
 
 
 @dataclass
@@ -46,10 +53,12 @@ class FileResult:
     """A file's findings, with absolute paths, and everything outside its own text that they depend on."""
 
     findings: list[Finding] = field(default_factory=list)
+    dismissed: list[Remark] = field(default_factory=list)
+    gave_up: list[Remark] = field(default_factory=list)
     files: set[Path] = field(default_factory=set)
     """Every other file that was read or looked for, absent ones included."""
-    searches: set[tuple[Path, str]] = field(default_factory=set)
-    """Every (project root, word) that was searched for callers."""
+    searches: set[tuple[str, str]] = field(default_factory=set)
+    """Every (project root, name) that was looked up in the index."""
 
 
 class UnanalysableSource(Exception):

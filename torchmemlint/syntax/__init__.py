@@ -1,1 +1,1 @@
-"""Source text to a small IR: an outline of every file, and libcst for the parts that are analysed."""
+"""Source text to trees: an outline of every file for the index, and the IR of what the analysis enters."""

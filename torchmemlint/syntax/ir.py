@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, fields
 
-if TYPE_CHECKING:
-    from torchmemlint.syntax.outline import Definition, ImportedName
+from torchmemlint.syntax.outline import Definition, ImportedName
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -138,7 +137,6 @@ class Comprehension(Expr):
 class Parameter:
     name: str
     star: str
-    annotation: Expr | None
     default: Expr | None
     keyword_only: bool
 
@@ -201,6 +199,13 @@ class Return(Stmt):
 class Jump(Stmt):
     kind: str
     """break, continue or raise."""
+    value: Expr | None
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Assert(Stmt):
+    test: Expr
+    message: Expr | None
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -231,9 +236,17 @@ class If(Stmt):
 
 
 @dataclass(slots=True, eq=False, repr=False)
+class Case(Node):
+    pattern: Expr
+    """As the expression that it looks like; `[a, b] as pair` is a Walrus."""
+    guard: Expr | None
+    body: list[Stmt]
+
+
+@dataclass(slots=True, eq=False, repr=False)
 class Match(Stmt):
     subject: Expr
-    cases: list[list[Stmt]]
+    cases: list[Case]
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -284,3 +297,69 @@ def dotted(expr: Expr) -> str | None:
 def is_discarded(expr: Node, statement: Node) -> bool:
     """Whether the expression is the whole statement, so that it runs for its effect alone."""
     return isinstance(statement, Evaluate) and statement.value is expr
+
+
+def path_of(expr: Expr) -> str:
+    """As the outline spells it: "self.layers[].eval"."""
+    if isinstance(expr, Attribute):
+        return f"{path_of(expr.value)}.{expr.name}"
+    if isinstance(expr, Subscript):
+        return path_of(expr.value) + "[]"
+    if isinstance(expr, Call):
+        return path_of(expr.func) + "()"
+    return expr.id if isinstance(expr, Name) else "?"
+
+
+def called_name(node: Node | None) -> str | None:
+    """`step` for `optimizer.step()` and for `step()`."""
+    func = node.func if isinstance(node, Call) else None
+    return func.name if isinstance(func, Attribute) else func.id if isinstance(func, Name) else None
+
+
+_CONTENT: dict[type, tuple[str, ...]] = {}
+
+
+def _content_of(kind: type) -> tuple[str, ...]:
+    if kind not in _CONTENT:
+        _CONTENT[kind] = tuple(found.name for found in fields(kind) if found.name not in ("start", "end", "grouped"))
+    return _CONTENT[kind]
+
+
+def walk(parts: Node | Iterable[Node | None]) -> Iterator[Node]:
+    """The nodes and all inside them, outermost first, without the content of inner definitions."""
+    pending: list[object] = [parts if isinstance(parts, Node) else list(parts)]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, Node):
+            yield part
+            pending += [getattr(part, name) for name in reversed(_content_of(part.__class__))]
+        elif isinstance(part, list | tuple):
+            pending += reversed(part)
+
+
+def statements_in(block: Iterable[Node]) -> Iterator[Node]:
+    """Those of a block and of the blocks inside it, in the order of the file."""
+    for statement in block:
+        yield statement
+        for name in ("body", "handlers", "cases", "orelse", "final"):
+            yield from statements_in(getattr(statement, name, ()))
+
+
+def is_same(left: object, right: object) -> bool:
+    """Whether two trees are the same code, whatever its layout."""
+    if type(left) is not type(right):
+        return False
+    if isinstance(left, Node):
+        return all(is_same(getattr(left, name), getattr(right, name)) for name in _content_of(left.__class__))
+    if isinstance(left, list | tuple) and isinstance(right, list | tuple):
+        return len(left) == len(right) and all(map(is_same, left, right))
+    return left == right
+
+
+def contains(whole: Node, part: Node) -> bool:
+    return any(is_same(node, part) for node in walk(whole))
+
+
+def is_inside(part: Node, whole: Node) -> bool:
+    """For two nodes of one module."""
+    return whole.start <= part.start and part.end <= whole.end

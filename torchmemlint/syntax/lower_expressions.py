@@ -1,7 +1,7 @@
 """Lowers libcst expressions to the IR.
 
 libcst has no positions, and its providers cost several parses. So a cursor follows the walk through the
-masked text, stepping over each name, keyword, literal and bracket in turn. That also keeps positions right
+text, stepping over each name, keyword, literal and bracket in turn. That also keeps positions right
 where libcst would print the source differently from how it was written.
 """
 
@@ -32,17 +32,17 @@ _OPERATOR_WORDS = {
 
 
 class ExpressionLowerer:
-    def __init__(self, code: str, position: int) -> None:
-        self.code = code
+    def __init__(self, text: str, position: int) -> None:
+        self.text = text
         self.position = position
-        self._string_start: int | None = None
 
     def take(self, token: str) -> int:
-        """Moves past the next occurrence of the token, and returns where it starts."""
-        if self._string_start is not None:
-            # The inside of an f-string is masked: its expressions all take the string's range.
-            return self._string_start
-        start = self.code.find(token, self.position)
+        """Moves past the next occurrence of the token outside comments, and returns where it starts."""
+        text = self.text
+        start = text.index(token, self.position)
+        while (comment := text.find("#", self.position, start)) >= 0:
+            self.position = text.index("\n", comment)
+            start = text.index(token, self.position)
         self.position = start + len(token)
         return start
 
@@ -72,9 +72,9 @@ class ExpressionLowerer:
             for parameter in parameters:
                 if isinstance(parameter, cst.Param):
                     self.take(parameter.name.value)
-                    annotation = self.optional(parameter.annotation.annotation if parameter.annotation else None)
+                    self.optional(parameter.annotation.annotation if parameter.annotation else None)
                     default = self.optional(parameter.default)
-                    lowered.append(ir.Parameter(parameter.name.value, star, annotation, default, keyword_only))
+                    lowered.append(ir.Parameter(parameter.name.value, star, default, keyword_only))
         return lowered
 
     def _name(self, node: cst.Name) -> ir.Expr:
@@ -93,30 +93,40 @@ class ExpressionLowerer:
         return ir.Literal(self.take("..."), self.position, ...)
 
     def _string(self, node: cst.SimpleString) -> ir.Expr:
-        start = self.take('"')
-        self.take('"')
+        start = self.take(node.value)
         if "\\" not in node.value or len(node.value) > 80:
             return ir.Literal(start, self.position, node.raw_value)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             return ir.Literal(start, self.position, ast.literal_eval(node.value))
 
-    def _concatenated(self, node: cst.ConcatenatedString) -> ir.Expr:
-        parts = [self.expression(node.left), self.expression(node.right)]
+    def _concatenated(self, node: cst.BaseExpression) -> ir.Expr:
+        parts = []
+        while isinstance(node, cst.ConcatenatedString):
+            parts.append(self.expression(node.left))
+            node = node.right
+        parts.append(self.expression(node))
         return ir.Formatted(parts[0].start, self.position, parts)
 
     def _formatted(self, node: cst.FormattedString) -> ir.Expr:
-        start = self.take('"')
-        self.take('"')
-        outer, self._string_start = self._string_start, start
-        parts = [
-            self.expression(part.expression)
-            if hasattr(part, "expression")
-            else ir.Literal(start, self.position, getattr(part, "value", ""))
-            for part in node.parts
-        ]
-        self._string_start = outer
+        start = self.take(node.start)
+        parts = self._string_parts(node.parts)
+        self.take(node.end)
         return ir.Formatted(start, self.position, parts)
+
+    def _string_parts(self, parts: Sequence[Any]) -> list[ir.Expr]:
+        lowered: list[ir.Expr] = []
+        for part in parts:
+            if not hasattr(part, "expression"):
+                lowered.append(ir.Literal(self.take(part.value), self.position, part.value))
+                continue
+            self.take("{")
+            lowered.append(self.expression(part.expression))
+            if part.format_spec is not None:
+                self.take(":")
+                lowered += self._string_parts(part.format_spec)
+            self.take("}")
+        return lowered
 
     def _attribute(self, node: cst.Attribute) -> ir.Expr:
         value = self.expression(node.value)
@@ -141,14 +151,18 @@ class ExpressionLowerer:
     def _call(self, node: cst.Call) -> ir.Expr:
         func = self.expression(node.func)
         self.take("(")
-        arguments = []
-        for argument in node.args:
+        arguments = self.arguments(node.args)
+        self.take(")")
+        return ir.Call(func.start, self.position, func, arguments)
+
+    def arguments(self, nodes: Sequence[cst.Arg]) -> list[ir.Argument]:
+        lowered = []
+        for argument in nodes:
             keyword = argument.keyword.value if argument.keyword else None
             start = self.take(keyword or argument.star) if keyword or argument.star else None
             value = self.expression(argument.value)
-            arguments.append(ir.Argument(start or value.start, value.end, value, keyword, argument.star))
-        self.take(")")
-        return ir.Call(func.start, self.position, func, arguments)
+            lowered.append(ir.Argument(start or value.start, value.end, value, keyword, argument.star))
+        return lowered
 
     def _operator(self, node: cst.CSTNode) -> tuple[str, int]:
         name = type(node).__name__

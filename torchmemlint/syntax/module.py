@@ -2,102 +2,87 @@
 
 from __future__ import annotations
 
-import re
-import symtable
-import warnings
 from bisect import bisect_right
+from collections.abc import Sequence
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 
-from torchmemlint.model.options import UnanalysableSource
-from torchmemlint.syntax import ir, limits
-from torchmemlint.syntax.masking import mask, tighten
-from torchmemlint.syntax.outline import Definition, build_outline
+from torchmemlint.syntax import ir
+from torchmemlint.syntax.outline import Definition, Outline
+from torchmemlint.syntax.outlining import build_outline
+
+_LONGEST_QUOTE = 60
 
 
 class Module:
-    def __init__(self, path: Path, text: str) -> None:
-        limits.check_size(text)
+    """Raises UnanalysableSource unless the text is Python within the limits."""
+
+    def __init__(self, path: Path, text: str, outline: Outline | None = None) -> None:
         self.path = path
         self.text = text
-        self.masked = mask(text)
-        """The text with comments and strings blanked."""
-        self.code = tighten(self.masked)
-        """The same, for searching: an offset into it is on the right line, but may be a few columns out."""
-        self.outline = build_outline(text, self.code)
+        self.outline = outline or build_outline(text)
         self._functions: dict[Definition, ir.Function] = {}
-        self._statements: dict[tuple[int, int], list[ir.Stmt]] = {}
-
-    def check_syntax(self) -> None:
-        """Python's own parser is ten times quicker; libcst has the last word, as it knows newer syntax."""
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                symtable.symtable(self.text, str(self.path), "exec")
-        except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-            from torchmemlint.syntax.parsing import parse
-
-            cause = f"syntax error: {getattr(error, 'msg', error)}"
-            failure = UnanalysableSource(cause, getattr(error, "lineno", None))
-            if isinstance(error, IndentationError) or "\0" in self.text:
-                raise failure from None
-            try:
-                parse("\n" + self.text, 0, len(self.text) + 1)
-            except UnanalysableSource:
-                raise failure from None
+        self._statements: dict[int, list[ir.Stmt]] = {}
 
     def function(self, definition: Definition) -> ir.Function:
+        """A `def`, or the body of a class as one without parameters."""
         if definition not in self._functions:
-            from libcst import FunctionDef, ensure_type
-
             from torchmemlint.syntax.lower_statements import StatementLowerer
-            from torchmemlint.syntax.parsing import parse_abridged
+            from torchmemlint.syntax.parsing import parse_lines
 
-            parsed = parse_abridged(self.text, self.masked, self.outline, definition.start, definition.end)
-            node = ensure_type(parsed[0], FunctionDef)
-            self._functions[definition] = StatementLowerer(self.masked, self.outline, definition.start).function(node)
+            first, inner = definition.first_line, definition.children
+            parsed = parse_lines(self._lines, first, definition.last_line, inner)
+            self._functions[definition] = StatementLowerer(self.text, self._line_starts, first, inner).define(parsed[0])
         return self._functions[definition]
 
-    def statements(self, start: int, end: int) -> list[ir.Stmt]:
-        if (start, end) not in self._statements:
+    def statements(self, first: int, last: int) -> list[ir.Stmt]:
+        """One of the outline's top-level statements."""
+        if first not in self._statements:
             from torchmemlint.syntax.lower_statements import StatementLowerer
-            from torchmemlint.syntax.parsing import parse_abridged
+            from torchmemlint.syntax.parsing import parse_lines
 
-            lowerer = StatementLowerer(self.masked, self.outline, start)
-            self._statements[start, end] = lowerer.statements(
-                parse_abridged(self.text, self.masked, self.outline, start, end)
-            )
-        return self._statements[start, end]
+            inner = [found for found in self._top_definitions if first <= found.line <= last]
+            parsed = parse_lines(self._lines, first, last, inner)
+            self._statements[first] = StatementLowerer(self.text, self._line_starts, first, inner).statements(parsed)
+        return self._statements[first]
 
-    def logical_line(self, offset: int) -> tuple[int, int]:
-        index = max(0, bisect_right(self.outline.line_starts, offset) - 1)
-        return self.outline.line_starts[index], self.outline.line_ends[index]
-
-    def definition_at(self, offset: int) -> Definition | None:
-        """The innermost function or class around an offset."""
-        index = bisect_right(self.outline.definitions, offset, key=lambda definition: definition.start)
-        definition = self.outline.definitions[index - 1] if index else None
-        while definition is not None and definition.end < offset:
-            definition = definition.parent
-        return definition
-
-    def code_of(self, part: Definition | ir.Node) -> str:
-        return (self.code if isinstance(part, Definition) else self.masked)[part.start : part.end]
+    def body(self, scope: Definition | None, lines: Sequence[int] | None = None) -> list[ir.Stmt]:
+        """Of a definition or of the module. Given lines, statements that are far from them may be left out."""
+        if scope is not None:
+            return self.function(scope).body
+        return [
+            statement
+            for first, last in self.outline.statements
+            if lines is None or any(first <= line <= last for line in lines)
+            for statement in self.statements(first, last)
+        ]
 
     def source_of(self, node: ir.Node) -> str:
         """The node as written, on one line and short enough for a message."""
         source = " ".join(self.text[node.start : node.end].split())
-        return source if len(source) <= 60 else source[:57] + "..."
-
-    @cached_property
-    def _line_starts(self) -> list[int]:
-        return [0, *(newline.end() for newline in re.finditer("\n", self.text))]
+        return source if len(source) <= _LONGEST_QUOTE else source[: _LONGEST_QUOTE - 3] + "..."
 
     def position(self, offset: int) -> tuple[int, int]:
         line = bisect_right(self._line_starts, offset)
         return line, offset - self._line_starts[line - 1] + 1
 
+    def line_of(self, node: ir.Node) -> int:
+        return self.position(node.start)[0]
+
+    @cached_property
+    def _top_definitions(self) -> list[Definition]:
+        return [definition for definition in self.outline.definitions if definition.parent is None]
+
+    @cached_property
+    def _lines(self) -> list[str]:
+        return self.text.split("\n")
+
+    @cached_property
+    def _line_starts(self) -> list[int]:
+        return [0, *accumulate(len(line) + 1 for line in self._lines)]
+
 
 def validate(text: str) -> None:
     """Raises UnanalysableSource unless the text is Python within the limits."""
-    Module(Path(), text).check_syntax()
+    build_outline(text)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from torchmemlint.model.findings import Edit, Finding, Fix, FlowStep
+from torchmemlint.model.findings import Edit, Finding, Fix, FlowStep, Remark
 from torchmemlint.model.options import UnanalysableSource
 from torchmemlint.sources.ipython import PythonLine, as_python
 from torchmemlint.sources.notebook import Notebook
@@ -54,6 +54,10 @@ class NotebookProgram:
             fix=finding.fix and self._fix(finding.fix),
             alternatives=tuple(fix for fix in fixes if fix is not None),
         )
+
+    def remark_in_cell(self, remark: Remark) -> Remark:
+        origin = self._origin(remark.line)
+        return replace(remark, cell=origin.cell, line=origin.line)
 
     def locate(self, line: int) -> str:
         origin = self._origin(line)

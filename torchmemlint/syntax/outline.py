@@ -1,182 +1,148 @@
-"""Where a file's definitions, imports and statements are, found without parsing it.
+"""What a file defines and imports, and what each of its scopes uses. The index is made of these.
 
-Parsing is nine tenths of the cost of a check, and most code cannot matter. The outline lets the analysis
-hand libcst one function at a time.
+Uses are recorded as paths. A path spells a chain of attributes, items and calls without its arguments:
+`self.layers[i].to(device).eval` is "self.layers[].to().eval". One that starts at no name starts with "?".
 """
 
 from __future__ import annotations
 
-import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from torchmemlint.syntax import limits
-
-_DEFINITION = re.compile(r"(?:async[\s\\]+)?(def|class)[\s\\]+(\w+)")
-_IMPORT = re.compile(r"(?:from\b\s*([\w. ]+?)\s*\bimport\b|import\b)(.*)", re.DOTALL)
-_ASSIGNMENT = re.compile(r"(\w+)\s*(?::|=(?!=))")
-_CONTINUES = re.compile(r"(?:else|elif|except|finally)\b")
-_DOTTED = re.compile(r"[\w.]+")
-_BLOCK_WORDS = frozenset({"else", "try", "finally", "except", "lambda"})
+import msgspec
 
 
-@dataclass(frozen=True, slots=True)
-class ImportedName:
+class ImportedName(NamedTuple):
     alias: str
     """The name that is bound; `*` for a star import."""
     module: str
     """With its leading dots."""
-    member: str | None
+    member: str | None = None
+    submodule: str = ""
+    """The rest of `import a.b.c`, which binds only `a`."""
+
+
+class Usage(msgspec.Struct, array_like=True):
+    """Of one function, class body or module body, with its lambdas but without its inner definitions."""
+
+    calls: set[str] = set()
+    reads: set[str] = set()
+    """What is used other than by being called."""
+    writes: dict[str, list[int]] = {}
+    """What is assigned, with the lines."""
+    updates: set[str] = set()
+    """The targets of `+=` and the like."""
+    drops: set[str] = set()
+    """What is deleted, or assigned None or an empty container."""
+    switched_off: set[str] = set()
+    """What is assigned False or called with it. A loop's variable is spelled out: "net.parameters()[].trainable"."""
+    commands: set[str] = set()
+    """The calls whose result is not used."""
+    bare_calls: set[str] = set()
+    """The calls without arguments."""
+    loop_calls: set[str] = set()
+    """The calls in a loop or a comprehension."""
+    imports: list[ImportedName] = []
+    declared: set[str] = set()
+    """Global and nonlocal names."""
+    has_loop: bool = False
+    has_handler: bool = False
+    is_generator: bool = False
+
+    def paths(self) -> Iterator[str]:
+        for group in (self.calls, self.reads, self.writes, self.updates, self.drops):
+            yield from group
 
 
 @dataclass(slots=True, eq=False)
 class Definition:
+    """A `def` or a `class`."""
+
     name: str
     is_class: bool
-    start: int
-    """The start of the line of the first decorator."""
-    header: int
-    """The `def` or `class` keyword."""
-    body: int
-    end: int
-    parent: Definition | None
+    first_line: int
+    """That of its first decorator."""
+    line: int
+    last_line: int
     decorators: tuple[str, ...]
-    bases: tuple[str, ...] = ()
+    bases: tuple[str, ...]
+    parameters: dict[str, tuple[str, ...]]
+    """Each with the types that its annotation admits. A container of things counts as none."""
+    usage: Usage
+    parent: Definition | None = None
+    children: list[Definition] = field(default_factory=list)
     members: dict[str, Definition] = field(default_factory=dict)
-    fields: dict[str, int] = field(default_factory=dict)
-    """For a class, where each name is annotated or assigned in its body."""
+
+    @property
+    def receiver(self) -> str | None:
+        """What a method calls its object: `self`, nearly always."""
+        is_method = self.parent is not None and self.parent.is_class and "staticmethod" not in self.decorators
+        return next(iter(self.parameters), None) if is_method else None
+
+    def with_inner(self) -> Iterator[Definition]:
+        yield self
+        for child in self.children:
+            yield from child.with_inner()
 
 
-@dataclass(slots=True)
 class Outline:
-    definitions: list[Definition] = field(default_factory=list)
-    members: dict[str, Definition] = field(default_factory=dict)
-    imports: dict[str, ImportedName] = field(default_factory=dict)
-    star_imports: list[str] = field(default_factory=list)
-    assignments: dict[str, list[int]] = field(default_factory=dict)
-    statements: list[tuple[int, int]] = field(default_factory=list)
-    """The top-level statements other than imports, strings and definitions."""
-    line_starts: list[int] = field(default_factory=list)
-    """Of logical lines."""
-    line_ends: list[int] = field(default_factory=list)
+    def __init__(self, usage: Usage, statements: list[tuple[int, int]], definitions: list[Definition]) -> None:
+        self.usage = usage
+        self.statements = statements
+        """The first and last lines of the top-level statements other than imports, strings and definitions."""
+        self.definitions = definitions
+        """At any depth, in the order of the file."""
+        self.members: dict[str, Definition] = {}
+        self.imports = {name.alias: name for name in reversed(usage.imports) if name.alias != "*"}
+        self.star_imports = [name.module for name in usage.imports if name.alias == "*"]
+        for definition in definitions:
+            parent = definition.parent
+            if parent is not None:
+                parent.children.append(definition)
+            if not any(name.endswith((".setter", ".deleter", "overload")) for name in definition.decorators):
+                (parent.members if parent else self.members)[definition.name] = definition
+
+    def scopes(self) -> Iterator[tuple[Definition | None, Usage]]:
+        yield None, self.usage
+        for definition in self.definitions:
+            yield definition, definition.usage
+
+    def usage_of(self, scope: Definition | None) -> Usage:
+        return self.usage if scope is None else scope.usage
 
 
-def parse_import(code: str) -> list[ImportedName]:
-    match = _IMPORT.match(code.replace("\\\n", " "))
-    if match is None:
-        return []
-    source = match[1] and match[1].replace(" ", "")
-    names = []
-    for item in match[2].replace("(", " ").replace(")", " ").split(","):
-        words = item.split()
-        if not words:
-            continue
-        if source:
-            names.append(ImportedName(words[-1], source, words[0]))
-        elif len(words) == 3:
-            names.append(ImportedName(words[2], words[0], None))
-        else:
-            top = words[0].partition(".")[0]
-            names.append(ImportedName(top, top, None))
-    return names
+_Row = tuple[str, bool, int, int, int, tuple[str, ...], tuple[str, ...], dict[str, tuple[str, ...]], Usage, int]
+_DECODER = msgspec.json.Decoder(tuple[Usage, list[tuple[int, int]], list[_Row]])
 
 
-def _find_logical_lines(text: str, code: str, outline: Outline) -> None:
-    offset = depth = 0
-    start = -1
-    for line in code.split("\n"):
-        end = offset + len(line)
-        if line and not line.isspace():
-            if start < 0:
-                start = offset
-            count = line.count
-            depth += count("(") + count("[") + count("{") - count(")") - count("]") - count("}")
-            if depth <= 0 and line[-1] != "\\":
-                if end - start > 200 and limits.may_be_beyond(text, code, start, end):
-                    limits.check_statement(text, code, start, end)
-                outline.line_starts.append(start)
-                outline.line_ends.append(end)
-                start, depth = -1, 0
-        offset = end + 1
-    if start >= 0:
-        limits.check_statement(text, code, start, len(code))
+def encode(outline: Outline) -> bytes:
+    numbers = {definition: number for number, definition in enumerate([None, *outline.definitions])}
+    rows = [
+        (d.name, d.is_class, d.first_line, d.line, d.last_line, d.decorators, d.bases, d.parameters, d.usage, parent)
+        for d in outline.definitions
+        for parent in [numbers[d.parent]]
+    ]
+    return msgspec.json.encode((outline.usage, outline.statements, rows))
 
 
-def _bases(header: str) -> tuple[str, ...]:
-    header = re.sub(r"\[[^][]*\]", "", re.sub(r"\[[^][]*\]", "", header))
-    inside = header.partition(":")[0].partition("(")[2]
-    found = (_DOTTED.match(base.strip()) for base in inside.split(",") if "=" not in base)
-    return tuple(match.group() for match in found if match)
+def decode(data: bytes) -> Outline:
+    usage, statements, rows = _DECODER.decode(data)
+    definitions: list[Definition] = []
+    for row in rows:
+        definitions.append(Definition(*row[:-1], parent=definitions[row[-1] - 1] if row[-1] else None))
+    return Outline(usage, statements, definitions)
 
 
-def build_outline(text: str, code: str) -> Outline:
-    """`code` is the masked `text`."""
-    outline = Outline()
-    _find_logical_lines(text, code, outline)
-    open_definitions: list[tuple[int, Definition]] = []
-    decorators: list[str] = []
-    branches: dict[int, int] = {}
-    decorated_from = previous_end = 0
-    in_statement = False
-    for start, end in zip(outline.line_starts, outline.line_ends, strict=True):
-        whole = code[start:end]
-        line = whole.lstrip(" \t\f\\\n")
-        margin = whole[: len(whole) - len(line)]
-        indent = len(margin.rpartition("\f")[2].expandtabs())
-        while open_definitions and indent <= open_definitions[-1][0]:
-            open_definitions.pop()[1].end = previous_end
-        previous_end = end
-        parent = open_definitions[-1][1] if open_definitions else None
-        first = line[:1]
-        if first == "e" and line.startswith("elif"):
-            branches[indent] = branches.get(indent, 0) + 1
-            if sum(branches.values()) > limits.MAX_BRANCHES:
-                raise limits.beyond(f"an `if` has more branches than the limit of {limits.MAX_BRANCHES}", text, start)
-        elif branches:
-            branches = {level: count for level, count in branches.items() if level < indent}
-        is_statement = False
-        if first == "@":
-            decorated_from = decorated_from if decorators else start
-            name = _DOTTED.match(line[1:].lstrip())
-            decorators.append(name.group() if name else "")
-        elif first in "dca" and (match := _DEFINITION.match(line)):
-            is_class = match[1] == "class"
-            begins = decorated_from if decorators else start
-            definition = Definition(
-                match[2], is_class, begins, start + len(margin), end, end, parent, tuple(decorators)
-            )
-            if is_class:
-                definition.bases = _bases(line)
-            if not any(decorator.endswith((".setter", ".deleter", "overload")) for decorator in decorators):
-                (parent.members if parent else outline.members)[definition.name] = definition
-            outline.definitions.append(definition)
-            open_definitions.append((indent, definition))
-            decorators = []
-        elif parent is None:
-            is_statement = _record_module_line(outline, line, start)
-        elif parent.is_class and (match := _ASSIGNMENT.match(line)) and match[1] not in _BLOCK_WORDS:
-            parent.fields[match[1]] = start
-        if in_statement and (indent or _CONTINUES.match(line)):
-            outline.statements[-1] = (outline.statements[-1][0], end)
-        elif indent == 0:
-            in_statement = is_statement
-            if is_statement:
-                outline.statements.append((start, end))
-    for _, definition in open_definitions:
-        definition.end = previous_end
-    return outline
+def steps_of(path: str) -> list[str]:
+    """The names along a path: "self.layers[].eval" has self, layers and eval."""
+    return path.replace("[]", "").replace("()", "").split(".")
 
 
-def _record_module_line(outline: Outline, line: str, start: int) -> bool:
-    """Records what the line binds, and tells whether it does more than import."""
-    does_more = False
-    for part in line.split(";"):
-        names = parse_import(part.strip())
-        does_more = does_more or not (names or not part.strip('" '))
-        for name in names:
-            if name.alias == "*":
-                outline.star_imports.append(name.module)
-            else:
-                outline.imports.setdefault(name.alias, name)
-    if (match := _ASSIGNMENT.match(line)) and match[1] not in _BLOCK_WORDS:
-        outline.assignments.setdefault(match[1], []).append(start)
-    return does_more
+def last_name(path: str) -> str:
+    return path.rpartition(".")[2]
+
+
+def is_under(path: str, prefix: str) -> bool:
+    """Whether the path is the prefix, or goes on from it."""
+    return path.startswith(prefix) and path[len(prefix) : len(prefix) + 1] in ("", ".", "[", "(")

@@ -1,0 +1,123 @@
+"""TML308: a large value that nothing reads again stays bound while memory peaks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchmemlint.checks.candidates import (
+    Candidate,
+    Dismissed,
+    Verdict,
+    by_route,
+    finding,
+    is_here,
+    quoted,
+    step,
+)
+from torchmemlint.checks.liveness import is_read_after
+from torchmemlint.checks.wishes import wish
+from torchmemlint.flow.state.events import (
+    Binding,
+    OutsideCall,
+    Replacement,
+)
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import (
+    Data,
+    Instance,
+)
+from torchmemlint.syntax import ir
+
+
+def check(run: Run) -> Iterator[Verdict]:
+    for group in by_route(run, run.events.bindings, lambda binding: binding.place):
+        for binding in {binding.name: binding for binding in group}.values():
+            loss = _sequence_loss(run, binding) if is_here(run, binding.place) else None
+            if loss is None:
+                continue
+            if binding.frame.function is not None and binding.name in binding.frame.function.parameters:
+                yield Dismissed("TML308", binding.place, f"the caller holds `{binding.name}` too")
+            elif is_read_after(binding.place, binding.name):
+                yield Dismissed("TML308", binding.place, f"`{binding.name}` is read again")
+            else:
+                yield _bound_through_backward(binding, loss)
+    for *_, event in by_route(run, run.events.replacements, lambda event: event.place):
+        if is_here(run, event.place) and _is_second_model(run, event):
+            yield _old_model(event)
+
+
+def _sequence_loss(run: Run, binding: Binding) -> OutsideCall | None:
+    """The loss that takes it as scores for each position of each sequence: a vocabulary's worth, then.
+
+    Cross-entropy saves their logarithm and not the scores themselves, so dropping them frees them.
+    """
+    data = binding.data
+    for call in reversed(run.events.outside_calls):
+        scores = call.arguments.get(0, "input")
+        is_in_step = data.forward is not None and data.forward.time < call.place.time < binding.place.time
+        if is_in_step and isinstance(scores, Data) and scores.is_flattened and _takes_scores(call):
+            sources = {scores, scores.shares, getattr(scores.shares, "owner", None)}
+            if data in sources or (data.shares is not None and data.shares is scores.shares):
+                return call
+    return None
+
+
+def _takes_scores(call: OutsideCall) -> bool:
+    """It is cross-entropy, or a criterion of unknown kind that is given scores and targets and gives the loss."""
+    criterion = call.receiver
+    if call.name != "__call__" or not isinstance(criterion, Data):
+        return call.name.endswith("functional.cross_entropy")
+    is_loss = isinstance(call.result, Data) and call.result.node is not None and bool(call.result.node.proof)
+    return criterion.origin.endswith(".CrossEntropyLoss") or (
+        not criterion.origin and is_loss and len(call.arguments.positional) == 2
+    )
+
+
+def _bound_through_backward(binding: Binding, loss: OutsideCall) -> Candidate:
+    place = loss.place if loss.place.function is binding.place.function else binding.place
+    is_sure = loss.name != "__call__" or bool(getattr(loss.receiver, "origin", ""))
+    found = finding(
+        "TML308",
+        "warning" if is_sure else "note",
+        place.module,
+        place.statement,
+        f"`{binding.name}` is not read after this loss, but stays bound through the backward pass.",
+        "The scores of every position stay while their gradient is made, which is where a language model's memory peaks.",
+        f"Add `del {binding.name}` before the backward pass.",
+        [step(binding.data.forward or loss.place, "it is made here"), step(binding.place, "it is still held here")],
+    )
+    return Candidate(place.node, found, [wish("delete_before", binding.place.statement, name=binding.name)])
+
+
+def _is_second_model(run: Run, event: Replacement) -> bool:
+    """Weights are loaded or copied afresh, and not from the old ones, into a variable that still has the old."""
+    new, statement = event.new, event.place.statement
+    is_fresh = (
+        isinstance(statement, ir.Assign)
+        and new.time > event.old.time
+        and not ir.contains(statement.value, event.target)
+    )
+    is_loaded = isinstance(new, Data) and (not new.origin.startswith("torch.nn.") and bool(new.origin))
+    is_restored = any(call.name == "load_state_dict" and call.receiver is new for call in run.events.outside_calls)
+    is_repeated = any(loop.is_long for loop in event.place.loops) or event.holder.is_foreign or event.old.is_foreign
+    is_swapped_in = (
+        isinstance(event.holder, Instance)
+        and not event.holder.is_module
+        and any(loop.is_long for loop in event.place.loops)
+    )
+    return is_fresh and is_repeated and (is_loaded or is_restored or is_swapped_in) and not new.is_foreign
+
+
+def _old_model(event: Replacement) -> Candidate:
+    place, name = event.place, quoted(event.place, event.target)
+    is_from_hub = isinstance(event.new, Data) and event.new.origin.startswith(("transformers.", "diffusers."))
+    found = finding(
+        "TML308",
+        "warning" if is_from_hub else "note",
+        place.module,
+        place.statement,
+        f"{name} still holds the old weights while the new ones are made.",
+        "For that moment both sets are in memory.",
+        f"Set {name} to None first.",
+    )
+    return Candidate(event.target, found)

@@ -1,0 +1,72 @@
+"""TML310: `itertools.cycle`, `list()` or `tee` keeps every batch of a loader."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchmemlint.checks.candidates import (
+    Candidate,
+    Dismissed,
+    Verdict,
+    assumes_grad,
+    finding,
+    is_here,
+    quoted,
+)
+from torchmemlint.flow.semantics import items
+from torchmemlint.flow.state.events import (
+    OutsideCall,
+)
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import (
+    Data,
+    Value,
+    Zipped,
+    is_computed,
+    options_of,
+)
+from torchmemlint.syntax import ir
+from torchmemlint.syntax.outline import last_name
+
+_ADVICE = {
+    "itertools.cycle": "Start the loader again instead: `itertools.chain.from_iterable(itertools.repeat(loader))`.",
+    "itertools.tee": "Iterate over the loader once for each use, or keep the copies in step.",
+    "builtins.list": "Iterate over the loader itself; `len(loader)` counts its batches, and `next(iter(loader))` takes one.",
+}
+
+
+def _is_loader(run: Run, call: OutsideCall, value: Value) -> bool:
+    """By its class or, for `cycle`, by its elements' going into a model in a training loop."""
+    if isinstance(value, Zipped):
+        return any(map(items.is_loader, value.parts))
+    if any(map(items.is_loader, options_of(value))):
+        return True
+    loops = {
+        loop for forward in run.events.forwards for loop in forward.place.loops if loop.trains and loop.feeds_model
+    }
+    is_unknown = isinstance(value, Data) and not is_computed(value) and call.name == "itertools.cycle"
+    return is_unknown and any(value in (loop.over, *getattr(loop.over, "parts", ())) for loop in loops)
+
+
+def check(run: Run) -> Iterator[Verdict]:
+    for call in run.events.outside_calls:
+        loader = call.arguments.get(0)
+        if call.name not in _ADVICE or loader is None or not is_here(run, call.place):
+            continue
+        written = call.arguments.source_of(loader)
+        if not _is_loader(run, call, loader):
+            if call.name == "itertools.cycle":
+                yield Dismissed("TML310", call.place, "nothing shows that it is given a loader", assumes_grad(run))
+        elif written is None or any(ir.called_name(node) in ("islice", "range") for node in ir.walk(written)):
+            yield Dismissed("TML310", call.place, "only the first batches are taken")
+        else:
+            found = finding(
+                "TML310",
+                "note" if call.name == "itertools.tee" else "warning",
+                call.place.module,
+                call.place.node,
+                f"`{last_name(call.name)}` keeps every batch of {quoted(call.place, written)}.",
+                "The whole data set ends up in memory as it is loaded, and is never shuffled or augmented again.",
+                _ADVICE[call.name],
+            )
+            yield Candidate(call.place.node, found)

@@ -1,0 +1,152 @@
+"""TML311: figures that are never closed, a profiler that is never stopped, arrays that are logged on each step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchmemlint.checks.candidates import (
+    Candidate,
+    Dismissed,
+    Verdict,
+    assumes_grad,
+    by_route,
+    calls_towards,
+    finding,
+    frames_of,
+    in_checked_file,
+    is_here,
+    span_of,
+    step,
+)
+from torchmemlint.checks.stores import graph_free, holder_name, never_cleared, store_groups
+from torchmemlint.flow.state.events import (
+    OutsideCall,
+)
+from torchmemlint.flow.state.places import LoopKind, Place
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import (
+    Role,
+    Size,
+)
+from torchmemlint.syntax import ir
+from torchmemlint.syntax.outline import last_name, steps_of
+
+_OPEN_FIGURES = frozenset(
+    {"matplotlib.pyplot.figure", "matplotlib.pyplot.subplots", "matplotlib.pyplot.subplot_mosaic"}
+)
+_CLOSE_FIGURES = frozenset({"close", "show", "add_figure", "pyplot"})
+"""TensorBoard's `add_figure` closes the figure, and so do `show` in a notebook and Streamlit's `pyplot`."""
+_PROFILERS = frozenset({"torch.profiler.profile", "torch.autograd.profiler.profile"})
+_FEW = 20
+"""Open figures, as Matplotlib itself warns from there on."""
+
+
+def check(run: Run) -> Iterator[Verdict]:
+    for group in by_route(run, run.events.outside_calls, lambda call: call.place):
+        call = group[-1]
+        if call.name in _OPEN_FIGURES and is_here(run, call.place):
+            yield _figure(run, call)
+        elif call.name in _PROFILERS and is_here(run, call.place):
+            yield _profiler(run, call)
+    yield from _arrays(run)
+
+
+def _closes_figures(place: Place) -> bool:
+    module, scope = place.module, place.function
+    paths = module.outline.usage_of(scope).calls
+    imported = {
+        alias for alias, name in module.outline.imports.items() if name.module.startswith(("matplotlib", "streamlit"))
+    }
+    return any(
+        last_name(path) == "add_figure" or (last_name(path) in _CLOSE_FIGURES and steps_of(path)[0] in imported)
+        for path in paths
+    )
+
+
+def _figure(run: Run, call: OutsideCall) -> Verdict:
+    place, arguments = call.place, call.arguments
+    if "num" in arguments.keywords or (
+        call.name.endswith(".figure") and arguments.positional and not arguments.positional[0].varies
+    ):
+        return Dismissed("TML311", place, "it names a figure, which is used again")
+    closings = [other.place for other in run.events.outside_calls if other.name == "matplotlib.pyplot.close"]
+    if closings or any(map(_closes_figures, frames_of(place))):
+        return Dismissed("TML311", place, "figures are closed or shown")
+    loops = [loop for loop in place.loops if loop.is_long and (loop.runs_model or loop.is_unwritten)]
+    root = run.start.root
+    is_each_epoch = (
+        run.start.step is not None
+        and root is not None
+        and not root.name.endswith(("_train_start", "_train_end", "_train_begin", "_test_end"))
+    )
+    if not is_each_epoch and (not loops or all(loop.count is not None and loop.count < _FEW for loop in loops)):
+        return Dismissed("TML311", place, "nothing shows that it runs again and again in a job", assumes_grad(run))
+    found = finding(
+        "TML311",
+        "warning",
+        place.module,
+        place.node,
+        "This opens another figure each time, and nothing closes it.",
+        "pyplot keeps every open figure with its data and its canvas, so host memory grows for the whole run.",
+        "Call `plt.close(figure)` once it is saved or logged.",
+        [*calls_towards(place, loops[-1].call_depth if loops else 0), step(place, "the figure is opened here")],
+    )
+    return Candidate(place.node, found)
+
+
+def _profiler(run: Run, call: OutsideCall) -> Verdict:
+    place, methods = call.place, {other.name for other in run.events.outside_calls if other.receiver is call.result}
+    if "schedule" in call.arguments.keywords or call.arguments.spread or "enabled" in call.arguments.keywords:
+        return Dismissed("TML311", place, "it records only some steps, or only on request")
+    is_left_on = (
+        bool(methods & {"start", "__enter__"})
+        and not methods & {"stop", "__exit__"}
+        and not getattr(call.result, "escaped", False)
+    )
+    for backward in run.events.backwards:
+        loops = [loop for loop in backward.place.loops if loop.is_long and loop.start and loop.start.time > place.time]
+        is_inside = any(
+            ir.is_inside(frame.node, place.statement) and frame.module is place.module
+            for frame in frames_of(backward.place)
+        )
+        is_cut_short = any(isinstance(node, ir.Jump) and node.kind == "break" for node in ir.walk(place.statement))
+        is_whole_run = len(loops) > 1 or any(loop.kind is LoopKind.LOADER or (loop.count or 0) > 100 for loop in loops)
+        if loops and (is_left_on or (is_inside and is_whole_run and not is_cut_short)):
+            found = finding(
+                "TML311",
+                "warning",
+                place.module,
+                place.node,
+                "This profiler records for the whole of training.",
+                "It keeps an event for every operation until it is stopped, so host memory grows on every step.",
+                "Give it a `schedule` and call its `.step()`, or stop it after a few steps.",
+                [step(backward.place, "it is still recording here")],
+            )
+            return Candidate(place.node, found)
+    return Dismissed("TML311", place, "it is stopped, or no long training loop runs under it")
+
+
+def _arrays(run: Run) -> Iterator[Verdict]:
+    for group in store_groups(run, in_hooks=False):
+        for store, kept, loops in graph_free(group):
+            data = kept.data
+            if data.role is not Role.ARRAY or not (data.is_parameter_sized or data.size is Size.BATCH):
+                continue
+            is_each_step = loops[-1].steps_optimizer and not store.place.guards_within(loops[-1])
+            is_for_an_epoch = any(loop.is_long and loop not in loops for loop in store.place.loops)
+            if not is_each_step or is_for_an_epoch or not never_cleared(run, store, loops):
+                yield Dismissed("TML311", store.place, "it is cleared, or does not grow on every training step")
+            elif (place := in_checked_file(run, store.place, loops[-1].call_depth)) is not None:
+                what = "as large as the model's weights" if data.is_parameter_sized else "of a batch's outputs"
+                found = finding(
+                    "TML311",
+                    "warning",
+                    place.module,
+                    span_of(place),
+                    f"{holder_name(store)} gains an array {what} on every step, and nothing clears it.",
+                    "Host memory grows for the whole run.",
+                    "Reduce it to the numbers that you need before you keep it.",
+                    [step(data.made, "the array is made here"), step(store.place, "it is kept here")],
+                )
+                yield Candidate(store.place.node, found)
+            break

@@ -1,0 +1,141 @@
+"""TML312: a data set's cache or large Python list is copied into every loader worker."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchmemlint.checks.candidates import (
+    Candidate,
+    Verdict,
+    finding,
+)
+from torchmemlint.flow.semantics import kinds
+from torchmemlint.index.classes import ClassInfo, keeps_something, own_path
+from torchmemlint.index.project import Index
+from torchmemlint.syntax import ir
+from torchmemlint.syntax.module import Module
+from torchmemlint.syntax.outline import Definition, steps_of
+
+_WHOLE_FILE_READERS = ("json.load", "pickle.load", "?.readlines", "?.splitlines")
+
+
+def check_outline(index: Index) -> Iterator[Verdict]:
+    module = index.checked
+    for definition in module.outline.definitions:
+        if not definition.is_class or "__getitem__" not in definition.members:
+            continue
+        cls = index.class_info(module, definition)
+        if not kinds.is_dataset_class(cls):
+            continue
+        found = [*_caches(index, cls), *_lists(index, cls)]
+        if found and _has_workers(index):
+            yield from found
+
+
+def _fetching(cls: ClassInfo) -> list[Definition]:
+    """`__getitem__` and the methods of its own class that it calls."""
+    members = cls.definition.members
+    reached = [members["__getitem__"]]
+    for method in reached:
+        called = (members.get(own_path(method, path) or "") for path in sorted(method.usage.calls))
+        reached += [other for other in called if other is not None and other not in reached]
+    return reached
+
+
+def _own_assignments(module: Module, method: Definition) -> Iterator[tuple[ir.Assign, ir.Expr, str]]:
+    for statement in ir.statements_in(module.body(method)):
+        if isinstance(statement, ir.Assign) and (path := own_path(method, ir.path_of(statement.targets[0]))):
+            yield statement, statement.targets[0], path
+
+
+def _caches(index: Index, cls: ClassInfo) -> Iterator[Candidate]:
+    module = cls.module
+    for method in _fetching(cls):
+        if not keeps_something(method) or len(method.parameters) < 2:
+            continue
+        for statement, target, path in _own_assignments(module, method):
+            attribute = steps_of(path)[0]
+            names = (
+                {node.id for node in ir.walk(target.indices) if isinstance(node, ir.Name)}
+                if isinstance(target, ir.Subscript)
+                else set()
+            )
+            # What comes from a variable or a call may be a sample; a counter or a flag is not.
+            is_sample = not isinstance(statement.value, ir.Literal | ir.Binary | ir.Compare)
+            is_limited = any(
+                ir.called_name(node) == "len" and ir.contains(node, getattr(target, "value", target))
+                for node in ir.walk(module.body(method))
+            )
+            if (
+                names
+                and is_sample
+                and not is_limited
+                and not cls.clearers(attribute)
+                and _is_plain_container(cls, attribute)
+            ):
+                found = finding(
+                    "TML312",
+                    "warning",
+                    module,
+                    statement,
+                    f"`{method.receiver}.{attribute}` caches every sample, and each loader worker fills a copy of its own.",
+                    "Host memory grows to the size of the data set for each worker, and is thrown away with them unless they persist.",
+                    "Drop the cache, or fill one array or tensor before the workers start, which they then share.",
+                )
+                yield Candidate(target, found)
+
+
+def _set_up_as(cls: ClassInfo, attribute: str) -> Iterator[tuple[Module, ir.Assign]]:
+    for module, method in cls.writers(attribute, in_setup=True):
+        yield from ((module, found) for found, _, path in _own_assignments(module, method) if path == attribute)
+
+
+def _is_plain_container(cls: ClassInfo, attribute: str) -> bool:
+    """As opposed to shared memory, a manager's dict or a store on disk."""
+    values = (statement.value for _, statement in _set_up_as(cls, attribute))
+    return any(
+        isinstance(value, ir.DictDisplay | ir.Display | ir.Comprehension | ir.Binary)
+        or ir.path_of(value) in ("dict()", "list()")
+        for value in values
+    )
+
+
+def _lists(index: Index, cls: ClassInfo) -> Iterator[Candidate]:
+    getter = cls.definition.members["__getitem__"]
+    indexed = {
+        path.partition("[]")[0]
+        for each in (*getter.usage.reads, *getter.usage.calls)
+        if "[]" in (path := own_path(getter, each) or "")
+    }
+    for attribute in sorted(indexed):
+        for module, statement in _set_up_as(cls, attribute):
+            call = statement.value.func if isinstance(statement.value, ir.Call) else None
+            name = (
+                index.symbols.outside_name(module, ir.path_of(call)) or f"?.{ir.called_name(statement.value)}"
+                if call
+                else ""
+            )
+            if module is cls.module and name in _WHOLE_FILE_READERS:
+                found = finding(
+                    "TML312",
+                    "note",
+                    module,
+                    statement,
+                    f"`{getter.receiver}.{attribute}` holds a whole file as Python objects, which each loader worker copies as it reads them.",
+                    "Reading an object changes its reference count, so over an epoch each worker ends up with its own copy.",
+                    "If it is large, keep it in a NumPy array, a tensor or an Arrow table.",
+                )
+                yield Candidate(statement, found)
+
+
+def _has_workers(index: Index) -> bool:
+    for module, scope in index.sites_calling("DataLoader"):
+        for node in ir.walk(module.body(scope)):
+            is_named = isinstance(node, ir.Argument) and node.keyword == "num_workers"
+            if (
+                is_named
+                and isinstance(node, ir.Argument)
+                and not (isinstance(node.value, ir.Literal) and not node.value.value)
+            ):
+                return True
+    return False

@@ -1,0 +1,1 @@
+"""Walks the IR: names, calls, assignments, branches and loops."""

@@ -1,0 +1,240 @@
+"""Reading and writing attributes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from torchmemlint.flow.interpreter import names
+from torchmemlint.flow.semantics import evidence, kinds, models, operations, slots, tensors
+from torchmemlint.flow.state.events import AttributeWrite, GradientReset
+from torchmemlint.flow.state.graph import Link
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import (
+    NOTHING,
+    PLAIN,
+    Arguments,
+    Box,
+    ClassRef,
+    Const,
+    Data,
+    Device,
+    Either,
+    External,
+    Frame,
+    Func,
+    Holder,
+    Instance,
+    Package,
+    Partial,
+    Plain,
+    Role,
+    Super,
+    Value,
+    is_none,
+    options_of,
+    truth,
+)
+from torchmemlint.index import symbols
+from torchmemlint.index.classes import ADDING, ClassInfo
+from torchmemlint.syntax import ir
+
+
+def read(run: Run, value: Value, name: str, at: ir.Node) -> Value:
+    if isinstance(value, Holder) and name in value.fields and not (isinstance(value, Data) and name == "data"):
+        return value.fields[name]
+    if isinstance(value, External):
+        return External(f"{value.name}.{name}")
+    if isinstance(value, Data):
+        return _of_data(run, value, name, at)
+    if isinstance(value, Instance):
+        return _of_instance(run, value, name, at)
+    if isinstance(value, Either):
+        present = [option for option in value.options if not is_none(option)]
+        return run.join([read(run, option, name, at) for option in present] or [NOTHING])
+    if isinstance(value, (Const, Plain)):
+        return Plain(varies=value.varies, is_about_device=isinstance(value, Plain) and value.is_about_device)
+    if (found := _of_namespace(run, value, name, at)) is not None:
+        return found
+    run.escape([value], is_likely_pure=True)
+    return run.unknown(at)
+
+
+def _of_namespace(run: Run, value: Value, name: str, at: ir.Node) -> Value | None:
+    if isinstance(value, Box) and name in ADDING:
+        return Partial(External(f"builtins.list.{name}"), [value], {})
+    if isinstance(value, Package):
+        member = run.index.symbols.member(symbols.Package(value.stem), name)
+        return member and names.value_of(run, member, at)
+    if isinstance(value, ClassRef):
+        method = value.cls.method(name)
+        return _member(run, method, value) if method else _of_class(run, value.cls, name)
+    if isinstance(value, Super) and (method := value.receiver.cls.method(name, after=value.after)):
+        return _member(run, method, value.receiver)
+    return None
+
+
+def _member(run: Run, member: symbols.Defined, through: Instance | ClassRef) -> Value:
+    return ClassRef(run.index.class_info(*member)) if member.definition.is_class else kinds.bound(member, through)
+
+
+def _of_class(run: Run, cls: ClassInfo, name: str) -> Value | None:
+    """What a class body assigns is one object for the class and all its instances."""
+    for ancestor in cls.lineage:
+        if name in ancestor.definition.usage.writes:
+            top, key = run.heap.globals_of(ancestor.module), f"{ancestor.definition.name}.{name}"
+            if key not in top.fields:
+                top.fields[key] = NOTHING  # Ends a definition in terms of itself.
+                frame = Frame(time=-1, born=(), module=ancestor.module, function=ancestor.definition)
+                top.fields[key] = names.defined_elsewhere(run, frame, name, top)
+                if isinstance(shared := top.fields[key], Box):
+                    shared.attribute = name
+            return None if top.fields[key] is NOTHING else top.fields[key]
+    return None
+
+
+def _of_data(run: Run, data: Data, name: str, at: ir.Node) -> Value:
+    if data.acts_as is not None and not data.is_module and data.acts_as.cls.has(name):
+        return read(run, data.acts_as, name, at)
+    if name in operations.TENSOR_ATTRIBUTES and not data.is_module and name != "grad_fn":
+        data.is_tensor |= name != "requires_grad" or data.role is Role.PARAMETER
+    if name == "training" and data.is_module and (evaluating := models.is_evaluating(data)) is not None:
+        return Const(not evaluating)
+    if name == "device" and data.origin.startswith("torch.") and data.is_tensor and data.device is Device.UNKNOWN:
+        return Const("cpu", is_setting=True)  # Of a tensor that was just made, with no device named.
+    if name in operations.PLAIN_ATTRIBUTES:
+        return Plain(is_about_device=True) if name in ("device", "is_cuda") else PLAIN
+    if (result := _of_tensor(run, data, name, at)) is not None:
+        return result
+    if not data.is_module:
+        member = tensors.part(run, data, name, at)
+        if name in ("weight", "bias") and data.forward is None:
+            member.role = Role.PARAMETER
+        return member
+    if name == "module":
+        return data
+    member = tensors.parameter(run, at) if name in ("weight", "bias") else run.data(run.place(at))
+    member.owner, member.attribute, member.time, member.born = data, name, data.time, data.born
+    member.is_foreign = data.is_foreign
+    data.fields[name] = member
+    return member
+
+
+def _of_tensor(run: Run, data: Data, name: str, at: ir.Node) -> Value | None:
+    if name == "data" and (data.is_tensor or data.forward or (data.node and (data.node.from_call or data.node.proof))):
+        return tensors.detached(run, data, at)
+    if name == "grad":
+        return run.data(
+            run.place(at), is_tensor=True, role=Role.GRADIENT, owner=data, is_parameter_sized=data.is_parameter_sized
+        )
+    if name in ("T", "mT", "real") or (name == "values" and data.is_tensor):
+        return tensors.view(run, data, at)
+    return tensors.integer(run, [data], at) if name == "indices" and data.is_tensor else None
+
+
+def _of_instance(run: Run, instance: Instance, name: str, at: ir.Node) -> Value:
+    cls = instance.cls
+    if method := cls.method(name):
+        member = _member(run, method, instance)
+        is_property = any(decorator.endswith("property") for decorator in method.definition.decorators)
+        return run.call(member, Arguments(at)) if is_property and isinstance(member, Func) else member
+    if name == "training" and instance.is_module:
+        evaluating = models.is_evaluating(instance)
+        return PLAIN if evaluating is None else Const(not evaluating)
+    if name == "module" and instance.is_module and not cls.writers(name, in_setup=True):
+        return instance
+    instance.fields[name] = NOTHING  # Ends a definition in terms of itself.
+    value = _defined_value(run, instance, name)
+    if value is NOTHING or all(map(is_none, options_of(value))):
+        value = names.outside_value(run, instance, at)
+        value.is_tensor = instance.is_module and _is_buffer(cls, name)
+    for option in options_of(value):
+        if isinstance(option, Holder):
+            _attach(option, instance, name)
+    instance.fields[name] = value
+    return value
+
+
+def _is_buffer(cls: ClassInfo, name: str) -> bool:
+    registering = (found for found in cls.methods() if "self.register_buffer" in found.definition.usage.calls)
+    calls = (
+        node
+        for module, method in registering
+        for node in ir.walk(module.body(method))
+        if ir.called_name(node) == "register_buffer"
+    )
+    keys = (call.arguments[0].value for call in calls if isinstance(call, ir.Call) and call.arguments)
+    return any(isinstance(key, ir.Literal) and key.value == name for key in keys)
+
+
+def _defined_value(run: Run, instance: Instance, name: str) -> Value:
+    """What the class's methods assign, set-up first. `self.net = None` there says nothing, so the others then count."""
+    cls = instance.cls
+    in_setup = [] if instance.initialised else cls.writers(name, in_setup=True)[:1]
+    later = cls.writers(name, in_setup=False) if instance.is_foreign or not instance.initialised else []
+    for module, method in (*in_setup, *later):
+        frame = Frame(time=-1, born=(), module=module, function=method, receiver=instance, is_foreign=True)
+        frame.fields[method.receiver] = instance
+        value = names.defined_elsewhere(run, frame, f"{method.receiver}.{name}", instance)
+        is_running = any(each.function is method for each in (*run.stack.frames, run.stack.frame))
+        if not all(map(is_none, options_of(value))) and (
+            not in_setup or method is in_setup[0].definition or (not is_running and _is_model(value))
+        ):
+            return value
+    for ancestor in cls.lineage:
+        if name in ancestor.definition.usage.writes:
+            if not any(decorator.endswith("dataclass") for decorator in ancestor.definition.decorators):
+                return _of_class(run, cls, name) or NOTHING
+            frame = Frame(time=-1, born=(), module=ancestor.module, function=ancestor.definition)
+            return names.defined_elsewhere(run, frame, name, instance)
+    return NOTHING
+
+
+def _is_model(value: Value) -> bool:
+    return any(isinstance(option, Holder) and option.is_module for option in options_of(value))
+
+
+def _attach(value: Holder, owner: Holder, name: str) -> None:
+    if value.owner is None and value is not owner:
+        value.owner, value.attribute = owner, name
+    elif value.attribute is None and isinstance(value, Box):
+        value.attribute = name
+    if isinstance(owner, Instance) and (
+        (isinstance(value, Data) and not value.is_tensor and value.role is not Role.METRIC) or value.is_module
+    ):
+        evidence.learn_from_class(value, owner, name)
+
+
+def write(run: Run, receiver: Value, target: ir.Attribute, value: Value, source: ir.Expr | None) -> None:
+    for holder in options_of(receiver):
+        if isinstance(holder, Holder):
+            is_guessed = isinstance(holder, Data) and holder.acts_as is not None and not holder.is_module
+            _write(
+                run,
+                holder.acts_as if is_guessed and isinstance(holder, Data) and holder.acts_as else holder,
+                target,
+                value,
+                source,
+            )
+        elif not isinstance(holder, (Const, Plain)):
+            run.escape([value])
+
+
+def _write(run: Run, holder: Holder, target: ir.Attribute, value: Value, source: ir.Expr | None) -> None:
+    name, place = target.name, run.place(target)
+    stored, tap = value, None
+    if isinstance(value, Data) and value.node and value.forward and not value.is_module:
+        tap = run.heap.node(Link.SAME, [value.node], place)
+        stored = replace(value, node=tap, shares=value.shares or value, fields={})
+    run.events.attribute_writes.append(AttributeWrite(place, holder, target, value, source, tap))
+    if isinstance(holder, Data) and name == "requires_grad":
+        tensors.set_requires_grad(run, holder, truth(value), target)
+    elif isinstance(holder, Data) and name == "grad":
+        if is_none(value):
+            run.events.gradient_resets.append(GradientReset(place, holder, to_none=True, by_hand=True))
+    elif not (isinstance(holder, Data) and name == "data"):
+        for option in options_of(stored):
+            if isinstance(option, Holder):
+                _attach(option, holder, name)
+            if isinstance(option, Box) and not option.fields and run.stack.is_initialising:
+                option.born = holder.born
+        slots.write_slot(run, holder, name, stored, target, source)

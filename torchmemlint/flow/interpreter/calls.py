@@ -1,0 +1,210 @@
+"""Calls: evaluates the arguments and finds out who handles the callee."""
+
+from __future__ import annotations
+
+from torchmemlint.flow.interpreter import attributes, functions, grad_modes
+from torchmemlint.flow.interpreter.following import Following
+from torchmemlint.flow.semantics import (
+    backward,
+    containers,
+    evidence,
+    kinds,
+    library,
+    methods,
+    metrics,
+    models,
+    tensors,
+)
+from torchmemlint.flow.semantics.unseen import call_unknown
+from torchmemlint.flow.state.events import OutsideCall
+from torchmemlint.flow.state.graph import Link
+from torchmemlint.flow.state.places import LoopKind
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import (
+    NONE,
+    NOTHING,
+    Arguments,
+    Box,
+    ClassRef,
+    Const,
+    Data,
+    Either,
+    External,
+    Func,
+    Generator,
+    GradMode,
+    Holder,
+    Instance,
+    Partial,
+    Plain,
+    Role,
+    Super,
+    Value,
+    is_exact,
+    is_none,
+    items_of,
+    options_of,
+    varying,
+)
+from torchmemlint.syntax import ir
+
+
+def evaluate_call(run: Run, expr: ir.Call) -> Value:
+    func = expr.func
+    target = run.evaluate(func.value if isinstance(func, ir.Attribute) else func)
+    arguments = _evaluate_arguments(run, expr)
+    if run.stack.try_depth:
+        run.events.guarded_calls.append(run.place(expr))
+    declared = run.options.declarations
+    if declared.backward_calls or declared.detaching_calls:
+        name = ir.dotted(func) or getattr(func, "name", "")
+        if grad_modes.is_declared(run, declared.backward_calls, name):
+            backward.backward(run, arguments.positional[:1], arguments)
+            return NONE
+        if grad_modes.is_declared(run, declared.detaching_calls, name):
+            return Plain()
+    results = [
+        run.call_method(option, func.name, arguments) if isinstance(func, ir.Attribute) else run.call(option, arguments)
+        for option in options_of(target)
+        if not is_none(option)
+    ]
+    return run.join(results) if results else call_unknown(run, arguments)
+
+
+def _evaluate_arguments(run: Run, expr: ir.Call) -> Arguments:
+    arguments = Arguments(expr)
+    for argument in expr.arguments:
+        value = run.evaluate(argument.value)
+        arguments.sources.append((argument.value, value))
+        if argument.keyword:
+            arguments.keywords[argument.keyword] = value
+        elif not argument.star:
+            arguments.positional.append(value)
+        elif isinstance(value, Generator):
+            arguments.spread.append(containers.collect(run, value, argument.value))
+        elif not isinstance(value, Box) or not is_exact(value):
+            arguments.spread.append(value)
+        elif argument.star == "*":
+            arguments.positional += items_of(value)
+        else:
+            arguments.keywords |= {str(key[1]): item for key, item in value.fields.items() if isinstance(key, tuple)}
+    return arguments
+
+
+def _recorded(run: Run, name: str, receiver: Value | None, arguments: Arguments, result: Value) -> Value:
+    run.events.outside_calls.append(OutsideCall(run.place(arguments.call), name, receiver, arguments, result))
+    return result
+
+
+def call(run: Run, following: Following, callee: Value, arguments: Arguments) -> Value:
+    if isinstance(callee, External):
+        return _recorded(run, callee.name, None, arguments, library.call(run, callee.name, arguments))
+    if isinstance(callee, Func):
+        return functions.invoke(run, following, callee, arguments)
+    if isinstance(callee, Either):
+        return run.join([run.call(option, arguments) for option in callee.options] or [NOTHING])
+    if isinstance(callee, ClassRef):
+        return functions.construct(run, following, callee.cls, arguments)
+    if isinstance(callee, Partial):
+        positional, keywords = [*callee.positional, *arguments.positional], {**callee.keywords, **arguments.keywords}
+        return run.call(
+            callee.callee, Arguments(arguments.call, positional, keywords, arguments.spread, arguments.sources)
+        )
+    if isinstance(callee, GradMode) and isinstance(wrapped := arguments.get(0), Func):
+        return Func(wrapped.module, wrapped.source, wrapped.closure, wrapped.receiver, callee.enabled is False)
+    if isinstance(callee, Instance) and (method := callee.cls.method("__call__")):
+        return run.call(kinds.bound(method, callee), arguments)
+    if isinstance(callee, Plain):
+        return Plain(varies=varying(arguments.values))
+    if isinstance(callee, Holder):
+        return _recorded(run, "__call__", callee, arguments, _call_object(run, callee, arguments))
+    return call_unknown(run, arguments, callee, is_function=True)
+
+
+def _call_object(run: Run, callee: Holder, arguments: Arguments) -> Value:
+    if isinstance(callee, Data):
+        owner, frame = callee.owner, run.stack.frame
+        if callee.role is Role.METRIC:
+            return metrics.call_method(run, callee, "__call__", arguments)
+        if isinstance(owner, Data) and callee.attribute and owner.forward:
+            # A tensor's method that was looked up first and is called now.
+            return methods.of_data(run, owner, callee.attribute, arguments)
+        if not callee.is_module and isinstance(arguments.call, ir.Call):
+            evidence.learn_from_use(
+                callee, ir.path_of(arguments.call.func), frame.module, frame.function, freezing=False
+            )
+    for iteration in run.stack.iterations:
+        is_chosen = iteration.loop in callee.varies and callee.is_module and callee.owner is not None
+        if is_chosen or (iteration.element is not None and _is_among(callee, iteration.element)):
+            iteration.loop.kind = LoopKind.FIXED  # What it yields is called, so these are layers.
+    is_layer = isinstance(callee, Data) and bool(
+        run.stack.models and callee.attribute and callee.owner and callee.owner.is_module
+    )
+    if callee.is_module or is_layer:
+        _note_picked_layer(run, arguments)
+        return models.forward(run, callee, arguments)
+    return call_unknown(run, arguments, callee, is_function=True)
+
+
+def _note_picked_layer(run: Run, arguments: Arguments) -> None:
+    """In `blocks[i](x)` the loop over `i` is over layers."""
+    func = arguments.call.func if isinstance(arguments.call, ir.Call) else None
+    key = run.events.last_value(func.indices[0]) if isinstance(func, ir.Subscript) and func.indices else None
+    if key is not None and run.stack.iterations and run.stack.iterations[-1].element is key:
+        run.stack.iterations[-1].loop.kind = LoopKind.FIXED
+
+
+def _is_among(callee: Value, element: Value) -> bool:
+    parts = [*options_of(element), *(items_of(element) if isinstance(element, Holder) else ())]
+    return callee in parts or any(callee in options_of(part) for part in parts)
+
+
+def call_method(run: Run, receiver: Value, name: str, arguments: Arguments) -> Value:
+    at = arguments.call
+    entered = arguments.get(0) if name == "enter_context" else receiver if name == "__enter__" else None
+    if entered is not None and any(isinstance(option, GradMode) for option in options_of(entered)):
+        run.heap.set_grad(entered.enabled if isinstance(entered, GradMode) else None)
+    if isinstance(receiver, Data) and name not in receiver.fields:
+        return _recorded(run, name, receiver, arguments, methods.of_data(run, receiver, name, arguments))
+    if isinstance(receiver, (Const, Plain)):
+        return _of_plain(receiver, name, arguments)
+    if isinstance(receiver, Box) and name not in receiver.fields:
+        return containers.call_method(run, receiver, name, arguments)
+    if isinstance(receiver, (ClassRef, Super, Instance)) and (result := _inherited(run, receiver, name, arguments)):
+        return result
+    return run.call(attributes.read(run, receiver, name, at), arguments)
+
+
+def _of_plain(receiver: Const | Plain, name: str, arguments: Arguments) -> Value:
+    text = receiver.value if isinstance(receiver, Const) else None
+    separators = [
+        each.value for each in arguments.positional if isinstance(each, Const) and isinstance(each.value, str)
+    ]
+    if name == "split" and isinstance(text, str) and len(separators) == len(arguments.values) <= 1 and all(separators):
+        return Plain(count=len(text.split(separators[0] if separators else None)))
+    return Plain(is_text=name in ("format", "join"), varies=varying([receiver, *arguments.values]))
+
+
+def _inherited(run: Run, receiver: ClassRef | Super | Instance, name: str, arguments: Arguments) -> Value | None:
+    """None where the project's own classes have the method."""
+    at = arguments.call
+    if isinstance(receiver, ClassRef):
+        if name == "apply" and kinds.is_autograd_function(receiver.cls):
+            return tensors.derive(run, arguments.values, Link.SAVING, at)
+        if kinds.is_model_class(receiver.cls) and not receiver.cls.has(name):
+            return Instance(time=run.heap.tick(), born=run.stack.iterations, cls=receiver.cls, is_module=True)
+        return None
+    instance = receiver.receiver if isinstance(receiver, Super) else receiver
+    if isinstance(receiver, Super):
+        if instance.cls.method(name, after=receiver.after):
+            return None
+        if name == "forward":
+            return models.forward(run, run.data(run.place(at), is_module=True, owner=instance), arguments)
+        if name == "__init__" and not instance.is_module:
+            # A base class such as `OrderedDict` keeps what it is given.
+            instance.fields.update({("*", position): each for position, each in enumerate(arguments.values)})
+    elif name == "forward" and instance.is_module:
+        return _recorded(run, "__call__", instance, arguments, models.forward(run, instance, arguments))
+    elif name in instance.fields or instance.cls.has(name):
+        return None
+    return _recorded(run, name, instance, arguments, methods.of_base_class(run, instance, name, arguments))

@@ -1,0 +1,225 @@
+"""Branches: deciding a test where the facts allow, narrowing types, and what kind of guard it is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+
+from torchmemlint.flow.interpreter import names
+from torchmemlint.flow.semantics import kinds, tensors
+from torchmemlint.flow.state.places import Guard, GuardKind
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import (
+    PLAIN,
+    Box,
+    ClassRef,
+    Const,
+    Data,
+    Func,
+    Holder,
+    Instance,
+    Plain,
+    Role,
+    Value,
+    items_of,
+    options_of,
+    truth,
+    varying,
+)
+from torchmemlint.syntax import ir
+
+_TENSOR_METHODS = ("item", "detach", "cpu", "grad_fn", "requires_grad")
+_DEVICE_WORDS = frozenset({"cuda", "gpu", "device"})
+
+
+def compare(run: Run, expr: ir.Compare) -> Value:
+    left, right = run.evaluate(expr.left), run.evaluate(expr.right)
+    negated = expr.operator in ("IsNot", "NotEqual", "NotIn")
+    outcomes: set[bool | None] = {None}
+    if expr.operator in ("Is", "IsNot", "Equal", "NotEqual"):
+        outcomes = {_same(first, second) for first in options_of(left) for second in options_of(right)}
+    elif expr.operator in ("In", "NotIn") and isinstance(right, Box) and right.kind == "tuple" and not right.is_open:
+        found = {_same(left, item) for item in items_of(right)}
+        outcomes = {True} if True in found else found
+    if len(outcomes) == 1 and None not in outcomes:
+        return Const(outcomes.pop() != negated)
+    if expr.operator in ("Is", "IsNot", "In", "NotIn"):
+        return PLAIN
+    return tensors.compared(run, [left, right], expr)
+
+
+def _same(left: Value, right: Value) -> bool | None:
+    if not isinstance(right, Const) or right.is_setting:
+        return None
+    if isinstance(left, Const):
+        return None if left.is_setting else bool(left.value == right.value)
+    if right.value is not None or (isinstance(left, Holder) and left.is_foreign):
+        return None
+    if isinstance(left, Data):
+        is_known = left.is_tensor or left.is_module or left.role is Role.OPTIMIZER
+        return False if is_known and left.role is not Role.GRADIENT else None
+    return False if isinstance(left, (Box, Instance, Func, ClassRef)) else None
+
+
+def _last_value(run: Run, expr: ir.Expr) -> Value:
+    return run.events.last_value(expr) or PLAIN
+
+
+def _type_test(run: Run, test: ir.Expr) -> tuple[ir.Expr, set[str]] | None:
+    """The subject and the types of a test such as `isinstance(x, Tensor)`."""
+    if isinstance(test, ir.Attribute) and test.name == "requires_grad":
+        return test.value, {"Tensor"}
+    if isinstance(test, ir.Compare) and test.operator in ("Is", "Equal") and isinstance(test.left, ir.Call):
+        is_type = ir.dotted(test.left.func) == "type" and test.left.arguments
+        return (test.left.arguments[0].value, kinds.type_names(_last_value(run, test.right))) if is_type else None
+    if not isinstance(test, ir.Call) or not test.arguments:
+        return None
+    name = (ir.dotted(test.func) or "").rpartition(".")[2]
+    subject, last = test.arguments[0].value, test.arguments[-1].value
+    if name == "isinstance":
+        return subject, kinds.type_names(_last_value(run, last))
+    if name == "is_tensor" or (name == "hasattr" and isinstance(last, ir.Literal) and last.value in _TENSOR_METHODS):
+        return subject, {"Tensor"}
+    return None
+
+
+def _narrow(run: Run, test: ir.Expr, holds: bool) -> None:
+    if isinstance(test, ir.Unary) and test.operator == "Not":
+        _narrow(run, test.value, not holds)
+    elif isinstance(test, ir.Logical):
+        # A failed `is_tensor(x) and x.numel() == 1` is taken to mean no tensor: when unsure, say less.
+        if (test.operator == "And") == holds or not holds:
+            _narrow(run, test.left, holds)
+            _narrow(run, test.right, holds)
+    elif (found := _type_test(run, test)) and isinstance(found[0], ir.Name):
+        name, types = found[0].id, found[1]
+        scope = names.scope_holding(run, name)
+        if scope is None:
+            return
+        no_tensor = types <= kinds.PLAIN_TYPES if holds else bool(types & kinds.TENSOR_TYPES)
+        kept: list[Value] = []
+        for option in options_of(scope.fields[name]):
+            if isinstance(option, Data) and no_tensor and not option.is_module:
+                kept.append(run.data(run.place(test), varies=option.varies))
+            elif kinds.is_instance(option, types) is not (not holds):
+                kept.append(option)
+        if kept:
+            run.heap.write(scope, name, run.join(kept))
+
+
+def _tests_absence(run: Run, test: ir.Expr) -> bool | None:
+    """True if the test holds while something is missing or has yet to begin, False if it fails then."""
+    if isinstance(test, ir.Unary) and test.operator == "Not":
+        inner = _tests_absence(run, test.value)
+        return None if inner is None else not inner
+    if isinstance(test, ir.Compare):
+        if test.operator in ("In", "NotIn"):
+            return None if _is_listed(run, test) else test.operator == "NotIn"
+        right = test.right.value if isinstance(test.right, ir.Literal) else ...
+        is_counter = _last_value(run, test.left).varies or isinstance(test.left, ir.Call)
+        if right is None or (right == 0 and is_counter):
+            return {"Is": True, "Equal": True, "IsNot": False, "NotEqual": False, "GreaterThan": False}.get(
+                test.operator
+            )
+    if isinstance(test, ir.Call) and ir.dotted(test.func) == "hasattr":
+        return False
+    return None
+
+
+def _is_listed(run: Run, test: ir.Compare) -> bool:
+    """`step in (10, 100)`, as opposed to `key in cache`."""
+    among = _last_value(run, test.right)
+    return isinstance(test.right, ir.Display) or (isinstance(among, Box) and among.is_fixed and among.kind != "dict")
+
+
+@lru_cache(maxsize=8192)
+def _features(test: ir.Expr) -> frozenset[str]:
+    """What kinds of thing a test looks at."""
+    found = set()
+    for node in ir.walk(test):
+        name = node.name if isinstance(node, ir.Attribute) else node.value if isinstance(node, ir.Literal) else None
+        if isinstance(node, ir.Binary) and node.operator == "Modulo":
+            found.add("remainder")
+        elif isinstance(node, ir.Compare) and node.operator.startswith(("Less", "Greater")):
+            found.add("threshold")
+        elif ir.called_name(node) == "len":
+            found.add("length")
+        elif name == "requires_grad":
+            found.add("grad")
+        elif isinstance(name, str) and not _DEVICE_WORDS.isdisjoint(name.lower().split("_")):
+            found.add("device")
+    return frozenset(found)
+
+
+def _guard_kind(run: Run, test: ir.Expr, holds: bool) -> GuardKind | None:
+    """None for a test that says nothing of how often its branch runs."""
+    absent = _tests_absence(run, test)
+    if not run.stack.iterations:
+        # Outside every loop, only absence tells anything.
+        return GuardKind.ABSENT if absent == holds else GuardKind.OTHER
+    features, value = _features(test), _last_value(run, test)
+    if "remainder" in features:
+        return GuardKind.PERIODIC
+    if isinstance(test, ir.Logical):
+        found = {_guard_kind(run, test.left, holds), _guard_kind(run, test.right, holds)}
+        return next((kind for kind in GuardKind if kind in found), None)
+    if absent is not None or "grad" in features:
+        return GuardKind.ABSENT if absent == holds else None
+    if isinstance(test, (ir.Name, ir.Attribute, ir.Unary)) and value.varies:
+        return GuardKind.OTHER
+    if isinstance(test, ir.Compare):
+        sides = [_last_value(run, test.left), _last_value(run, test.right)]
+        counts = any(isinstance(option, Plain) and option.varies for side in sides for option in options_of(side))
+        if counts and holds and test.operator == "In":
+            return GuardKind.ABSENT  # On a few listed iterations only.
+        if counts or "length" in features or varying(sides):
+            return GuardKind.LIMIT if counts or "length" in features else GuardKind.OTHER
+    is_about_device = "device" in features or any(getattr(each, "is_about_device", False) for each in options_of(value))
+    return None if (is_about_device and "threshold" not in features) or _type_test(run, test) else GuardKind.OTHER
+
+
+@lru_cache(maxsize=4096)
+def settles_itself(statement: ir.If) -> bool:
+    """The branch sets what its own test reads, as in `if scale < 0: scale = ...`, and so is seldom taken."""
+    test = statement.test
+    subject = test.left if isinstance(test, ir.Compare) else test.value if isinstance(test, ir.Unary) else test
+    name = ir.dotted(subject)
+    targets = (target for inner in statement.body if isinstance(inner, ir.Assign) for target in inner.targets)
+    is_flag_or_sentinel = not isinstance(test, ir.Compare) or isinstance(test.right, (ir.Literal, ir.Unary))
+    return name is not None and is_flag_or_sentinel and any(ir.dotted(target) == name for target in targets)
+
+
+def branch(
+    run: Run, test: ir.Expr, if_true: Callable[[], bool], if_false: Callable[[], bool], is_seldom: bool = False
+) -> bool:
+    """Runs the arms that may be taken. Each tells whether it carries on, and so does this."""
+    decided = truth(run.evaluate(test))
+    outer = run.stack.guards
+    after: dict[bool, tuple[Guard, ...]] = {}
+
+    def arm(holds: bool) -> bool:
+        kind = _guard_kind(run, test, holds)
+        if holds and is_seldom and kind is GuardKind.OTHER:
+            kind = GuardKind.LIMIT
+        if kind is not None and (decided is None or kind is not GuardKind.OTHER):
+            run.stack.guards = run.stack.guarded(kind)
+        after[holds] = run.stack.guards
+        if decided is None:
+            _narrow(run, test, holds)
+        carries_on = if_true() if holds else if_false()
+        run.stack.guards = outer
+        return carries_on
+
+    if decided is not None:
+        return arm(decided)
+    true_goes_on, false_goes_on = run.heap.fork([lambda: arm(True), lambda: arm(False)])
+    if true_goes_on != false_goes_on:
+        # After `if step % n: continue`, the rest of the block is as rare as a guarded one.
+        rest = after[true_goes_on]
+        if (
+            rest is not outer
+            and rest[-1].kind in (GuardKind.PERIODIC, GuardKind.ABSENT)
+            and run.stack.last_jump != "break"
+        ):
+            run.stack.guards = rest
+    return true_goes_on or false_goes_on

@@ -1,0 +1,94 @@
+"""Decides which calls are followed, and how much of the work budget each may spend."""
+
+from __future__ import annotations
+
+from torchmemlint.flow.semantics.reach import Reach
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import (
+    NONE,
+    Arguments,
+    Const,
+    Data,
+    Func,
+    Holder,
+    Instance,
+    Plain,
+    Role,
+    Value,
+    contents,
+    options_of,
+)
+from torchmemlint.syntax.outline import Definition
+
+_WORKING_SHARE = 3 / 4
+_SETUP_SHARE = 1 / 8
+"""For a call that can only tell what the objects are, such as a constructor's."""
+
+
+def _has_results(value: Value) -> bool:
+    """Whether it is or holds what a step computed, or a hook's handle."""
+    return any(
+        data.forward
+        or data.hook
+        or (data.node and (data.node.proof or (data.node.from_call and data.born and data.is_tensor)))
+        for data in contents(value)
+    )
+
+
+def is_of_interest(value: Value) -> bool:
+    """Whether a value is, holds or may turn out to be a tensor of a step, a model or a callback."""
+    if isinstance(value, (Const, Plain)):
+        return False
+    for option in options_of(value):
+        if isinstance(option, Func) or (isinstance(option, Holder) and option.is_module):
+            return True
+        if isinstance(option, Instance) and any(getattr(item, "is_module", False) for item in option.fields.values()):
+            return True
+    return any(map(_is_notable, contents(value)))
+
+
+def _is_notable(data: Data) -> bool:
+    if data.is_tensor or data.is_module or data.forward or data.hook or data.role is not Role.NONE:
+        return True
+    return data.node is not None and bool(data.node.proof or (data.node.from_call and data.born))
+
+
+class Following:
+    """A call is followed with its caller's facts. One that is given nothing of interest, and did nothing, only once."""
+
+    def __init__(self, reach: Reach) -> None:
+        self.reach = reach
+        self.inert: dict[Definition, Value | None] = {}
+        """What each such function returns; None for something unknown."""
+
+    def is_idle(self, run: Run, function: Func, arguments: Arguments) -> bool:
+        source = function.source
+        if not isinstance(source, Definition) or (function.closure is not None and function.closure.function):
+            return False
+        if any(map(is_of_interest, arguments.values)) or (run.stack.models and function.receiver):
+            return False
+        return not self.reach.runs_model(function.module, source)
+
+    def share(self, run: Run, function: Func, arguments: Arguments, is_idle: bool) -> float:
+        """Zero where there is nothing to learn from the call."""
+        module, source = function.module, function.source
+        if not isinstance(source, Definition) or (run.start.sought and run.start.sought.definition is source):
+            return _WORKING_SHARE
+        if is_idle:
+            is_vain = source in self.inert or not self.reach.has_bearing(module, source)
+            return 0 if is_vain else _SETUP_SHARE
+        if any(iteration.loop.is_long for iteration in run.stack.iterations) or any(
+            map(_has_results, arguments.values)
+        ):
+            return _WORKING_SHARE
+        # The loops of another file are for its own check.
+        is_ours = module is run.index.checked or module is run.start.module
+        return _WORKING_SHARE if is_ours and self.reach.runs_model(module, source) else _SETUP_SHARE
+
+    def learn(self, function: Definition, result: Value) -> None:
+        """From an idle call that had no effect."""
+        options = options_of(result)
+        if all(isinstance(option, (Const, Plain)) for option in options):
+            self.inert[function] = NONE if options == (NONE,) else Plain()
+        elif not is_of_interest(result) and all(isinstance(option, (Data, Const, Plain)) for option in options):
+            self.inert[function] = None

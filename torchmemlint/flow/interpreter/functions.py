@@ -1,0 +1,289 @@
+"""Following a call into a function or a class of the project, with the caller's facts."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from torchmemlint.flow.interpreter import grad_modes
+from torchmemlint.flow.interpreter.following import Following, is_of_interest
+from torchmemlint.flow.semantics import evidence, items, kinds
+from torchmemlint.flow.semantics.frameworks import framework_of
+from torchmemlint.flow.semantics.unseen import call_unknown
+from torchmemlint.flow.state.heap import Junction
+from torchmemlint.flow.state.places import Invocation, Loop, LoopKind
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import (
+    ITEM,
+    NONE,
+    NOTHING,
+    Arguments,
+    Box,
+    Const,
+    Data,
+    Frame,
+    Func,
+    Generator,
+    GradMode,
+    Holder,
+    Instance,
+    Plain,
+    Role,
+    Value,
+    contents,
+    is_computed,
+    options_of,
+    varying,
+)
+from torchmemlint.index.classes import ClassInfo
+from torchmemlint.model.options import UnanalysableSource
+from torchmemlint.syntax import ir
+from torchmemlint.syntax.outline import Definition, last_name
+
+
+def invoke(run: Run, following: Following, function: Func, arguments: Arguments) -> Value:
+    result = follow(run, following, function, arguments)
+    if result is not None:
+        return result
+    _let_handles_escape(function)
+    is_inert = isinstance(function.source, Definition) and following.is_idle(run, function, arguments)
+    summary = following.inert.get(function.source) if is_inert and isinstance(function.source, Definition) else None
+    if isinstance(summary, Plain):
+        return Plain(varies=varying(arguments.values))
+    return summary or call_unknown(run, arguments, function.receiver)
+
+
+def follow(run: Run, following: Following, function: Func, arguments: Arguments) -> Value | None:
+    """None if the call was not followed."""
+    source = function.source
+    is_idle = following.is_idle(run, function, arguments)
+    share = following.share(run, function, arguments, is_idle)
+    if not share:
+        return None
+    is_sought = run.start.sought is not None and run.start.sought.definition is source
+    if (run.budget.is_spent and run.stack.calls and not is_sought) or not can_parse(function):
+        run.budget.unfollowed.append(run.place(arguments.call))
+        return None
+    # Recursion is followed for as long as it takes a known container apart.
+    depth = sum(call.callee is source for call in run.stack.calls) + (
+        run.start.root is source and not run.events.finished
+    )
+    if depth > (2 if any(isinstance(value, Box) for value in arguments.positional) else 0):
+        return NOTHING
+    if isinstance(source, Definition) and source.usage.is_generator:
+        return _generator(run, function, source, arguments, share)
+    before = run.events.count(), run.heap.grad, len(run.budget.unfollowed)
+    result = run_body(run, function, arguments, share)
+    is_inert = is_idle and before == (run.events.count(), run.heap.grad, len(run.budget.unfollowed))
+    if is_inert and isinstance(source, Definition) and not any(isinstance(each, Const) for each in arguments.values):
+        following.learn(source, result)
+    return result
+
+
+def can_parse(function: Func) -> bool:
+    try:
+        body_of(function)
+    except UnanalysableSource:
+        return False
+    return True
+
+
+def body_of(function: Func) -> ir.Function:
+    return function.module.function(function.source) if isinstance(function.source, Definition) else function.source
+
+
+def _let_handles_escape(method: Func) -> None:
+    """A method that is not followed may be the one that removes its object's hooks."""
+    receiver = method.receiver
+    if isinstance(receiver, Instance) and any(last_name(path) == "remove" for path in receiver.cls.calls):
+        for value in receiver.fields.values():
+            for data in contents(value):
+                if data.hook is not None:
+                    data.hook.handle_escapes = True
+
+
+def _generator(run: Run, function: Func, source: Definition, arguments: Arguments, share: float) -> Value:
+    if any(decorator.endswith("contextmanager") for decorator in source.decorators):
+        run_body(run, function, arguments, share)
+        return GradMode(False) if grad_modes.turns_grad_off(source) else run.unknown(arguments.call)
+    return Generator(partial(_produce, run, function, arguments, share))
+
+
+def _produce(run: Run, generator: Func, arguments: Arguments, share: float, at: ir.Node, loop: Loop | None) -> Value:
+    """The loop that consumes a generator is as long as the one that yields, and does what that does."""
+    if run.budget.is_spent and run.stack.calls:
+        run.budget.unfollowed.append(run.place(at))
+        return call_unknown(run, arguments)
+    frame, depth = _new_frame(run, generator), len(run.stack.iterations)
+    had_inner_work = loop is not None and loop.has_inner_work
+    run_body(run, generator, arguments, share, frame)
+    inner = [iteration.loop for _, iterations in frame.yields for iteration in iterations[depth:]]
+    long = [each for each in inner if each.is_long]
+    if loop is not None and loop.kind is LoopKind.UNKNOWN and frame.yields and not frame.delegates:
+        loop.kind, loop.count = (
+            (long[-1].kind, long[-1].count if len(set(long)) == 1 else None) if long else (LoopKind.FIXED, None)
+        )
+        loop.feeds_model |= any(each.feeds_model for each in long)
+        loop.has_inner_work = had_inner_work or (bool(long) and long[-1].has_inner_work)
+    box = run.box(
+        "list", is_open=True, fields={("*", position): value for position, (value, _) in enumerate(frame.yields)}
+    )
+    return items.any_element(run, box, at, loop)
+
+
+def _new_frame(run: Run, function: Func) -> Frame:
+    closure, source = function.closure, function.source
+    return Frame(
+        time=run.heap.tick(),
+        born=run.stack.iterations,
+        module=function.module,
+        function=source if isinstance(source, Definition) else closure.function if closure else None,
+        enclosing=closure,
+        receiver=function.receiver or (closure.receiver if closure else None),
+    )
+
+
+def run_body(
+    run: Run, function: Func, arguments: Arguments, share: float | None = None, frame: Frame | None = None
+) -> Value:
+    """Without a share of the budget it is the run's root, and no call leads to it."""
+    definition = function.source if isinstance(function.source, Definition) else None
+    body, stack, events = body_of(function), run.stack, run.events
+    frame = frame or _new_frame(run, function)
+    invocation = Invocation(run.place(arguments.call), definition, arguments.sources)
+    saved, unfollowed = (stack.frame, stack.calls, stack.junctions, stack.guards), len(run.budget.unfollowed)
+    stack.frames.append(stack.frame)
+    stack.frame = frame
+    stack.calls = stack.calls if share is None else (*stack.calls, invocation)
+    if definition is not None:
+        events.visited.setdefault(definition, set()).add(arguments.call)
+        if run.heap.grad:
+            events.called_with_grad.add(definition)
+    outer_limit = run.budget.begin_call(share or 1)
+    _bind(run, function, body, arguments)
+    falls_through = _execute_in_mode(run, function, body)
+    run.budget.end_call(outer_limit)
+    stack.frames.pop()
+    stack.frame, stack.calls, stack.junctions, stack.guards = saved
+    invocation.ended = run.heap.tick()
+    if definition is not None and len(run.budget.unfollowed) == unfollowed and not events.finished:
+        events.completed.add(definition)
+    if frame.yields:
+        return run.sequence([value for value, _ in frame.yields], "list")
+    if not frame.results and all(isinstance(statement, ir.Jump) for statement in body.body):
+        # An abstract method: whatever overrides it is unseen.
+        events.met_abstract_method = True
+        return call_unknown(run, arguments, function.receiver)
+    results = [*frame.results, NONE] if falls_through else frame.results
+    return run.join(results) if results else NOTHING
+
+
+def _execute_in_mode(run: Run, function: Func, body: ir.Function) -> bool:
+    heap, outer_grad = run.heap, run.heap.grad
+    is_off = function.without_grad or _is_wrapped_by_framework(function)
+    mode = GradMode(False) if is_off else grad_modes.of_decorators(run, function.module, body)
+    if mode is not None:
+        heap.set_grad(mode.enabled)
+    mark, outer_trail = heap.begin_trail()
+    returning = Junction(mark, heap.fork_depth)
+    run.stack.junctions = {"return": returning}
+    falls_through = run.execute(body.body)
+    heap.meet(returning, falls_through)
+    heap.end_trail(outer_trail)
+    if mode is not None:
+        heap.set_grad(outer_grad)
+    return falls_through
+
+
+def _is_wrapped_by_framework(function: Func) -> bool:
+    """A metric's `update` runs without grad however it is called."""
+    receiver, source = function.receiver, function.source
+    if not isinstance(receiver, Instance) or not isinstance(source, Definition) or source.name != "update":
+        return False
+    framework = framework_of(receiver.cls)
+    return framework is not None and "update" in framework.steps
+
+
+def _bind(run: Run, function: Func, body: ir.Function, arguments: Arguments) -> None:
+    positional = [function.receiver, *arguments.positional] if function.receiver else list(arguments.positional)
+    keywords = dict(arguments.keywords)
+    definition = function.source if isinstance(function.source, Definition) else None
+    for parameter in body.parameters:
+        value: Value
+        if parameter.star == "*":
+            value, positional = _with_spread(run, run.sequence(positional), arguments), []
+        elif parameter.star:
+            value = _with_spread(
+                run, run.box("dict", fields={(ITEM, key): each for key, each in keywords.items()}), arguments
+            )
+        elif positional and not parameter.keyword_only:
+            value = positional.pop(0)
+        elif parameter.name in keywords:
+            value = keywords.pop(parameter.name)
+        else:
+            value = _not_given(run, function, parameter, arguments)
+        if (
+            isinstance(value, Data)
+            and definition
+            and not (value.is_module or is_computed(value))
+            and value.role is Role.NONE
+        ):
+            value.is_module = evidence.is_model_parameter(run.index, function.module, definition, parameter.name)
+        run.stack.frame.fields[parameter.name] = value
+
+
+def _with_spread(run: Run, box: Box, arguments: Arguments) -> Box:
+    for index, spread in enumerate(arguments.spread):
+        box.is_open = True
+        items.copy_items(run, box, spread, index)
+    return box
+
+
+def _not_given(run: Run, function: Func, parameter: ir.Parameter, arguments: Arguments) -> Value:
+    if isinstance(parameter.default, ir.Literal) and not arguments.spread:
+        return Const(parameter.default.value)
+    definition = function.source if isinstance(function.source, Definition) else None
+    value = evidence.unknown_parameter(run, function.module, definition, parameter.name, body_of(function))
+    if isinstance(parameter.default, ir.Display | ir.DictDisplay) and isinstance(value, Holder):
+        value.time, value.born = -1, ()  # One default list serves every call.
+    elif isinstance(value, Data):
+        value.varies = varying(arguments.spread)
+        value.born = () if not run.stack.calls and not value.is_tensor else value.born
+    if any(data.forward for spread in arguments.spread for data in contents(spread)):
+        # It may be any of the items that could not be told apart.
+        spread = [data for each in arguments.spread for data in contents(each)]
+        return call_unknown(run, Arguments(arguments.call, list(spread)))
+    return value
+
+
+def construct(run: Run, following: Following, cls: ClassInfo, arguments: Arguments) -> Value:
+    instance = Instance(time=run.heap.tick(), born=run.stack.iterations, cls=cls, is_module=kinds.is_model_class(cls))
+    initialiser = cls.method("__init__")
+    if initialiser is None:
+        _fill_record(run, instance, arguments)
+        return instance
+    # Layers of layers are many, and their attributes can be looked up when they are needed.
+    outer = run.stack.frame.receiver
+    is_sublayer = instance.is_module and isinstance(outer, Instance) and outer.is_module
+    instance.initialised = not is_sublayer or any(map(is_of_interest, arguments.values))
+    if not instance.initialised or follow(run, following, kinds.bound(initialiser, instance), arguments) is None:
+        instance.initialised = False
+        run.escape(arguments.values)
+    return instance
+
+
+def _fill_record(run: Run, instance: Instance, arguments: Arguments) -> None:
+    """A dataclass or a named tuple, or a class whose constructor is outside the project."""
+    cls, names = instance.cls, instance.cls.fields
+    given = {**dict(zip(names, arguments.positional, strict=False)), **arguments.keywords}
+    for name, value in given.items():
+        instance.fields[name] = value
+        if isinstance(value, Holder) and any(base.endswith(("Dict", "dict")) for base in cls.outside_bases):
+            instance.fields[ITEM, name] = value
+        for option in options_of(value):
+            if isinstance(option, Holder) and option.owner is None:
+                option.owner, option.attribute = instance, name
+    if any(base.endswith("NamedTuple") for base in cls.outside_bases) and set(names) == set(given):
+        instance.fields.update({(ITEM, position): given[name] for position, name in enumerate(names)})
+    run.escape([*arguments.positional[len(names) :], *arguments.spread])
+    if cls.method("__post_init__"):
+        run.call_method(instance, "__post_init__", Arguments(arguments.call))

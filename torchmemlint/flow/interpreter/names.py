@@ -1,0 +1,140 @@
+"""Variables: finding the scope that has a name, and evaluating a definition that the run did not pass through."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Iterator
+
+from torchmemlint.flow.semantics import evidence
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import (
+    NOTHING,
+    Box,
+    ClassRef,
+    Const,
+    Data,
+    External,
+    Frame,
+    Func,
+    GradMode,
+    Holder,
+    Package,
+    Value,
+    options_of,
+)
+from torchmemlint.index import symbols
+from torchmemlint.model.options import UnanalysableSource
+from torchmemlint.syntax import ir
+from torchmemlint.syntax.module import Module
+from torchmemlint.syntax.outline import Definition
+
+_BUILTINS = frozenset(dir(builtins))
+
+
+def scope_for_writing(run: Run, name: str) -> Frame:
+    return run.stack.frame.declared.get(name, run.stack.frame)
+
+
+def scope_holding(run: Run, name: str) -> Frame | None:
+    frame: Frame | None = scope_for_writing(run, name)
+    while frame is not None:
+        if name in frame.fields:
+            return frame
+        frame = frame.enclosing
+    top = run.heap.globals_of(run.stack.frame.module)
+    return top if name in top.fields else None
+
+
+def read(run: Run, expr: ir.Name) -> Value:
+    scope, frame = scope_holding(run, expr.id), run.stack.frame
+    if scope is not None:
+        return scope.fields[expr.id]
+    # The function's own statements, or those of one around it, were not run.
+    function = frame.function
+    while function is not None:
+        if not function.is_class and expr.id not in function.usage.declared:
+            if expr.id in function.parameters or expr.id in function.usage.writes:
+                return _unbound_local(run, frame, function, expr)
+            if (local := run.index.symbols.resolve(frame.module, expr.id, function)) is not None and (
+                expr.id in function.members or function.usage.imports
+            ):
+                return value_of(run, local, expr)
+        function = function.parent
+    return top_level(run, frame.module, expr.id, expr)
+
+
+def _unbound_local(run: Run, frame: Frame, function: Definition, expr: ir.Name) -> Value:
+    if function is frame.function:
+        return evidence.unknown_parameter(run, frame.module, function, expr.id, expr)
+    # A variable of the function around the root lasts through all of the root's calls.
+    top, key = run.heap.globals_of(frame.module), f"{function.line}:{expr.id}"
+    if key not in top.fields:
+        value = top.fields[key] = evidence.unknown_parameter(run, frame.module, function, expr.id, expr)
+        if isinstance(value, Holder):
+            value.time, value.born = top.time, ()
+            evidence.learn_from_use(value, expr.id, frame.module, function, freezing=True)
+    return top.fields[key]
+
+
+def value_of(run: Run, symbol: symbols.Symbol, at: ir.Node) -> Value:
+    if isinstance(symbol, symbols.Defined):
+        return ClassRef(run.index.class_info(*symbol)) if symbol.definition.is_class else Func(*symbol)
+    if isinstance(symbol, symbols.Variable):
+        return top_level(run, symbol.module, symbol.name, at)
+    return Package(symbol.stem) if isinstance(symbol, symbols.Package) else External(symbol.name)
+
+
+def top_level(run: Run, module: Module, name: str, at: ir.Node) -> Value:
+    top = run.heap.globals_of(module)
+    if name not in top.fields:
+        symbol = run.index.symbols.lookup(module, name)
+        found: Value = External(f"builtins.{name}") if name in _BUILTINS else NOTHING
+        if symbol == symbols.Variable(module, name):
+            top.fields[name] = NOTHING  # Ends a definition in terms of itself.
+            found = defined_elsewhere(run, Frame(time=-1, born=(), module=module), name, top)
+            if isinstance(found, Holder):
+                evidence.learn_from_use(found, name, module, None, freezing=True)
+        elif symbol is not None:
+            found = value_of(run, symbol, at)
+        top.fields[name] = found if found is not NOTHING else outside_value(run, top, at)
+    return top.fields[name]
+
+
+def outside_value(run: Run, owner: Holder, at: ir.Node) -> Data:
+    """An unknown that has been there for as long as its owner."""
+    data = run.unknown(at, is_foreign=True)
+    data.time, data.born = owner.time, owner.born
+    return data
+
+
+def defined_elsewhere(run: Run, frame: Frame, path: str, owner: Holder) -> Value:
+    """Evaluates what the frame's scope assigns to a path, each on its own, as if when the owner was made."""
+    stack, modes = run.stack, run.heap.modes.fields
+    saved = stack.frame, stack.iterations, stack.guards, stack.models, stack.statement, modes["grad"]
+    stack.frame, stack.iterations, stack.guards, stack.models, modes["grad"] = frame, owner.born, (), (), GradMode(True)
+    values: list[Value] = []
+    for stack.statement, source in _sources(frame, path):
+        values += options_of(run.evaluate(source))
+    stack.frame, stack.iterations, stack.guards, stack.models, stack.statement, modes["grad"] = saved
+    for value in values:
+        if isinstance(value, Holder) and value.time > owner.time:
+            value.time = owner.time
+            value.is_foreign |= owner.is_foreign or isinstance(owner, Frame)
+            if isinstance(value, Box) and value.kind != "tuple":
+                value.is_open = True
+    values = [Const(value.value, is_setting=True) if isinstance(value, Const) else value for value in values]
+    return run.join(values) if values else NOTHING
+
+
+def _sources(frame: Frame, path: str) -> Iterator[tuple[ir.Assign, ir.Expr]]:
+    module = frame.module
+    try:
+        block = module.body(frame.function, module.outline.usage_of(frame.function).writes.get(path, []))
+    except UnanalysableSource:
+        return
+    for statement in (found for found in ir.statements_in(block) if isinstance(found, ir.Assign)):
+        for target in statement.targets:
+            pairs = [(target, statement.value)]
+            if isinstance(target, ir.Display) and isinstance(statement.value, ir.Display):
+                pairs = list(zip(target.items, statement.value.items, strict=False))
+            yield from ((statement, source) for item, source in pairs if ir.dotted(item) == path)

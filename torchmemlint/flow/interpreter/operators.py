@@ -1,0 +1,45 @@
+"""Binary operators and subscripts' keys, which expressions and assignments share."""
+
+from __future__ import annotations
+
+from torchmemlint.flow.semantics import items, tensors
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import (
+    Arguments,
+    Box,
+    Const,
+    Instance,
+    Plain,
+    Value,
+    is_computed,
+    options_of,
+    varying,
+)
+from torchmemlint.syntax import ir
+
+
+def evaluate_key(run: Run, expr: ir.Subscript) -> Value:
+    keys = [run.evaluate(index) for index in expr.indices]
+    return keys[0] if len(keys) == 1 else Plain(varies=varying(keys))
+
+
+def combine(run: Run, operator: str, left: Value, right: Value, at: ir.Node) -> Value:
+    boxes = [option for side in (left, right) for option in options_of(side) if isinstance(option, Box)]
+    if isinstance(left, Const) and isinstance(left.value, str):
+        if operator == "Add" and isinstance(right, Const):
+            return Const(left.value + str(right.value))
+        return Plain(is_text=True, varies=varying([right]))
+    if boxes and operator in ("Add", "BitOr", "Multiply"):
+        joined = run.box(boxes[0].kind, is_open=True)
+        for position, side in enumerate((left, right) if operator != "Multiply" else boxes):
+            items.copy_items(run, joined, side, (at, position))
+        return joined
+    if isinstance(left, Instance) and (method := _METHODS.get(operator)) and left.cls.method(method):
+        return run.call_method(left, method, Arguments(at, [right]))
+    result = tensors.arithmetic(run, operator, [left, right], at)
+    if operator == "Modulo" and not is_computed(result) and not getattr(left, "is_text", False):
+        return Plain(varies=result.varies, is_remainder=True)
+    return result
+
+
+_METHODS = {"Add": "__add__", "Subtract": "__sub__", "Multiply": "__mul__", "Divide": "__truediv__"}

@@ -1,0 +1,104 @@
+"""Where the analysis of a file starts, and which code elsewhere runs it. A start never limits what a run can follow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchmemlint.flow.semantics import kinds, operations
+from torchmemlint.flow.semantics.frameworks import (
+    BACKWARD_METHODS,
+    EVERY_BATCH,
+    EVERY_REQUEST,
+    HANDLER_DECORATORS,
+    framework_of,
+)
+from torchmemlint.flow.semantics.reach import Reach, packages_of
+from torchmemlint.flow.state.run import Start, Step
+from torchmemlint.index.classes import keeps_something
+from torchmemlint.index.project import Index, Site, callers_first
+from torchmemlint.index.symbols import Defined
+from torchmemlint.model.options import Declarations
+from torchmemlint.syntax.module import Module
+from torchmemlint.syntax.outline import Definition, last_name
+
+
+class Starts:
+    def __init__(self, reach: Reach, declared: Declarations) -> None:
+        self._reach, self._declared = reach, declared
+        self._index: Index = reach.index
+
+    def own(self) -> Iterator[Start]:
+        """The module's statements, then its functions, callers first, so that each is seen with its callers' facts."""
+        module = self._index.checked
+        if self._is_other_framework(module):
+            return
+        if module.outline.statements and self._may_matter(Site(module, None)):
+            yield Start(module, None)
+        functions = [definition for definition in module.outline.definitions if not definition.is_class]
+        for function in callers_first(functions):
+            step = self._step_of(module, function)
+            if step is not None or self._may_matter(Site(module, function)):
+                yield Start(module, function, step=step)
+
+    def callers(self, home: Module, function: Definition) -> Iterator[Start]:
+        cls = self._index.class_of(home, function)
+        for module, caller in self._index.callers(home, function):
+            is_inherited = cls is not None and self._index.class_of(module, caller) in cls.lineage
+            step = self._step_of(module, caller) if caller else None
+            yield Start(module, caller, cls if is_inherited else None, Defined(home, function), step)
+
+    def subclasses(self, start: Start) -> Iterator[Start]:
+        """The same method, on the subclasses that fill in what it leaves open."""
+        cls = self._index.class_of(start.module, start.root)
+        for subclass in self._index.subclasses(cls) if cls and start.root else ():
+            if start.root and subclass.method(start.root.name) == (start.module, start.root):
+                yield Start(start.module, start.root, subclass, step=start.step)
+
+    def training_loops(self, method: Definition) -> Iterator[Start]:
+        """Those of other files that reach a method which keeps something: a base class's, or one that takes callbacks."""
+        module = self._index.checked
+        if keeps_something(method):
+            for start in self.callers(module, method):
+                if start.module is not module and self._reach.trains(start.module, start.root):
+                    yield start
+
+    def _is_other_framework(self, module: Module) -> bool:
+        """It imports NumPy or Keras, say, and neither it nor what imports it has torch."""
+        if packages_of(module).isdisjoint(operations.OTHER_ARRAY_PACKAGES) or self._reach.has_torch(module):
+            return False
+        calls = (last_name(path) for _, usage in module.outline.scopes() for path in usage.calls)
+        is_torch_like = any(
+            name in ("backward", "zero_grad", "cuda", "detach", *operations.HOOK_KINDS) for name in calls
+        )
+        is_rival = not packages_of(module).isdisjoint(("paddle", "mindspore", "mxnet", "chainer"))
+        return is_rival or not (is_torch_like or any(map(self._reach.has_torch, self._index.importers(module))))
+
+    def _may_matter(self, site: Site) -> bool:
+        """A scope that only computes a result keeps nothing, and neither does one that has nothing to do with torch."""
+        usage = site.module.outline.usage_of(site.scope)
+        if not self._reach.touches_torch(site):
+            return False
+        writes_outside = any(not path.isidentifier() for path in (*usage.writes, *usage.updates)) or usage.declared
+        cls = self._index.class_of(*site)
+        is_forward = (
+            cls is not None and site.scope is not None and kinds.is_model_class(cls) and site.scope.name == "forward"
+        )
+        return bool(
+            writes_outside or usage.commands or usage.drops or usage.has_handler or usage.has_loop or not is_forward
+        )
+
+    def _step_of(self, module: Module, function: Definition) -> Step | None:
+        """How the function is called, where that is on every batch or by a framework."""
+        qualified = f"{function.parent.name}.{function.name}" if function.parent else function.name
+        for entries, trains in ((self._declared.train_steps, True), (self._declared.eval_steps, False)):
+            if any(f".{entry}".endswith(f".{qualified}") or entry == function.name for entry in entries):
+                return Step(grad=trains, backpropagates_result=trains)
+        cls = self._index.class_of(module, function)
+        if cls is None and any(name.endswith(HANDLER_DECORATORS) for name in function.decorators):
+            return EVERY_REQUEST if self._reach.has_torch(module) else None
+        if cls is not None and (framework := framework_of(cls)) and function.name in framework.steps:
+            return framework.steps[function.name]
+        usage = function.usage
+        backpropagates_once = any(last_name(path) in BACKWARD_METHODS for path in usage.calls - usage.loop_calls)
+        steps = any(path.endswith(".step") for path in usage.calls)
+        return EVERY_BATCH if function.parameters and backpropagates_once and steps else None

@@ -1,0 +1,1 @@
+"""What torch, Python and the frameworks do to values."""

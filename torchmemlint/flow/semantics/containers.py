@@ -1,0 +1,314 @@
+"""Changing lists, sets and dicts: their methods, and the stores that make them grow."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from torchmemlint.flow.semantics import items, slots, tensors
+from torchmemlint.flow.state.events import Kept, Store
+from torchmemlint.flow.state.graph import Link
+from torchmemlint.flow.state.places import Loop, LoopKind, Place
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import (
+    ITEM,
+    LOOSE,
+    NONE,
+    PLAIN,
+    Arguments,
+    Box,
+    Const,
+    Data,
+    Either,
+    Func,
+    Generator,
+    Holder,
+    Instance,
+    Partial,
+    Plain,
+    Role,
+    Value,
+    Zipped,
+    contents,
+    is_exact,
+    items_of,
+    options_of,
+    slot_for,
+)
+from torchmemlint.index.classes import ADDING, REMOVING
+from torchmemlint.syntax import ir
+
+READING = frozenset({"items", "values", "keys", "get", "setdefault"})
+METHODS = ADDING | REMOVING | READING
+
+
+def _is_of_a_step(data: Data) -> bool:
+    from_call = data.node is not None and bool(data.node.proof or (data.node.from_call and data.born))
+    return bool(data.forward) or data.is_tensor or data.role in (Role.EXCEPTION, Role.ARRAY) or from_call
+
+
+class _Tapping:
+    """Makes a value as it will be read back: each graph behind a node of its own, to tell if backward comes this way."""
+
+    def __init__(self, run: Run, place: Place) -> None:
+        self.kept: list[Kept] = []
+        self._run, self._place = run, place
+        self._done: dict[Value, Value] = {}
+
+    def __call__(self, value: Value) -> Value:
+        if value not in self._done:
+            self._done[value] = value  # Ends a cycle.
+            self._done[value] = self._tensor(value) if isinstance(value, Data) else self._compound(value)
+        return self._done[value]
+
+    def _compound(self, value: Value) -> Value:
+        iterations = self._place.iterations
+        if isinstance(value, Either):
+            return Either(tuple(map(self, value.options)), varies=value.varies)
+        if isinstance(value, Partial):
+            return Partial(
+                value.callee,
+                list(map(self, value.positional)),
+                {key: self(given) for key, given in value.keywords.items()},
+            )
+        if (
+            isinstance(value, Func)
+            and value.closure is not None
+            and iterations
+            and iterations[-1] in value.closure.born
+        ):
+            # A closure keeps the variables of a call that was made in this iteration.
+            captured = (data for each in value.captured() for data in contents(each))
+            self.kept += [Kept(data, data.node) for data in captured if data.forward]
+        elif isinstance(value, (Box, Instance)) and not value.is_module:
+            # What a new record merely refers to, such as the trainer, is not added to by storing the record.
+            is_older = (
+                isinstance(value, Instance)
+                and len(self._done) > 1
+                and bool(iterations)
+                and value.time < iterations[0].began
+            )
+            inside = [] if is_older else contents(value)
+            if any(map(_is_of_a_step, inside)):
+                fields = {key: self(item) for key, item in value.fields.items()}
+                if any(data.forward or (data.node and data.node.from_call) for data in inside):
+                    return replace(value, fields=fields)
+        return value
+
+    def _tensor(self, data: Data) -> Value:
+        if data.hook is not None:
+            data.hook.handle_is_stored = True
+        if data.is_module or data.hook or not (data.node or _is_of_a_step(data)):
+            return data
+        entries = items_of(data)
+        if not data.is_tensor and any(isinstance(item, Data) and item.owner is not data for item in entries):
+            # Some entries of this unknown were replaced, so only they are known.
+            for item in entries:
+                self(item)
+            return data
+        tap = self._run.heap.node(Link.SAME, [data.node], self._place) if data.node else None
+        self.kept.append(Kept(data, tap))
+        if tap is None or not (tap.from_call or data.is_tensor or tap.parents[0].proof):
+            return data
+        return replace(data, node=tap, shares=data.shares or data, fields={})
+
+
+def keep(
+    run: Run,
+    holder: Holder,
+    value: Value,
+    place: Place,
+    loops: list[Loop],
+    target: ir.Expr | None,
+    source: ir.Expr | None,
+    is_keyed: bool = False,
+) -> Value:
+    """Records that each iteration of the loops adds such a value. Returns it as it will be read back."""
+    tapping = _Tapping(run, place)
+    stored, kept = tapping(value), tapping.kept
+    if kept:
+        run.events.stores.append(Store(place, holder, target, source, kept, loops, is_keyed))
+        run.events.activity += any(each.data.forward or (each.tap and each.tap.from_call) for each in kept)
+    return stored
+
+
+def append(
+    run: Run,
+    container: Holder,
+    value: Value,
+    at: ir.Node,
+    target: ir.Expr | None,
+    source: ir.Expr | None,
+    loose: bool = False,
+) -> None:
+    place, stack = run.place(at), run.stack
+    outlived = place.loops_outlived_by(container.born)
+    stored = keep(run, container, value, place, outlived, target, source)
+    if isinstance(stored, Holder) and stored.owner is None:
+        stored.owner = container
+    is_positional = isinstance(at, ir.Comprehension) and not loose and is_exact(container)
+    if is_positional and all(loop.is_unrolled for loop in outlived):
+        run.heap.write(container, (ITEM, len(items_of(container))), stored)
+        return
+    if isinstance(container, Box):
+        is_few = all(loop.kind is LoopKind.FIXED for loop in outlived)
+        container.is_fixed = is_few and (container.is_fixed or not container.fields)
+        container.count = outlived[0].count if len(outlived) == 1 and container.born == place.iterations[:-1] else None
+        is_certain = not stack.guards or stack.guards[-1].loop_depth < len(stack.iterations)
+        container.last = stored if is_certain and ir.called_name(at) == "append" else None
+    earlier = container.fields.get((LOOSE, at))
+    run.heap.write(container, (LOOSE, at), stored if earlier is None else run.join([earlier, stored]))
+
+
+def extend(
+    run: Run, container: Holder, value: Value, at: ir.Node, target: ir.Expr | None, source: ir.Expr | None
+) -> None:
+    def add(element: Value) -> bool:
+        append(run, container, element, at, target, source)
+        return True
+
+    if isinstance(source, ir.Display) and len(source.items) == 1:
+        source = source.items[0]
+    if isinstance(value, Generator):
+        run.iterate(value, at, add)
+    else:
+        is_batch = isinstance(value, Data) and value.forward is not None
+        add(tensors.view(run, value, at) if is_batch and isinstance(value, Data) else items.any_element(run, value, at))
+
+
+def collect(run: Run, iterable: Value, at: ir.Node, kind: str = "list") -> Box:
+    """What `list()` does to a generator: each element is made in turn, and kept."""
+    box = run.box(kind, is_open=True)
+    extend(run, box, iterable, at, None, None)
+    return box
+
+
+def write_item(
+    run: Run, container: Value, key: Value, value: Value, at: ir.Node, target: ir.Expr | None, source: ir.Expr | None
+) -> None:
+    for holder in options_of(container):
+        if isinstance(holder, Instance) and holder.cls.method("__setitem__"):
+            run.call_method(holder, "__setitem__", Arguments(at, [key, value], sources=[(source, value)]))
+        elif isinstance(holder, Data) and (items.indexes_tensor(holder, at) or items.slices(at)):
+            tensors.update_in_place(run, holder, [value], Link.SUM, at, target, source)
+        elif isinstance(holder, Box) and items.slices(at):
+            _write_slice(run, holder, value, at, target, source)
+        elif isinstance(holder, Holder):
+            write_keyed(run, holder, key, value, at, target, source)
+        elif not isinstance(holder, (Const, Plain)):
+            run.escape([value])
+
+
+def _write_slice(run: Run, box: Box, value: Value, at: ir.Node, target: ir.Expr | None, source: ir.Expr | None) -> None:
+    bounds = at.indices[0] if isinstance(at, ir.Subscript) else None
+    if isinstance(bounds, ir.Slice) and bounds.upper is None and ir.called_name(bounds.lower) == "len":
+        extend(run, box, value, at, target, source)
+    else:
+        release(run, box, at)
+        items.copy_items(run, box, value, at)
+
+
+def write_keyed(
+    run: Run, holder: Holder, key: Value, value: Value, at: ir.Node, target: ir.Expr | None, source: ir.Expr | None
+) -> None:
+    place = run.place(at)
+    if isinstance(key, Plain) and key.key_of is holder and any(loop.kind is LoopKind.FIXED for loop in place.loops):
+        # A loop over its own keys replaces every item.
+        for old in [old for old in holder.fields if isinstance(old, tuple)]:
+            run.heap.write(holder, old, None)
+    is_ring = isinstance(key, Plain) and key.is_remainder
+    growing = [loop for loop in place.loops_outlived_by(holder.born) if loop in key.varies and not is_ring]
+    # Something unknown that is indexed by something unknown is as likely a preallocated tensor as a dict.
+    if growing and not (isinstance(holder, Data) and isinstance(key, Data)):
+        value = keep(run, holder, value, place, growing, target, source, is_keyed=True)
+        if isinstance(holder, Box):
+            holder.is_grown |= any(loop.is_long and _is_over_batches(loop) for loop in growing)
+    if isinstance(value, Holder) and value.owner is None and not isinstance(value, Data):
+        value.owner = holder
+    if isinstance(value, Box) and run.stack.is_initialising and not value.fields:
+        value.born = holder.born
+    slots.write_slot(run, holder, slot_for(key, at), value, at if isinstance(at, ir.Expr) else None, source)
+
+
+def _is_over_batches(loop: Loop) -> bool:
+    """As opposed to names, of which there may be few."""
+    return loop.kind is not LoopKind.UNKNOWN or loop.count is not None
+
+
+def release(run: Run, container: Holder, at: ir.Node, everything: bool = False) -> None:
+    container.releases.append(run.place(at))
+    run.events.effects += 1
+    if isinstance(container, Box):
+        container.last = None
+    if everything:
+        for key in [key for key in container.fields if isinstance(key, tuple)]:
+            run.heap.write(container, key, None)
+
+
+def call_method(run: Run, container: Holder, name: str, arguments: Arguments) -> Value:
+    at, target = arguments.call, arguments.receiver
+    if name in ADDING or name == "add":
+        value = arguments.get(1 if name == "insert" else 0, "item") or NONE
+        add = extend if name.startswith("extend") else append
+        add(run, container, value, at, target, arguments.source_of(value))
+        return NONE
+    if name in ("items", "values", "keys"):
+        return Zipped([container], name)
+    if name == "update":
+        for other in arguments.positional:
+            update(run, container, other, at, target)
+        for keyword, value in arguments.keywords.items():
+            run.heap.write(container, (ITEM, keyword), value)
+        return NONE
+    if name == "setdefault":
+        return _set_default(run, container, arguments)
+    if name in ("get", "pop", "popleft", "get_nowait", "result"):
+        return _take(run, container, name, arguments)
+    if name in REMOVING:
+        release(run, container, at, everything=name == "clear")
+    elif name == "copy" and isinstance(container, Box):
+        return items.copy_of(run, container)
+    elif name not in ("index", "count", "sort", "reverse", "qsize", "empty", "full", "task_done", "join", "done"):
+        run.escape([container, *arguments.values])
+        return run.unknown(at, varies=container.varies)
+    return Plain(varies=container.varies)
+
+
+def _set_default(run: Run, container: Holder, arguments: Arguments) -> Value:
+    key, default = arguments.get(0) or NONE, arguments.get(1) or NONE
+    if key.varies and contents(default):
+        write_keyed(run, container, key, default, arguments.call, arguments.receiver, arguments.source_of(default))
+        return default
+    slot = slot_for(key, None)
+    return container.fields.get(slot) or items.adopt(container, slot, default)
+
+
+def _take(run: Run, container: Holder, name: str, arguments: Arguments) -> Value:
+    key, default = arguments.get(0), arguments.get(1)
+    item = items.read_item(run, container, key or PLAIN, arguments.call)
+    if name != "result" and (name != "get" or key is None):
+        release(run, container, arguments.call)
+        if isinstance(key, Const) and isinstance(key.value, str):
+            run.heap.write(container, (ITEM, key.value), None)
+    is_sure = isinstance(key, Const) and item is container.fields.get((ITEM, key.value))
+    return item if default is None or is_sure else run.join([item, default])
+
+
+def update(run: Run, container: Holder, other: Value, at: ir.Node, target: ir.Expr | None) -> None:
+    """`container.update(other)` and `container |= other`."""
+    if isinstance(container, Box) and container.kind == "set":
+        extend(run, container, other, at, target, None)
+    elif isinstance(other, Box) and other.kind == "dict":
+        for slot, value in list(other.fields.items()):
+            if other.keys and slot in other.keys:
+                source = slot[1] if isinstance(slot, tuple) and isinstance(slot[1], ir.Expr) else None
+                write_keyed(run, container, other.keys[slot], value, at, target, source)
+            else:
+                run.heap.write(container, slot, value)
+    elif isinstance(other, (Zipped, Generator, Box)):
+        for pair in items.exact_elements(run, other) or [items.any_element(run, other, at)]:
+            key, value = (items.read_item(run, pair, Const(half), at) for half in (0, 1))
+            write_keyed(run, container, key, value, at, target, None)
+    elif isinstance(container, Box):
+        items.copy_items(run, container, other, at)
+    else:
+        run.escape([other])

@@ -1,0 +1,138 @@
+"""Evidence about an unknown value, from how the code around it declares and uses it. Never from its name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+from torchmemlint.flow.semantics import kinds, operations
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import Data, Holder, Instance, Plain, Role, Value
+from torchmemlint.index.classes import ClassInfo, own_path
+from torchmemlint.index.project import Index, names_asked_of
+from torchmemlint.index.symbols import Defined, Outside, Symbol
+from torchmemlint.syntax import ir
+from torchmemlint.syntax.module import Module
+from torchmemlint.syntax.outline import Definition, Usage, last_name
+
+_FREEZES = tuple(
+    f"{part}.{flag}"
+    for part in (".parameters()[]", ".named_parameters()[]", ".children()[]", ".modules()[]", ".eval()", "")
+    for flag in ("requires_grad", "requires_grad_")
+)
+
+
+def _usages(module: Module, scope: Definition | None) -> Iterator[Usage]:
+    """Of a definition with those inside it, or of a whole module."""
+    if scope is None:
+        return (usage for _, usage in module.outline.scopes())
+    return (inner.usage for inner in scope.with_inner())
+
+
+def _chained(path: str) -> str:
+    """ "net" for "net.to().eval()", since those methods return the model."""
+    while path.endswith("()") and last_name(path[:-2]) in operations.MODULE_HOUSEKEEPING and "." in path:
+        path = path.rpartition(".")[0]
+    return path
+
+
+@lru_cache(maxsize=4096)
+def models_in(module: Module, scope: Definition | None) -> frozenset[str]:
+    """The paths that a scope uses as models: `net.parameters()`, or `net.eval()` for its effect."""
+    found = set()
+    for usage in _usages(module, scope):
+        for path in usage.calls:
+            receiver, _, name = path.rpartition(".")
+            if name in operations.MODULE_EVIDENCE and (name not in ("train", "eval") or path in usage.bare_calls):
+                found.add(_chained(receiver))
+    return frozenset(found)
+
+
+@lru_cache(maxsize=4096)
+def frozen_in(module: Module, scope: Definition | None) -> frozenset[str]:
+    """The paths that a scope freezes, by their own flags or by handing them to a function such as `freeze(net)`."""
+    found = set()
+    for inner in module.outline.definitions if scope is None else scope.with_inner():
+        if any("freeze" in last_name(path) for path in inner.usage.calls):
+            calls = (node for node in ir.walk(module.body(inner)) if isinstance(node, ir.Call) and node.arguments)
+            found |= {ir.path_of(call.arguments[0].value) for call in calls if "freeze" in (ir.called_name(call) or "")}
+    for usage in _usages(module, scope):
+        found |= {path.removesuffix(end) for path in usage.switched_off for end in _FREEZES if path.endswith(end)}
+        found |= {path.removesuffix(".freeze") for path in usage.calls if path.endswith(".freeze")}
+    return frozenset(found)
+
+
+def learn_from_use(holder: Holder, path: str, module: Module, scope: Definition | None, freezing: bool) -> None:
+    """`freezing` is for a value whose set-up was not run, so that only the index can tell if it was frozen."""
+    holder.is_module |= path in models_in(module, scope) and _may_be_model(holder)
+    holder.frozen |= freezing and path in frozen_in(module, scope)
+
+
+def _may_be_model(holder: Holder) -> bool:
+    """An object of a class that is known in full, and derives from nothing of torch's, is none."""
+    if not isinstance(holder, Instance):
+        return True
+    return any(base.partition(".")[0] not in operations.TENSOR_FREE_PACKAGES for base in holder.cls.outside_bases)
+
+
+def learn_from_class(holder: Holder, instance: Instance, attribute: str) -> None:
+    for ancestor in instance.cls.lineage:
+        learn_from_use(holder, f"self.{attribute}", ancestor.module, ancestor.definition, not instance.initialised)
+
+
+def freezes_itself(cls: ClassInfo) -> bool:
+    constructor = cls.method("__init__")
+    return constructor is not None and constructor.definition.receiver in frozen_in(*constructor)
+
+
+def annotated_types(index: Index, module: Module, function: Definition, parameter: str) -> list[Symbol]:
+    resolved = (index.symbols.resolve(module, name) for name in function.parameters.get(parameter, ()))
+    return [found for found in resolved if found is not None]
+
+
+def is_model_type(index: Index, annotation: Symbol) -> bool:
+    if isinstance(annotation, Defined):
+        return annotation.definition.is_class and kinds.is_model_class(index.class_info(*annotation))
+    return isinstance(annotation, Outside) and kinds.is_model_name(annotation.name) and "Loss" not in annotation.name
+
+
+def is_model_parameter(index: Index, module: Module, function: Definition, name: str) -> bool:
+    types = annotated_types(index, module, function, name)
+    return name in models_in(module, function) or any(is_model_type(index, found) for found in types)
+
+
+def unknown_parameter(run: Run, module: Module, function: Definition | None, name: str, at: ir.Node) -> Value:
+    types = annotated_types(run.index, module, function, name) if function else []
+    only = types[0] if len(types) == 1 else None
+    if isinstance(only, Defined) and only.definition.is_class and not is_model_type(run.index, only):
+        return Instance(
+            time=run.heap.tick(), born=run.stack.iterations, cls=run.index.class_info(*only), is_foreign=True
+        )
+    outside = only.name if isinstance(only, Outside) else ""
+    if outside.partition(".")[0] in operations.TENSOR_FREE_PACKAGES and not outside.startswith("numpy"):
+        return Plain()
+    data = run.unknown(at, is_foreign=True)
+    data.is_module = function is not None and is_model_parameter(run.index, module, function, name)
+    data.is_tensor = outside.startswith("torch.") and outside.endswith(("Tensor", "Parameter"))
+    if any(isinstance(found, Outside) and found.name.endswith("DataLoader") for found in types):
+        data.role = Role.LOADER
+    return data
+
+
+def fitting_instance(run: Run, data: Data, receiver: ir.Expr, method: str) -> Instance | None:
+    """An object of the project's one class that has the method, and all else that the code asks of this unknown."""
+    frame, path = run.stack.frame, ir.path_of(receiver)
+    cls = run.index.class_of(frame.module, frame.function)
+    scope = cls.definition if cls and frame.function and own_path(frame.function, path) else frame.function
+    asked = names_asked_of(path, {used for usage in _usages(frame.module, scope) for used in usage.paths()})
+    if data.is_module:
+        asked = {method}  # The rest may be torch's own.
+    fitting = [
+        found for found in run.index.classes_fitting(method, asked) if kinds.is_model_class(found) == data.is_module
+    ]
+    if len(fitting) != 1:
+        return None
+    instance = kinds.foreign_instance(fitting[0])
+    instance.time, instance.born, instance.owner, instance.is_foreign = data.time, data.born, data, data.is_foreign
+    instance.is_guessed = True
+    return instance

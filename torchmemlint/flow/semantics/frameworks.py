@@ -1,0 +1,206 @@
+"""What training frameworks do with the code that they are given, as data.
+
+Read from the source of lightning 2.6.6, transformers 5.17.0, accelerate 1.16.0, deepspeed 0.20.3, torchmetrics 1.9.0,
+pytorch-ignite 0.5.5, wandb 0.32.0 and mlflow 3.18.2. Fabric, Accelerate and DeepSpeed leave the loop to the user, so
+they appear only among the calls.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+
+from torchmemlint.flow.state.run import Step
+from torchmemlint.index.classes import ClassInfo
+
+
+@dataclass(frozen=True)
+class Framework:
+    name: str
+    packages: tuple[str, ...]
+    """Top-level import names."""
+    bases: tuple[str, ...]
+    """How the name of each base class ends."""
+    steps: Mapping[str, Step]
+    is_module: bool = False
+
+
+_TRAINS = Step(grad=True, backpropagates_result=True)
+EVERY_REQUEST = Step(grad=True, backpropagates_result=False, serves=True)
+EVERY_BATCH = Step(grad=True, backpropagates_result=False)
+_BATCH_WITHOUT_GRAD = Step(grad=False, backpropagates_result=False)
+_ONCE_WITH_GRAD = Step(grad=True, backpropagates_result=False, per_batch=False)
+_ONCE_WITHOUT_GRAD = Step(grad=False, backpropagates_result=False, per_batch=False)
+
+_LIGHTNING = ("lightning", "pytorch_lightning")
+_EVALUATION_STAGES = ("validation", "test", "predict")
+
+# Modules and callbacks share these. The outputs that on_train_batch_end receives have their "loss" detached and any
+# other entry as training_step returned it, so they are not listed as live.
+_LIGHTNING_HOOKS = {
+    "on_train_batch_start": EVERY_BATCH,
+    "on_train_batch_end": EVERY_BATCH,
+    "on_after_backward": EVERY_BATCH,
+    "on_before_zero_grad": EVERY_BATCH,
+    "on_train_start": _ONCE_WITH_GRAD,
+    "on_train_epoch_start": _ONCE_WITH_GRAD,
+    "on_train_epoch_end": _ONCE_WITH_GRAD,
+    "on_train_end": _ONCE_WITH_GRAD,
+    # Runs inside optimizer.step(), where torch's own optimizers turn grad on for the closure.
+    "on_before_optimizer_step": EVERY_BATCH,
+    **{f"on_{stage}_batch_{edge}": _BATCH_WITHOUT_GRAD for stage in _EVALUATION_STAGES for edge in ("start", "end")},
+    **{
+        f"on_{stage}_{edge}": _ONCE_WITHOUT_GRAD
+        for stage in _EVALUATION_STAGES
+        for edge in ("start", "epoch_start", "epoch_end", "end")
+    },
+}
+
+_HTTP_METHODS = dict.fromkeys(["do_GET", "do_POST", "get", "post"], EVERY_REQUEST)
+
+FRAMEWORKS: tuple[Framework, ...] = (
+    Framework(
+        name="Lightning",
+        packages=_LIGHTNING,
+        bases=("LightningModule",),
+        steps={
+            **_LIGHTNING_HOOKS,
+            # Under manual optimization the step calls manual_backward itself.
+            "training_step": _TRAINS,
+            "validation_step": _BATCH_WITHOUT_GRAD,
+            "test_step": _BATCH_WITHOUT_GRAD,
+            "predict_step": _BATCH_WITHOUT_GRAD,
+            # Those of Lightning 1.
+            **dict.fromkeys(["validation_epoch_end", "test_epoch_end"], _ONCE_WITHOUT_GRAD),
+            **dict.fromkeys(["validation_step_end", "test_step_end"], _BATCH_WITHOUT_GRAD),
+            "on_before_backward": Step(grad=True, backpropagates_result=False, live_arguments=(0,)),
+            "backward": Step(grad=True, backpropagates_result=False, live_arguments=(0,)),
+            "optimizer_step": EVERY_BATCH,
+            "optimizer_zero_grad": EVERY_BATCH,
+        },
+        is_module=True,
+    ),
+    Framework(
+        name="Lightning callback",
+        packages=_LIGHTNING,
+        bases=(
+            *(
+                "Callback",
+                "PredictionWriter",
+                "EarlyStopping",
+                "Checkpoint",
+                "ProgressBar",
+                "ProgressBarBase",
+                "Monitor",
+            ),
+            *("Finetuning", "Finder", "Summary", "Pruning", "Averaging", "Timer", "Scheduler"),
+        ),
+        steps={
+            **_LIGHTNING_HOOKS,
+            "on_before_backward": Step(grad=True, backpropagates_result=False, live_arguments=(2,)),
+            "write_on_batch_end": _BATCH_WITHOUT_GRAD,
+            "write_on_epoch_end": _ONCE_WITHOUT_GRAD,
+        },
+    ),
+    Framework(
+        name="Hugging Face Trainer",
+        packages=("transformers", "trl", "sentence_transformers"),
+        bases=("Trainer",),
+        steps={
+            # The stock prediction_step calls it too, under no_grad.
+            "compute_loss": _TRAINS,
+            # Does its own backward pass; the Trainer only adds its result to a total.
+            "training_step": EVERY_BATCH,
+            # The stock method holds the no_grad, so an override has to bring its own.
+            "prediction_step": EVERY_BATCH,
+        },
+    ),
+    Framework(
+        name="Hugging Face callback",
+        packages=("transformers",),
+        bases=("TrainerCallback",),
+        # Grad is on in all of them, during evaluation too.
+        steps={
+            "on_step_begin": EVERY_BATCH,
+            "on_substep_end": EVERY_BATCH,
+            "on_pre_optimizer_step": EVERY_BATCH,
+            "on_optimizer_step": EVERY_BATCH,
+            "on_step_end": EVERY_BATCH,
+            "on_prediction_step": EVERY_BATCH,
+            "on_train_begin": _ONCE_WITH_GRAD,
+            "on_epoch_begin": _ONCE_WITH_GRAD,
+            "on_epoch_end": _ONCE_WITH_GRAD,
+            "on_evaluate": _ONCE_WITH_GRAD,
+            "on_predict": _ONCE_WITH_GRAD,
+            "on_log": _ONCE_WITH_GRAD,
+            "on_train_end": _ONCE_WITH_GRAD,
+        },
+    ),
+    Framework(
+        name="torchmetrics",
+        packages=("torchmetrics",),
+        bases=("Metric",),
+        # Calling the metric runs update with grad on, but on a scratch state that is then merged with grad off.
+        # Either way a summed state has no graph, while an argument appended as it came keeps the caller's.
+        steps={"update": _BATCH_WITHOUT_GRAD},
+        is_module=True,
+    ),
+    Framework(name="Ignite metric", packages=("ignite",), bases=("Metric",), steps={"update": _BATCH_WITHOUT_GRAD}),
+    Framework(name="http.server", packages=("http",), bases=("RequestHandler",), steps=_HTTP_METHODS),
+    Framework(name="Tornado", packages=("tornado",), bases=("RequestHandler",), steps=_HTTP_METHODS),
+    Framework(name="LitServe", packages=("litserve",), bases=("LitAPI",), steps={"predict": EVERY_REQUEST}),
+)
+
+HANDLER_DECORATORS = (".route", ".post", ".get", ".put", ".api_route", ".websocket", ".task")
+"""Of a web service's handlers and a queue's tasks."""
+
+STEP_CALLBACKS: Mapping[str, Step] = {
+    "ignite.engine.Engine": EVERY_BATCH,
+    "ignite.engine.engine.Engine": EVERY_BATCH,
+    "ignite.engine.DeterministicEngine": EVERY_BATCH,
+    "ignite.engine.deterministic.DeterministicEngine": EVERY_BATCH,
+}
+"""Callables whose first argument is a function that they run on every batch."""
+
+BACKWARD_METHODS: frozenset[str] = frozenset({"backward", "manual_backward"})
+"""Methods that backpropagate their first argument: of an Accelerator, a Fabric, a DeepSpeed engine, a LightningModule.
+
+A tensor's own `backward`, as in `scaler.scale(loss).backward()`, backpropagates the receiver instead.
+"""
+
+DETACHING_CALLS: frozenset[str] = frozenset(
+    {
+        # LightningModule (unless given enable_graph=True), Fabric, Accelerator, and a wandb run
+        "log",
+        "log_dict",
+        # torch.utils.tensorboard.SummaryWriter
+        "add_scalar",
+        "add_scalars",
+        "add_histogram",
+        "add_image",
+        "add_images",
+        "wandb.log",
+        "mlflow.log_metric",
+        "mlflow.log_metrics",
+    }
+)
+"""Calls that keep no graph of their arguments.
+
+A bare name means a method whose source is not in sight, on something other than a tensor or the torch namespace.
+"""
+
+
+@cache
+def _framework_of(bases: tuple[str, ...]) -> Framework | None:
+    fitting = (
+        framework
+        for base in bases
+        for framework in FRAMEWORKS
+        if base.partition(".")[0] in framework.packages and base.endswith(framework.bases)
+    )
+    return next(fitting, None)
+
+
+def framework_of(cls: ClassInfo) -> Framework | None:
+    return _framework_of(cls.outside_bases)

@@ -1,0 +1,80 @@
+"""Calls into anything outside the project, by their dotted names."""
+
+from __future__ import annotations
+
+import sys
+
+from torchmemlint.flow.semantics import kinds, metrics, operations, standard, tensors, torch_calls
+from torchmemlint.flow.semantics.frameworks import DETACHING_CALLS, STEP_CALLBACKS
+from torchmemlint.flow.semantics.unseen import call_unknown
+from torchmemlint.flow.state.graph import Link
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import NONE, Arguments, Const, Func, Plain, Role, Value, contents, varying
+from torchmemlint.syntax import ir
+from torchmemlint.syntax.outline import last_name
+
+_CONSTRUCTORS = (".from_pretrained", ".from_config", ".from_single_file")
+_ARRAY_COPIES = frozenset({"numpy.concatenate", "numpy.stack", "numpy.hstack", "numpy.array", "numpy.asarray"})
+
+
+def call(run: Run, dotted: str, arguments: Arguments) -> Value:
+    package = dotted.partition(".")[0]
+    if dotted in operations.GRAPH_KEEPING_CALLS:
+        result = tensors.derive(run, arguments.positional, Link.LIGHT, arguments.call, is_tensor=True)
+        result.is_flattened = last_name(dotted) in operations.REARRANGING
+        return result
+    if package == "torch":
+        return torch_calls.call(run, dotted, arguments)
+    if package in sys.stdlib_module_names:
+        return standard.call(run, dotted, arguments)
+    if package == "torchmetrics":
+        return metrics.call(run, dotted, arguments)
+    return _of_data(run, dotted, arguments) or _of_models(run, dotted, arguments) or _of_others(run, dotted, arguments)
+
+
+def _of_data(run: Run, dotted: str, arguments: Arguments) -> Value | None:
+    name = last_name(dotted)
+    if dotted == "safetensors.torch.load_file":
+        return torch_calls.load(run, arguments, arguments.get(1, "device") or Const("cpu"))
+    if name in operations.LOOP_WRAPPERS:
+        return arguments.get(0, "iterable")
+    if name == "trange":
+        return standard.range_of(run, name, arguments)
+    if name.endswith("DataLoader"):
+        return run.data(run.place(arguments.call), role=Role.LOADER)
+    if dotted in _ARRAY_COPIES and any(data.role is Role.ARRAY for data in contents(arguments.get(0) or NONE)):
+        array = tensors.derive(run, arguments.positional[:1], None, arguments.call)
+        array.role, array.is_tensor = Role.ARRAY, False
+        return array
+    return None
+
+
+def _of_models(run: Run, dotted: str, arguments: Arguments) -> Value | None:
+    at, first = arguments.call, arguments.get(0)
+    cls = dotted.rpartition(".")[0] if dotted.endswith(_CONSTRUCTORS) else dotted
+    if dotted in STEP_CALLBACKS and isinstance(first, Func):
+        run.callbacks.append((first, STEP_CALLBACKS[dotted]))
+    elif dotted == "deepspeed.initialize" and (model := arguments.get(1, "model")):
+        return run.sequence([model, *(run.unknown(at) for _ in range(3))])
+    elif "_Weights" in dotted:
+        return run.unknown(at)  # Describes a model's weights and transforms, and is not one.
+    elif dotted.startswith(operations.MODEL_SOURCES) or (kinds.is_model_name(cls) and last_name(cls)[:1].isupper()):
+        return run.data(run.place(at), is_module=True, origin=cls)
+    elif cls.startswith(("transformers.", "diffusers.")) and (
+        "pipeline" in last_name(cls).lower() or "Collator" in cls
+    ):
+        return Plain()  # A pipeline turns grad off itself, and a collator only pads.
+    elif cls in ("sentence_transformers.SentenceTransformer", "sentence_transformers.CrossEncoder", "ultralytics.YOLO"):
+        return run.unknown(at, origin=cls)
+    return None
+
+
+def _of_others(run: Run, dotted: str, arguments: Arguments) -> Value:
+    package, name = dotted.partition(".")[0], last_name(dotted)
+    if package in operations.TENSOR_FREE_PACKAGES or dotted in DETACHING_CALLS or name in torch_calls.NO_TENSOR_NAMES:
+        return Plain(varies=varying(arguments.values))
+    if "Output" in name and arguments.keywords:
+        return standard.record(run, arguments)
+    if package in operations.CONSUMING_PACKAGES and ir.is_discarded(arguments.call, run.stack.statement):
+        return NONE
+    return call_unknown(run, arguments, is_function=True)

@@ -1,0 +1,213 @@
+"""Methods whose code is not in the project: those of tensors, models, optimizers, loggers and unknown objects."""
+
+from __future__ import annotations
+
+from torchmemlint.flow.semantics import (
+    backward,
+    containers,
+    evidence,
+    hooks,
+    kinds,
+    metrics,
+    models,
+    operations,
+    tensor_calls,
+    tensors,
+    threads,
+)
+from torchmemlint.flow.semantics.frameworks import BACKWARD_METHODS, DETACHING_CALLS
+from torchmemlint.flow.semantics.unseen import call_unknown
+from torchmemlint.flow.state.events import GradientReset
+from torchmemlint.flow.state.graph import Link
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import (
+    NONE,
+    Arguments,
+    Data,
+    Func,
+    Holder,
+    Instance,
+    Partial,
+    Plain,
+    Role,
+    Value,
+    contents,
+    is_computed,
+    nodes_in,
+    truth,
+)
+from torchmemlint.index.classes import ADDING
+from torchmemlint.syntax import ir
+
+_LOGGING = frozenset(
+    {"info", "debug", "warning", "error", "write", "format", "set_postfix", "set_description", "print"}
+)
+_PASSING_THROUGH = frozenset({"prepare", "setup", "prepare_model", "unwrap_model", "setup_module", "setup_dataloaders"})
+_ALSO_ON_OTHER_OBJECTS = operations.SUMS | {"max", "min", "to", "view", "log", "sort", "split", "trace", "new"}
+"""Given a step's tensor, these are as likely the methods of a meter as of a tensor."""
+
+
+def of_base_class(run: Run, receiver: Instance, name: str, arguments: Arguments) -> Value:
+    """A method that the object inherits from outside the project, or that a subclass has yet to fill in."""
+    if (result := _well_known(run, receiver, name, arguments)) is not None:
+        return result
+    run.events.met_abstract_method |= receiver is run.stack.frame.receiver and receiver.is_foreign
+    if name in containers.METHODS and not receiver.is_module:
+        return containers.call_method(run, receiver, name, arguments)
+    takes_tensors = any(is_computed(data) for value in arguments.values for data in contents(value))
+    if receiver.is_module and run.stack.models and takes_tensors:
+        return models.forward(run, run.data(run.place(arguments.call), owner=receiver), arguments, name)
+    return call_unknown(run, arguments)
+
+
+def of_data(run: Run, data: Data, name: str, arguments: Arguments) -> Value:
+    if data.hook is not None and name == "remove":
+        hooks.remove(run, data.hook, arguments.call)
+        return NONE
+    if data.role is Role.METRIC:
+        return metrics.call_method(run, data, name, arguments)
+    if data.acts_as is not None and not data.is_module and data.acts_as.cls.has(name):
+        return run.call_method(data.acts_as, name, arguments)
+    if (result := _well_known(run, data, name, arguments)) is not None:
+        return result
+    if not is_computed(data) and (result := _of_project_class(run, data, name, arguments)) is not None:
+        return result
+    if data.is_module and name not in ADDING and name not in containers.READING:
+        return _of_model(run, data, name, arguments)
+    data.is_tensor |= name in operations.ONLY_ON_TENSORS
+    if not data.is_tensor and not data.is_module and (result := _of_object(run, data, name, arguments)) is not None:
+        return result
+    return _of_tensor(run, data, name, arguments)
+
+
+def _takes_results(arguments: Arguments) -> bool:
+    """Whether it is given something that a model computed."""
+    return any(
+        data.forward or (data.node and data.node.proof) for value in arguments.values for data in contents(value)
+    )
+
+
+def _of_project_class(run: Run, data: Data, name: str, arguments: Arguments) -> Value | None:
+    """An unknown object may be of one of the project's classes. It is worth asking where a tensor is at stake."""
+    is_at_stake = _takes_results(arguments) or (
+        data.is_module and bool(arguments.values) and bool(run.stack.iterations)
+    )
+    is_ordinary = name in containers.METHODS or (name in operations.KNOWN and name not in _ALSO_ON_OTHER_OBJECTS)
+    if is_at_stake and not is_ordinary and not data.origin and arguments.receiver is not None:
+        data.acts_as = data.acts_as or evidence.fitting_instance(run, data, arguments.receiver, name)
+        if data.acts_as is not None and data.acts_as.cls.method(name):
+            return (
+                models.forward(run, data, arguments, name)
+                if data.is_module
+                else run.call_method(data.acts_as, name, arguments)
+            )
+    sought = run.start.sought
+    if sought is not None and name == sought.definition.name:
+        run.events.guessed = True
+        function = kinds.without_caller(*sought, run.index.class_of(*sought))
+        if isinstance(function.receiver, Instance):
+            function.receiver.owner = data
+        return run.call(function, arguments)
+    return None
+
+
+def _well_known(run: Run, receiver: Holder, name: str, arguments: Arguments) -> Value | None:
+    """Methods that mean the same on any object."""
+    first = arguments.get(0, "loss")
+    if name in BACKWARD_METHODS:
+        roots: list[Value] = [receiver] if _is_own_backward(run, receiver, first) else [first] if first else []
+        backward.backward(run, roots, arguments)
+    elif name == "zero_grad":
+        flag = arguments.get(0, "set_to_none")
+        to_none = None if flag is None and not arguments.spread else flag is None or truth(flag) is not False
+        run.events.gradient_resets.append(GradientReset(run.place(arguments.call), receiver, to_none))
+    elif name in operations.HOOK_KINDS:
+        return hooks.register(run, receiver, operations.HOOK_KINDS[name], arguments)
+    elif name == "load_state_dict":
+        # An optimizer takes the loaded tensors over, so there is no second copy.
+        if not (isinstance(receiver, Data) and receiver.role is Role.OPTIMIZER):
+            models.restore(run, arguments)
+    elif (name in DETACHING_CALLS and arguments.values) or name in _LOGGING:
+        return Plain()
+    elif name == "step" and _is_optimizer(run, receiver, first):
+        return _step(run, receiver, first, arguments)
+    else:
+        return None if is_computed(receiver) else models.call_method(run, receiver, name, arguments)
+    return NONE
+
+
+def _is_own_backward(run: Run, receiver: Holder, first: Value | None) -> bool:
+    """`loss.backward(gradient)`, as opposed to `accelerator.backward(loss)`."""
+    is_fresh = bool(receiver.born) and receiver.born == run.stack.iterations
+    return (
+        isinstance(receiver, Data) and not receiver.is_module and (first is None or is_computed(receiver) or is_fresh)
+    )
+
+
+def _is_optimizer(run: Run, receiver: Holder, argument: Value | None) -> bool:
+    zeroed = {reset.target for reset in run.events.gradient_resets}
+    if any(
+        isinstance(value, Data) and (value.role is Role.OPTIMIZER or value in zeroed) for value in (receiver, argument)
+    ):
+        return True
+    if argument is not None or not run.events.backwards or "lr_scheduler" in getattr(receiver, "origin", ""):
+        return False
+    last, iterations = run.events.backwards[-1].place, run.stack.iterations
+    # Once an inner loop has stepped the optimizer, what steps after that loop is a scheduler.
+    if any(iteration.loop.steps_optimizer for iteration in last.iterations[len(iterations) :]):
+        return False
+    return last.iterations[:1] == iterations[:1]
+
+
+def _step(run: Run, receiver: Holder, first: Value | None, arguments: Arguments) -> Value:
+    run.events.optimizer_steps.append((run.place(arguments.call), first if isinstance(first, Data) else receiver))
+    if run.stack.iterations:
+        run.stack.iterations[-1].loop.steps_optimizer = True
+    closure = first or arguments.keywords.get("closure")
+    return run.call(closure, Arguments(arguments.call)) if isinstance(closure, (Func, Partial)) else NONE
+
+
+def _of_model(run: Run, model: Data, name: str, arguments: Arguments) -> Value:
+    if name == "generate":
+        tensors.note_work(run, trains=False)
+    if not arguments.values:
+        return run.unknown(arguments.call)
+    if name in operations.WITHOUT_GRAD_METHODS:
+        return run.data(run.place(arguments.call))
+    if ir.is_discarded(arguments.call, run.stack.statement):
+        # A model that is given a loss and gives nothing back learns from it.
+        for node in nodes_in(item for value in arguments.values for item in contents(value) if item.forward):
+            node.returned = True
+    return models.forward(run, model, arguments, name)
+
+
+def _of_object(run: Run, data: Data, name: str, arguments: Arguments) -> Value | None:
+    """Methods that tell what an unknown is: a container, a pool of threads, a gradient scaler, an accelerator."""
+    most_arguments = 2 if name in ("insert", "get", "pop", "setdefault") else 1
+    if name in containers.METHODS and len(arguments.positional) <= most_arguments:
+        return containers.call_method(run, data, name, arguments)
+    if name == "scale" and len(arguments.values) == 1:
+        return tensors.derive(run, arguments.values, Link.LIGHT, arguments.call)
+    if name in _PASSING_THROUGH and arguments.positional:
+        return arguments.positional[0] if len(arguments.positional) == 1 else run.sequence(arguments.positional)
+    if name in ("gather", "gather_for_metrics") and data.forward is None and len(arguments.values) == 1:
+        # An accelerator's: with one process it returns what it is given.
+        return arguments.values[0] if _takes_results(arguments) and not is_computed(data) else None
+    return threads.call_method(run, data, name, arguments)
+
+
+def _of_tensor(run: Run, data: Data, name: str, arguments: Arguments) -> Value:
+    at, inputs = arguments.call, [data, *arguments.values]
+    if is_computed(data) or not (name in _ALSO_ON_OTHER_OBJECTS and _takes_results(arguments)):
+        result = tensor_calls.apply(run, name, data, arguments)
+        if result is not None:
+            return result
+    if data.role is Role.ARRAY:
+        return data if name in ("copy", "astype") else Plain(varies=data.varies)
+    if name in ("log_prob", "rsample", "entropy") and data.forward:
+        return tensors.derive(run, inputs, Link.SAVING, at, is_tensor=True)
+    if name == "sample" and data.forward:
+        return tensors.integer(run, [data], at)
+    if run.stack.models and data.owner is not None and data.owner.is_module and arguments.values:
+        return models.forward(run, data, arguments, name)
+    return call_unknown(run, arguments, data)

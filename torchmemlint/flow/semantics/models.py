@@ -1,0 +1,206 @@
+"""Models: a forward pass, and the methods that every model has."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from torchmemlint.flow.semantics import backward, evidence, hooks, kinds, operations, tensors
+from torchmemlint.flow.state import graph
+from torchmemlint.flow.state.events import Forward
+from torchmemlint.flow.state.graph import Certainty, Link, Node
+from torchmemlint.flow.state.places import Place
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import (
+    FALSE,
+    PLAIN,
+    TRUE,
+    Arguments,
+    Box,
+    Const,
+    Data,
+    Either,
+    Holder,
+    Instance,
+    Role,
+    Size,
+    Value,
+    contents,
+    items_of,
+    nodes_in,
+    truth,
+    varying,
+)
+
+_EVALUATING = "<evaluating>"
+
+
+def is_evaluating(model: Holder) -> bool | None:
+    flags = (holder.fields[_EVALUATING] for holder in model.lineage() if _EVALUATING in holder.fields)
+    return truth(next(flags, PLAIN))
+
+
+def _is_frozen(model: Holder) -> bool:
+    return any(
+        holder.frozen
+        or (isinstance(holder, Instance) and not holder.initialised and evidence.freezes_itself(holder.cls))
+        for holder in model.lineage()
+    )
+
+
+def forward(run: Run, model: Holder, arguments: Arguments, method: str = "forward") -> Value:
+    """`method` is another one where its code may or may not run the model."""
+    if isinstance(model, Data) and model.role in (Role.FUNCTIONAL, Role.CRITERION):
+        size = model.size if model.role is Role.CRITERION else None
+        return tensors.derive(run, arguments.values, Link.SAVING, arguments.call, size, is_tensor=True)
+    place, outer, is_direct = run.place(arguments.call), run.stack.models, method == "forward"
+    tensors.note_use_as_tensor(arguments.values)
+    frozen = any(map(_is_frozen, (*outer, model)))
+    known_nodes = len(run.heap.nodes)
+    if not outer:
+        _note_pass(run, model, arguments, place, is_direct)
+    result = _look_into(run, model, arguments, method)
+    own = Certainty.NONE if frozen else Certainty.SURE
+    hooked = hooks.fire_forward(run, model, place, own) if is_direct and not outer else []
+    is_seen = result is not None
+    if result is None:
+        result = _opaque_output(run, model, arguments, place, hooked, own, is_direct)
+    else:
+        result = _as_output(run, result, place, hooked, set())
+    if not outer and not frozen:
+        nodes = [node for node in nodes_in([result]) if node.from_call]
+        nodes = nodes or [node for node in run.heap.nodes[known_nodes:] if node.link is Link.FORWARD and node.own]
+        evaluating = is_evaluating(model) is True
+        event = Forward(place, model, arguments.values, nodes, run.heap.grad, evaluating, is_direct or is_seen)
+        run.events.forwards.append(event)
+    return result
+
+
+def _note_pass(run: Run, model: Holder, arguments: Arguments, place: Place, is_direct: bool) -> None:
+    tensors.note_work(run, trains=False, is_sure=is_direct)
+    for iteration in set(list(model.lineage())[-1].born) & set(run.stack.iterations):
+        iteration.loop.builds_model = True
+    for loop in varying(arguments.values):
+        loop.feeds_model = True
+    if run.stack.iterations:
+        backward.note_bound_checkpoints(run, place)
+
+
+def _look_into(run: Run, model: Holder, arguments: Arguments, name: str) -> Value | None:
+    """The outermost model shows the shape of the result. An inner one matters only if it keeps something."""
+    instance = model.acts_as if isinstance(model, Data) and name != "forward" else model
+    for layer in items_of(model) if isinstance(model, Data) and name == "forward" else ():
+        # Of a `Sequential`, only the layers that keep something are known.
+        if isinstance(layer, Instance) and layer not in run.stack.models:
+            run.stack.models = (*run.stack.models, model)
+            hidden = _opaque_output(run, model, arguments, run.place(arguments.call), [], Certainty.LIKELY, True)
+            _look_into(run, layer, Arguments(arguments.call, [hidden]), name)
+            run.stack.models = run.stack.models[:-1]
+    if not isinstance(instance, Instance) or (method := instance.cls.method(name)) is None:
+        return None
+    if run.stack.models and not kinds.has_effects(instance.cls):
+        return None
+    run.stack.models = (*run.stack.models, model)
+    result = run.follow(kinds.bound(method, instance), arguments)
+    run.stack.models = run.stack.models[:-1]
+    return result
+
+
+def _opaque_output(
+    run: Run, model: Holder, arguments: Arguments, place: Place, hooked: list[Node], own: Certainty, is_direct: bool
+) -> Data:
+    role, origin = (model.role, model.origin) if isinstance(model, Data) else (Role.NONE, "")
+    is_own_code = not origin and not isinstance(model, Instance)
+    can_record = bool(own)
+    if not model.is_module or origin == "torch.hub.load":
+        own = min(own, Certainty.LIKELY)
+    link, own = (Link.FORWARD, own) if is_direct else (Link.UNKNOWN, min(own, Certainty.MAYBE))
+    later = run.place(arguments.call)
+    node = run.heap.recorded(link, [*nodes_in(arguments.values), *hooked], later, own)
+    if node is not None and not is_direct:
+        node.is_method_result = can_record and model.is_module and is_own_code and not run.stack.models
+    return run.data(
+        later,
+        node=node,
+        is_tensor=role is Role.LAYER,
+        role=Role.RECURRENT if role is Role.RECURRENT else Role.NONE,
+        origin=origin if role is Role.RECURRENT else "",
+        size=Size.BATCH if is_direct else Size.UNKNOWN,
+        forward=place,
+        varies=varying(arguments.values),
+    )
+
+
+def _as_output(run: Run, value: Value, place: Place, hooked: list[Node], done: set[Value]) -> Value:
+    """Marks what a followed `forward` returned as the model's output."""
+    if isinstance(value, Data) and not value.is_module:
+        if value.forward is None and not (value.node and value.node.from_call):
+            return value
+        later = run.place(place.node)
+        node = run.heap.node(Link.OUTPUT, [value.node, *hooked], later) if value.node else None
+        size = Size.BATCH if value.size is Size.UNKNOWN or (value.size is Size.SMALL and value.node) else value.size
+        shares = value.shares if value.sliced else None
+        return replace(
+            value, node=node, forward=place, size=size, fields={}, made=later, shares=shares, is_flattened=False
+        )
+    if isinstance(value, Either):
+        return run.join([_as_output(run, option, place, hooked, done) for option in value.options] or [value])
+    if isinstance(value, (Box, Instance)) and value.time > place.time and not value.is_module and value not in done:
+        done.add(value)
+        value.fields = {key: _as_output(run, item, place, hooked, done) for key, item in value.fields.items()}
+    return value
+
+
+def call_method(run: Run, model: Holder, name: str, arguments: Arguments) -> Value | None:
+    """One of `nn.Module`'s own methods, on something that is or turns out to be a model. None for any other."""
+    at = arguments.call
+    if name in operations.MODULE_EVIDENCE and not (name in ("train", "eval") and arguments.values):
+        model.is_module = True
+    if not model.is_module:
+        return None
+    if name == "forward":
+        return forward(run, model, arguments)
+    if name.removeprefix("named_") in ("parameters", "modules", "children"):
+        role = Role.PARAMETERS if name.endswith("parameters") else Role.LAYERS
+        return run.data(run.place(at), role=role, owner=model, attribute=name)
+    if name == "get_submodule":
+        return run.data(run.place(at), is_module=True, owner=model)
+    if name in ("state_dict", "buffers", "named_buffers"):
+        return run.data(run.place(at), role=Role.WEIGHTS if name == "state_dict" else Role.NONE, owner=model)
+    if name in ("train", "eval"):
+        _set_mode(run, model, FALSE if name == "eval" else arguments.get(0, "mode") or TRUE, arguments)
+    elif name in ("requires_grad_", "freeze", "unfreeze"):
+        _freeze(run, model, name == "freeze" or truth(arguments.get(0, "requires_grad") or TRUE) is not True)
+    elif name == "register_buffer":
+        key, value = arguments.get(0, "name"), arguments.get(1, "tensor")
+        if isinstance(key, Const) and isinstance(value, Data):
+            value.owner, value.attribute = model, str(key.value)
+            run.heap.write(model, key.value, value)
+    elif name not in operations.MODULE_HOUSEKEEPING:
+        return None
+    return model
+
+
+def _set_mode(run: Run, model: Holder, training: Value, arguments: Arguments) -> None:
+    decided = truth(training)
+    run.heap.write(model, _EVALUATING, PLAIN if decided is None else Const(not decided))
+    if decided is False:
+        run.events.evaluations.append((run.place(arguments.call), model))
+
+
+def _freeze(run: Run, model: Holder, frozen: bool) -> None:
+    model.frozen = frozen
+    is_each_layer = isinstance(model, Data) and model.origin == "layers" and not tensors.is_for_some_only(run)
+    if is_each_layer and model.owner is not None:
+        model.owner.frozen = frozen
+
+
+def restore(run: Run, arguments: Arguments) -> None:
+    """`load_state_dict` shows that what `torch.load` gave is a checkpoint, not a data set."""
+    # With assign=True the model takes the tensors over, so there is no second copy.
+    if not run.events.loads or "assign" in arguments.keywords:
+        return
+    sources = {holder for value in arguments.values for data in contents(value) for holder in data.lineage()}
+    made_from = set(graph.ancestors(nodes_in(arguments.values), since=run.events.loads[0].place.time))
+    for load in run.events.loads:
+        if load.checkpoint in sources or load.checkpoint.node in made_from:
+            load.restored += arguments.positional[:1]

@@ -1,0 +1,174 @@
+"""What calling a function could lead to, told from the index alone. It errs towards yes.
+
+It chooses which functions are worth entering, so that the code of tokenizers, converters and settings is never parsed.
+"""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable, Iterable
+
+from torchmemlint.flow.semantics import evidence, kinds, operations
+from torchmemlint.flow.semantics.frameworks import BACKWARD_METHODS, framework_of
+from torchmemlint.index.classes import REMOVING, ClassInfo, own_path
+from torchmemlint.index.project import Index, Site
+from torchmemlint.index.symbols import Defined, Outside, Variable
+from torchmemlint.syntax.module import Module
+from torchmemlint.syntax.outline import Definition, last_name, steps_of
+
+_BUILTINS = frozenset(dir(builtins))
+_PYTHON_METHODS = frozenset(name for kind in (str, list, dict, set) for name in dir(kind)) - {"update", "encode"}
+_ORDINARY_METHODS = operations.KNOWN | operations.MODULE_METHODS | _PYTHON_METHODS
+_MEMORY_METHODS = (
+    operations.MODULE_EVIDENCE
+    | REMOVING
+    | {*operations.HOOK_KINDS, "zero_grad", "requires_grad_", "load_state_dict", "reset"}
+)
+_TORCH_ATTRIBUTES = (_MEMORY_METHODS - REMOVING) | operations.ONLY_ON_TENSORS | {"data", "grad", "cuda", "to"}
+_MODELLED_PACKAGES = operations.TORCH_PACKAGES | {"gc", "matplotlib", "collections", "itertools"}
+_CALLS_OF_A_GETTER = 2
+"""A function with no more costs next to nothing, and mostly hands on an object that does matter."""
+_PASSES = BACKWARD_METHODS | {"forward", "generate"}
+
+
+class Reach:
+    def __init__(self, index: Index) -> None:
+        self.index = index
+        self._runs_model: dict[Definition, bool] = {}
+        self._bearing: dict[Definition, bool] = {}
+        self._trains: dict[Definition, bool] = {}
+        self._has_torch: dict[Module, bool] = {}
+
+    def runs_model(self, module: Module, function: Definition) -> bool:
+        """Whether a call of it may run a forward or a backward pass, at any depth."""
+        return _once(self._runs_model, function, lambda: self.calls_model(Site(module, function), function.usage.calls))
+
+    def calls_model(self, site: Site, paths: Iterable[str]) -> bool:
+        return any(self._is_model_call(site, path) for path in sorted(paths))
+
+    def trains(self, module: Module, scope: Definition | None) -> bool:
+        """Whether it backpropagates, itself or through a function that it calls by name."""
+
+        def answer() -> bool:
+            calls = module.outline.usage_of(scope).calls
+            callees = (self.callee(Site(module, scope), path) for path in sorted(calls))
+            return any(last_name(path) in BACKWARD_METHODS for path in calls) or any(
+                self.trains(*found) for found in callees if found
+            )
+
+        return answer() if scope is None else _once(self._trains, scope, answer)
+
+    def has_bearing(self, module: Module, function: Definition) -> bool:
+        """Whether it names anything of torch's, changes its object or builds one of the project's, at any depth."""
+
+        def answer() -> bool:
+            usage, site = function.usage, Site(module, function)
+            changes = (*usage.writes, *usage.drops, *(path for path in usage.commands if last_name(path) in REMOVING))
+            if function.children or len(usage.calls) <= _CALLS_OF_A_GETTER:
+                return True
+            return any(own_path(function, path) or path in usage.declared for path in changes) or any(
+                self._has_bearing(site, path) for path in sorted(usage.calls)
+            )
+
+        return _once(self._bearing, function, answer)
+
+    def touches_torch(self, site: Site) -> bool:
+        """Whether the scope itself may run a model, or names anything that the semantics know of."""
+        usage = site.module.outline.usage_of(site.scope)
+        cls = self.index.class_of(*site)
+        changes_its_object = site.scope is not None and (
+            any("." in path for path in usage.writes) or "super().__init__" in usage.calls
+        )
+        if (
+            cls
+            and changes_its_object
+            and any(base.partition(".")[0] in operations.TORCH_PACKAGES for base in cls.outside_bases)
+        ):
+            return True
+        if any(name in _TORCH_ATTRIBUTES for path in usage.paths() for name in steps_of(path)[1:]):
+            return True
+        packages = {
+            self.index.symbols.outside_name(site.module, steps_of(path)[0], site.scope).partition(".")[0]
+            for path in usage.calls
+        }
+        return not packages.isdisjoint(_MODELLED_PACKAGES) or self.calls_model(site, usage.calls)
+
+    def _has_bearing(self, site: Site, path: str) -> bool:
+        if last_name(path) in _MEMORY_METHODS:
+            return True
+        if (callee := self.callee(site, path)) is not None:
+            return self.has_bearing(*callee)
+        symbol = self.index.symbols.resolve(site.module, path, site.scope)
+        if isinstance(symbol, Outside):
+            return symbol.name.partition(".")[0] in _MODELLED_PACKAGES
+        return isinstance(symbol, Defined)
+
+    def has_torch(self, module: Module) -> bool:
+        """Whether it imports torch or a library built on it, itself or through the project's other files."""
+        if module not in self._has_torch:
+            reached, found = [module], False
+            for each in reached:
+                if found := self._has_torch.get(each) or not packages_of(each).isdisjoint(operations.TORCH_PACKAGES):
+                    break
+                reached += [other for other in dict.fromkeys(self.index.imported_modules(each)) if other not in reached]
+            self._has_torch.update(dict.fromkeys([module] if found else reached, found))
+        return self._has_torch[module]
+
+    def callee(self, site: Site, path: str) -> Defined | None:
+        """The project's function that a call names outright: `helper()`, `utils.helper()`, `self.helper()`."""
+        cls = self.index.class_of(*site)
+        if cls is not None and site.scope is not None and (own := own_path(site.scope, path)):
+            found = cls.method(own)
+        elif cls is not None and path.startswith("super()."):
+            found = cls.method(path.removeprefix("super()."), after=cls.definition)
+        else:
+            symbol = self.index.symbols.resolve(site.module, path, site.scope)
+            found = symbol if isinstance(symbol, Defined) else None
+        return found if found is not None and not found.definition.is_class else None
+
+    def _is_model_call(self, site: Site, path: str) -> bool:
+        receiver, _, name = path.rpartition(".")
+        if name in _PASSES:
+            return True
+        if receiver and name in _ORDINARY_METHODS and receiver not in ("self", "super()"):
+            return False
+        if (callee := self.callee(site, path)) is not None:
+            return self.runs_model(*callee)
+        cls = self.index.class_of(*site)
+        if cls is not None and site.scope is not None and steps_of(path)[0] == site.scope.receiver:
+            return self._is_own_model_call(cls, path)
+        first = self.index.symbols.resolve(site.module, steps_of(path)[0], site.scope)
+        if first is not None and not isinstance(first, Variable):
+            return False  # A library's function, or a class.
+        if not receiver:
+            return name not in _BUILTINS  # A variable is called.
+        is_given = site.scope is not None and evidence.is_model_parameter(self.index, site.module, site.scope, receiver)
+        return is_given or receiver in evidence.models_in(*site) or self._is_method_that_runs_model(site, name)
+
+    def _is_own_model_call(self, cls: ClassInfo, path: str) -> bool:
+        steps = steps_of(path)
+        if steps[-1] in operations.MODULE_METHODS:
+            return False
+        if len(steps) <= 2 or kinds.is_model_class(cls) or framework_of(cls):
+            return True
+        return any(f"self.{steps[1]}" in evidence.models_in(found.module, found.definition) for found in cls.lineage)
+
+    def _is_method_that_runs_model(self, site: Site, name: str) -> bool:
+        """Of one of the classes that the file defines or that the scope builds."""
+        module, scope = site
+        built = (self.index.symbols.resolve(module, path, scope) for path in module.outline.usage_of(scope).calls)
+        own = (Defined(module, found) for found in module.outline.members.values() if name in found.members)
+        classes = (found for found in (*own, *built) if isinstance(found, Defined) and found.definition.is_class)
+        methods = (self.index.class_info(*found).method(name) for found in classes)
+        return any(self.runs_model(*method) for method in methods if method)
+
+
+def packages_of(module: Module) -> set[str]:
+    return {name.module.partition(".")[0] for _, usage in module.outline.scopes() for name in usage.imports}
+
+
+def _once(answers: dict[Definition, bool], function: Definition, answer: Callable[[], bool]) -> bool:
+    if function not in answers:
+        answers[function] = False  # Ends recursion.
+        answers[function] = answer()
+    return answers[function]

@@ -1,0 +1,77 @@
+"""Finds the file or folder that an import names."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+
+from torchmemlint.sources.roots import INSTALL_FOLDERS, project_root
+
+_NEVER_LOCAL = sys.stdlib_module_names | {"torch", "numpy"}
+
+
+@lru_cache(maxsize=16384)
+def below(folder: Path, *names: str) -> Path:
+    """Making, hashing and comparing paths is slow, and every file's check asks for the same ones."""
+    return folder.joinpath(*names)
+
+
+@lru_cache(maxsize=16384)
+def source_file(stem: Path) -> Path:
+    return Path(f"{stem}.py")
+
+
+class ImportFinder:
+    """A stem is a module's path without its `.py`, or a package's folder."""
+
+    def __init__(self, exists: Callable[[Path], bool]) -> None:
+        self._exists = exists
+        self._tops: dict[Path, Path] = {}
+        self._roots: dict[Path, list[Path]] = {}
+        self._stems: dict[tuple[Path, str], Path | None] = {}
+
+    def is_importable(self, stem: Path) -> bool:
+        return self._exists(source_file(stem)) or self._exists(stem)
+
+    def stem(self, importer: Path, dotted: str) -> Path | None:
+        """None for what is outside the project."""
+        if (importer, dotted) not in self._stems:
+            self._stems[importer, dotted] = self._find(importer, dotted)
+        return self._stems[importer, dotted]
+
+    def _find(self, importer: Path, dotted: str) -> Path | None:
+        parts = [part for part in dotted.split(".") if part]
+        dots = len(dotted) - len(dotted.lstrip("."))
+        if not dots and parts[0] in _NEVER_LOCAL:
+            return None
+        for root in importer.parents[dots - 1 : dots] if dots else self._import_roots(importer.parent):
+            stem = below(root, *parts)
+            if root.name in INSTALL_FOLDERS and not dots and not importer.is_relative_to(root / parts[0]):
+                continue
+            if source_file(stem) != importer and self.is_importable(stem):
+                return stem
+        # A repository that is itself the package may have been cloned under another name.
+        top = self._top(importer.parent) if len(parts) > 2 and not dots else None
+        if top is not None and self._exists(below(top, "__init__.py")):
+            stem = below(top, *parts[1:])
+            return stem if self._exists(source_file(stem)) else None
+        return None
+
+    def _top(self, folder: Path) -> Path:
+        if folder not in self._tops:
+            self._tops[folder] = project_root(folder / "__init__.py")
+        return self._tops[folder]
+
+    def _import_roots(self, folder: Path) -> list[Path]:
+        """Scripts put any folder between themselves and the project's root on the path."""
+        if folder not in self._roots:
+            top = self._top(folder)
+            between = [parent for parent in (folder, *folder.parents) if len(parent.parts) >= len(top.parts)]
+            outside_packages = [parent for parent in between if not self._exists(below(parent, "__init__.py"))]
+            above = [top.parent] if top not in outside_packages else []
+            runs_as_script = folder == top or folder.parent not in between or folder in outside_packages
+            own = [folder] if runs_as_script else []
+            self._roots[folder] = list(dict.fromkeys([*own, *outside_packages, top, top / "src", *above]))
+        return self._roots[folder]

@@ -1,0 +1,218 @@
+"""The questions about a whole project, as the check of one file asks them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from torchmemlint.index.classes import ClassInfo, own_path
+from torchmemlint.index.symbols import Defined, Outside, Symbols
+from torchmemlint.index.workspace import Workspace
+from torchmemlint.model.options import FileResult
+from torchmemlint.sources.roots import search_root
+from torchmemlint.syntax.module import Module
+from torchmemlint.syntax.outline import Definition, last_name, steps_of
+
+
+class Site(NamedTuple):
+    """A function or, with a scope of None, a module's own statements."""
+
+    module: Module
+    scope: Definition | None
+
+
+class Index:
+    """Notes in `result` all that its answers depend on, so that the cache knows when they no longer hold."""
+
+    def __init__(self, workspace: Workspace, checked: Module, result: FileResult) -> None:
+        self.checked = checked
+        self.symbols = Symbols(workspace, checked, result.files)
+        self._workspace, self._result = workspace, result
+        self._classes: dict[Definition, ClassInfo] = {}
+        self._files: dict[str, list[str]] = {}
+        self._fitting: dict[tuple[str, frozenset[str]], list[ClassInfo]] = {}
+
+    def class_info(self, module: Module, definition: Definition) -> ClassInfo:
+        if definition not in self._classes:
+            info = self._classes[definition] = ClassInfo(module, definition)
+            for written in definition.bases:
+                base = self.symbols.resolve(module, written, definition.parent)
+                if isinstance(base, Defined) and base.definition.is_class:
+                    info.inherit(self.class_info(*base))
+                elif written != "object":
+                    info.outside_bases += (base.name if isinstance(base, Outside) else written,)
+        return self._classes[definition]
+
+    def class_of(self, module: Module, function: Definition | None) -> ClassInfo | None:
+        parent = function and function.parent
+        return self.class_info(module, parent) if parent is not None and parent.is_class else None
+
+    def subclasses(self, cls: ClassInfo) -> Iterator[ClassInfo]:
+        """At any depth, the direct ones first."""
+        found = [cls]
+        for base in found:
+            for module in self._modules_with(f"class of {base.definition.name}", base.module):
+                for definition in module.outline.definitions:
+                    other = self.class_info(module, definition) if definition.bases else None
+                    if other is not None and other not in found and base in other.lineage:
+                        found.append(other)
+                        yield other
+
+    def classes_fitting(self, method: str, asked: Collection[str]) -> list[ClassInfo]:
+        """What an object of unknown class may be: the classes that define the method and have all else asked of it."""
+        key = method, frozenset(asked)
+        if key not in self._fitting:
+            classes = (
+                self.class_info(module, definition)
+                for module in self._modules_with(f"def {method}", self.checked)
+                for definition in module.outline.definitions
+                if definition.is_class and method in definition.members
+            )
+            self._fitting[key] = [cls for cls in classes if all(map(cls.has, asked))]
+        return self._fitting[key]
+
+    def sites_calling(self, name: str) -> Iterator[Site]:
+        """Whatever calls a function or a method of this name."""
+        for module in self._modules_with(name, self.checked):
+            for scope, usage in module.outline.scopes():
+                if any(last_name(path) == name for path in usage.calls):
+                    yield Site(module, scope)
+
+    def is_called_anywhere(self, names: Collection[str]) -> bool:
+        return any(next(self.sites_calling(name), None) for name in sorted(names))
+
+    def callers(self, home: Module, function: Definition) -> Iterator[Site]:
+        """What calls the function or hands it on, as to a thread or a partial. The nearest come first.
+
+        For a method these are only possible callers: a run from there shows whether it is reached.
+        """
+        cls = self.class_of(home, function)
+        if cls is not None and not function.name.startswith("__"):
+            yield from self._method_callers(cls, function)
+        elif cls is None:
+            yield from self._function_callers(Defined(home, function))
+
+    def attribute_users(self, attribute: str, home: Module) -> Iterator[Site]:
+        """What uses an attribute of this name on something other than its own object."""
+        for module in self._modules_with(attribute, home):
+            for scope, usage in module.outline.scopes():
+                paths = (path for path in usage.paths() if attribute in path)
+                if any(attribute in steps_of(path)[1 + bool(scope and own_path(scope, path)) :] for path in paths):
+                    yield Site(module, scope)
+
+    def is_named_elsewhere(self, name: str) -> bool:
+        """Whether another file imports or calls this name, or uses an attribute of this name."""
+        return bool(self._files_with(name))
+
+    def importers(self, home: Module) -> Iterator[Module]:
+        name = home.path.parent.name if home.path.stem == "__init__" else home.path.stem
+        for module in self._modules_with(name, home):
+            if module is not home and home in self.imported_modules(module):
+                yield module
+
+    def imported_modules(self, module: Module) -> Iterator[Module]:
+        for _, usage in module.outline.scopes():
+            for name in usage.imports:
+                inner = f"{name.module.removesuffix('.')}.{name.member or name.submodule}"
+                for dotted in (name.module, inner):
+                    if (found := self.symbols.module_imported(module, dotted)) is not None:
+                        yield found
+
+    def _function_callers(self, function: Defined) -> Iterator[Site]:
+        is_nested = function.definition.parent is not None
+        names, seen = [function.definition.name], set()
+        for name in names:
+            for module in [function.module] if is_nested else self._modules_with(name, function.module):
+                aliases = (each for _, usage in module.outline.scopes() for each in usage.imports)
+                names += sorted({each.alias for each in aliases if each.member == name} - set(names))
+                for scope, usage in module.outline.scopes():
+                    paths = (path for path in (*usage.calls, *usage.reads) if path.endswith(name))
+                    site = Site(module, scope)
+                    if (
+                        _can_start(scope, function.definition)
+                        and site not in seen
+                        and any(self.symbols.resolve(module, path, scope) == function for path in paths)
+                    ):
+                        seen.add(site)
+                        yield site
+
+    def _method_callers(self, cls: ClassInfo, method: Definition) -> Iterator[Site]:
+        files = set(self._files_with(method.name))
+        family = {os.fspath(ancestor.module.path) for ancestor in cls.lineage}
+        if not family.issuperset(self._files_with(f"def {method.name}")):
+            # Other classes have such a method too, so the caller has to know of this class or of a base.
+            files &= family.union(*(self._files_with(ancestor.definition.name) for ancestor in cls.lineage))
+        suffix = f".{method.name}"
+        for module in self._load(files, cls.module):
+            for scope, usage in module.outline.scopes():
+                receivers = {
+                    path.removesuffix(suffix) for path in (*usage.calls, *usage.reads) if path.endswith(suffix)
+                }
+                if _can_start(scope, method) and any(self._may_be(cls, Site(module, scope), it) for it in receivers):
+                    yield Site(module, scope)
+
+    def _may_be(self, cls: ClassInfo, site: Site, receiver: str) -> bool:
+        """Whether what a path leads to may be an object of the class."""
+        own = self.class_of(*site)
+        if own is not None and site.scope is not None and receiver in (site.scope.receiver, "super()"):
+            return own in cls.lineage or cls in own.lineage
+        return not isinstance(self.symbols.resolve(site.module, receiver, site.scope), Outside)
+
+    def _files_with(self, name: str) -> list[str]:
+        if name not in self._files:
+            root = os.fspath(search_root(self.checked.path))
+            self._result.searches.add((root, name))
+            self._files[name] = self._workspace.listing(root).files_with(name, os.fspath(self.checked.path))
+        return self._files[name]
+
+    def _modules_with(self, name: str, home: Module) -> Iterator[Module]:
+        """The home and the checked file come first, and the project is listed only if they are not enough."""
+        near = dict.fromkeys([home, self.checked])
+        yield from near
+        yield from (module for module in self._load(self._files_with(name), home) if module not in near)
+
+    def _load(self, files: Collection[str], home: Module) -> Iterator[Module]:
+        """Nearest first, and tests last: the near ones are the likeliest to mean the same thing by a name."""
+
+        def distance(path: Path) -> tuple[bool, int, Path]:
+            is_test = path.name.startswith("test_") or not {"test", "tests"}.isdisjoint(path.parts[shared(path) :])
+            return is_test, -shared(path), path
+
+        def shared(path: Path) -> int:
+            return sum(path.parts[:depth] == home.path.parts[:depth] for depth in range(1, len(path.parts)))
+
+        paths = dict.fromkeys([home.path, self.checked.path, *sorted(map(Path, files), key=distance)])
+        return filter(None, map(self.symbols.load, paths))
+
+
+def _can_start(scope: Definition | None, callee: Definition) -> bool:
+    return scope is None or not (scope.is_class or scope is callee)
+
+
+def names_asked_of(path: str, paths: Collection[str]) -> set[str]:
+    """The attributes that follow a path among others: `add` and `total` for "meter" in "meter.add", "meter.total"."""
+    return {steps_of(other[len(path) + 1 :])[0] for other in paths if other.startswith(f"{path}.")}
+
+
+def callers_first(functions: list[Definition]) -> list[Definition]:
+    """Where execution starts in a file: the functions that no other one there calls, and then what they call."""
+    by_name: dict[str, list[Definition]] = {}
+    for function in functions:
+        by_name.setdefault(function.name, []).append(function)
+    ordered: list[Definition] = []
+    placed: set[Definition] = set()
+    stack = [(function, False) for function in functions]
+    while stack:
+        function, is_done = stack.pop()
+        if is_done:
+            ordered.append(function)
+        elif function not in placed:
+            placed.add(function)
+            stack.append((function, True))
+            names = sorted(
+                {last_name(path) for path in (*function.usage.calls, *function.usage.reads)} & by_name.keys()
+            )
+            stack += [(callee, False) for name in names for callee in by_name[name] if not name.startswith("__")]
+    return ordered[::-1]

@@ -1,0 +1,138 @@
+"""What a name refers to, through scopes, imports and re-exports."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+from torchmemlint.index.imports import ImportFinder, below, source_file
+from torchmemlint.index.workspace import Workspace
+from torchmemlint.syntax.module import Module
+from torchmemlint.syntax.outline import Definition, ImportedName
+
+
+class Defined(NamedTuple):
+    """A function or a class of the project."""
+
+    module: Module
+    definition: Definition
+
+
+class Variable(NamedTuple):
+    """A name that a module of the project assigns."""
+
+    module: Module
+    name: str
+
+
+class Package(NamedTuple):
+    """A module or a package of the project."""
+
+    stem: Path
+
+
+class Outside(NamedTuple):
+    """Something from outside the project, by its dotted name."""
+
+    name: str
+
+
+Symbol = Defined | Variable | Package | Outside
+
+
+class Symbols:
+    """As the check of one file sees them. `files` gathers every path that an answer depends on."""
+
+    def __init__(self, workspace: Workspace, checked: Module, files: set[Path]) -> None:
+        self._workspace, self._files = workspace, files
+        self._finder = ImportFinder(self._exists)
+        self._modules: dict[Path, Module | None] = {checked.path: checked}
+        self._names: dict[tuple[Module, str], Symbol | None] = {}
+
+    def load(self, path: Path) -> Module | None:
+        if path not in self._modules:
+            self._files.add(path)
+            self._modules[path] = self._workspace.load(path)
+        return self._modules[path]
+
+    def resolve(self, module: Module, dotted: str, scope: Definition | None = None) -> Symbol | None:
+        """None for a local variable, and for an attribute of anything but a module."""
+        first, *rest = dotted.split(".")
+        found = self._in_scope(module, first, scope)
+        for name in rest:
+            if isinstance(found, Package):
+                found = self.member(found, name)
+            elif isinstance(found, Outside):
+                found = Outside(f"{found.name}.{name}")
+            elif isinstance(found, Defined) and found.definition.is_class and name in found.definition.members:
+                found = Defined(found.module, found.definition.members[name])
+            else:
+                return None
+        return found
+
+    def outside_name(self, module: Module, dotted: str, scope: Definition | None = None) -> str:
+        """ "torch.nn.Linear" for `nn.Linear`; empty for what is not from outside the project."""
+        found = self.resolve(module, dotted, scope)
+        return found.name if isinstance(found, Outside) else ""
+
+    def lookup(self, module: Module, name: str) -> Symbol | None:
+        """A top-level name."""
+        if (module, name) not in self._names:
+            self._names[module, name] = None  # Ends import cycles.
+            self._names[module, name] = self._lookup(module, name)
+        return self._names[module, name]
+
+    def imported(self, module: Module, name: ImportedName) -> Symbol | None:
+        stem = self._finder.stem(module.path, name.module)
+        if stem is not None:
+            return self.member(Package(stem), name.member) if name.member else Package(stem)
+        if name.module.startswith("."):
+            return None
+        return Outside(f"{name.module}.{name.member}" if name.member else name.module)
+
+    def member(self, package: Package, name: str) -> Symbol | None:
+        module = self.module_of(package)
+        is_explicit = module and (name in module.outline.members or name in module.outline.imports)
+        if module and is_explicit and (found := self.lookup(module, name)):
+            return found
+        if self._finder.is_importable(stem := below(package.stem, name)):
+            return Package(stem)
+        return self.lookup(module, name) if module else None
+
+    def module_of(self, package: Package) -> Module | None:
+        return self.load(below(package.stem, "__init__.py")) or self.load(source_file(package.stem))
+
+    def module_imported(self, module: Module, dotted: str) -> Module | None:
+        stem = self._finder.stem(module.path, dotted)
+        return None if stem is None else self.module_of(Package(stem))
+
+    def _in_scope(self, module: Module, name: str, scope: Definition | None) -> Symbol | None:
+        while scope is not None:
+            if not scope.is_class and name not in scope.usage.declared:
+                if name in scope.members:
+                    return Defined(module, scope.members[name])
+                for imported in scope.usage.imports:
+                    if imported.alias == name:
+                        return self.imported(module, imported)
+                if name in scope.parameters or name in scope.usage.writes:
+                    return None
+            scope = scope.parent
+        return self.lookup(module, name)
+
+    def _lookup(self, module: Module, name: str) -> Symbol | None:
+        outline = module.outline
+        if name in outline.members:
+            return Defined(module, outline.members[name])
+        if name in outline.imports:
+            return self.imported(module, outline.imports[name])
+        if name in outline.usage.writes:
+            return Variable(module, name)
+        for source in outline.star_imports:
+            starred = self.module_imported(module, source)
+            if starred and (found := self.lookup(starred, name)):
+                return found
+        return None
+
+    def _exists(self, path: Path) -> bool:
+        self._files.add(path)
+        return self._workspace.exists(path)
