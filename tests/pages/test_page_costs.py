@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from tests.pages import measure
@@ -13,7 +14,8 @@ REQUIRED = ["Why", "Bad", "Good", "Levels", "Fix"]
 COSTS_NO_MEMORY = {"TML001", "TML403"}
 # Their examples change the CUDA allocator for the whole process.
 OWN_PROCESS = {"TML902", "TML904"}
-MEASURED = sorted(PAGES.keys() - COSTS_NO_MEMORY - OWN_PROCESS)
+HOST_MEMORY = {"TML311", "TML312"}
+MEASURED = sorted(PAGES.keys() - COSTS_NO_MEMORY - OWN_PROCESS - HOST_MEMORY)
 MIB = 2**20
 
 
@@ -38,10 +40,44 @@ def test_page_has_the_common_shape(code):
 @pytest.mark.parametrize("code", MEASURED)
 def test_bad_example_costs_memory_and_good_example_does_not(code, peak):
     bad, good = example(code, "Bad"), example(code, "Good")
+    if peak is measure.cuda_peak and "cuda" not in bad:
+        pytest.skip("the example keeps host memory")
     good_peak = peak(good)
     assert peak(bad) > max(1.25 * good_peak, good_peak + MIB / 2)
     # Some good examples keep a small result from each step.
     assert good_peak <= 1.02 * peak(good.replace("range(20)", "range(10)"))
+
+
+@pytest.mark.filterwarnings("ignore:More than 20 figures")
+def test_figures_stay_until_they_are_closed(monkeypatch):
+    monkeypatch.setenv("MPLBACKEND", "agg")
+    plt = pytest.importorskip("matplotlib.pyplot")
+
+    def canvas_bytes(heading):
+        measure.run(example("TML311", heading))
+        kept = sum(plt.figure(number).canvas.buffer_rgba().nbytes for number in plt.get_fignums())
+        plt.close("all")
+        return kept
+
+    assert canvas_bytes("Bad") > 8 * MIB
+    assert canvas_bytes("Good") == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the example's class reaches its workers by fork")
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+def test_each_worker_fills_its_own_cache():
+    def workers_bytes(heading):
+        others = set(psutil.Process().children())
+        namespace, _ = measure.run(example("TML312", heading))
+        own = sum(worker.memory_full_info().uss for worker in set(psutil.Process().children()) - others)
+        del namespace["loader"]
+        return own
+
+    data_set = 128 * 3 * 256 * 256 * 4
+    bad = workers_bytes("Bad")
+    assert bad > 1.5 * data_set
+    # A worker also has its own copy of each page of the test process that it writes to.
+    assert bad - workers_bytes("Good") > data_set / 2
 
 
 def test_accumulating_in_parts_lowers_the_peak():
