@@ -132,7 +132,7 @@ def test_a_flat_stack_is_checkpointed_in_segments(script, norm):
 def test_two_peaks_get_two_edits_and_no_third(script):
     evaluation = "model.eval()\nprint(model(torch.randn(400, 64)).mean().item())\n"
     diff = made_to_fit(script(BLOCKS + TRAINING + evaluation), 0.6).trace["fix"]["diff"]
-    assert (diff.count("no_grad()"), diff.count("checkpoint("), diff.count("del ")) == (1, 1, 0)
+    assert (diff.count("no_grad()"), diff.count("checkpoint("), diff.count(" del ")) == (1, 1, 0)
 
 
 def test_a_block_that_counts_its_calls_is_not_run_twice(script):
