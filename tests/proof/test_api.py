@@ -199,3 +199,19 @@ def test_a_notebook_gets_static_findings_across_its_cells(workspace):
     (leak,) = [finding for finding in report["findings"] if finding["level"] == "error"]
     assert (leak["code"], leak["path"], leak["line"], leak["evidence"]["holder"]) == ("TML101", "In[3]", 3, "history")
     assert ("In[2]", 2) in [(step["path"], step["line"]) for step in leak["flow"]]
+
+
+def test_a_budget_is_asserted_on_the_peak(assert_fits):
+    def step():
+        torch.ones(2**20, requires_grad=True).tanh().sum().backward()
+
+    with pytest.raises(torchmemlint.MemoryBudgetError, match="is over the budget of 1.0 MiB") as raised:
+        assert_fits(step, "1MiB")
+    needed = raised.value.needed
+    assert needed >= 3 * 4 * 2**20
+    assert "TML907" in [finding.code for finding in raised.value.trace.findings]
+    assert assert_fits(step, needed * 2).findings == []
+    with pytest.raises(torchmemlint.MemoryBudgetError):
+        torchmemlint.assert_no_leak(step, budget=2**20)
+    with pytest.raises(ValueError, match="is not a size"):
+        assert_fits(step, "a lot")

@@ -11,9 +11,9 @@ from torchmemlint.edits.judge import Judge, Offer
 from torchmemlint.model.findings import Edit
 
 
-def delete_dead(judge: Judge, name: str, line: int) -> Offer | None:
-    """`del name` after its last use, if it is then unbound while `line` runs."""
-    file, running = judge.file, judge.file.statement_at(line)
+def delete_dead(judge: Judge, name: str, line: int, near: ast.stmt | None = None) -> Offer | None:
+    """`del name` after its last use, if it is then unbound while `line` runs. `near` is in the variable's scope."""
+    file, running = judge.file, near or judge.file.statement_at(line)
     bindings = [s for s in file.statements if running and _binds(s, name) and file.has_run(s)]
     bindings = [s for s in bindings if running and file.function_around(s) is file.function_around(running)]
     # A value from further down is still bound when the loop comes round.

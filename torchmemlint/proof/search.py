@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torchmemlint.edits.candidates import Candidate, Effect, candidates
+from torchmemlint.edits.letting_go import candidates_from_the_run
 from torchmemlint.evidence.retention import WORTH_A_NOTE
 from torchmemlint.model.findings import SEVERITY, Evidence, Finding
 from torchmemlint.proof import allocator, cure
@@ -24,7 +25,7 @@ _LEFT_OVER = 0.05
 _CAUTIONS = {
     Effect.MOVES_TO_CPU: "the tensors now pile up in host memory, and later code gets them on the CPU",
     Effect.FORGETS_TRACEBACK: "the stored exceptions no longer show where they were raised",
-    Effect.RECOMPUTES: "an argument that comes again is now computed again, random numbers included",
+    Effect.RECOMPUTES: "what was cached is now computed again, random numbers included",
     Effect.REMOVES_HOOK: "the hook no longer runs",
 }
 
@@ -98,7 +99,7 @@ class Search:
             place = program.statement_at(finding.path, finding.line)
             # Lines move as edits are kept, so a finding goes by its text.
             identity = finding.code, finding.path, place and place[0].source(place[1]), _evidence(finding).holder
-            offered = candidates(finding, program)[:_MAX_CANDIDATES]
+            offered = [*candidates_from_the_run(finding, program), *candidates(finding, program)][:_MAX_CANDIDATES]
             if not offered and self._is_new(identity):
                 self._record(self._attempt(finding, None, "no edit", _NEEDS_A_GPU if finding.fix else _NO_EDIT))
             for candidate in offered:
