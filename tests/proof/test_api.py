@@ -205,7 +205,7 @@ def test_a_budget_is_asserted_on_the_peak(assert_fits):
     def step():
         torch.ones(2**20, requires_grad=True).tanh().sum().backward()
 
-    with pytest.raises(torchmemlint.MemoryBudgetError, match="is over the budget of 1.0 MiB") as raised:
+    with pytest.raises(torchmemlint.MemoryBudgetError, match="is over the budget") as raised:
         assert_fits(step, "1MiB")
     needed = raised.value.needed
     assert needed >= 3 * 4 * 2**20

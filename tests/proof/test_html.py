@@ -126,13 +126,15 @@ def test_a_gpu_capture_shows_reserved_memory_and_varying_batches_are_not_growth(
 
 def test_modules_are_drawn_to_one_scale_beside_the_remedy(script, opened):
     path = script(f"""
+        blocks = [nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.GELU(), nn.GELU()) for _ in range(6)]
         model = nn.Sequential()
-        model.add_module({MARKUP.replace(".", "")!r}, nn.Sequential(*[nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.GELU(), nn.GELU()) for _ in range(6)]))
+        model.add_module({MARKUP.replace(".", "")!r}, nn.Sequential(*blocks))
         model.add_module("head", nn.Linear(64, 512))
         for _ in range(2):
             descend(model(batch()).mean())
     """)
-    report, sources = conclusion(found_for(path, budget=1_150_000), written=False)
+    report, sources = conclusion(found_for(path, budget=1_300_000), written=False)
+    assert report.trace["fix"]["files"], report.trace["fit"]
     page = opened(page_of(report, sources))
     modules, rows = report.trace["fit"]["modules"], page.locator("#modules tr:has(svg)")
     assert rows.count() == len(modules) >= 2
@@ -142,5 +144,5 @@ def test_modules_are_drawn_to_one_scale_beside_the_remedy(script, opened):
         for row, part in enumerate(["activations", "parameters"])
     ]
     assert drawn[0] / drawn[1] == pytest.approx(modules[0]["activations"] / modules[1]["parameters"], rel=0.02)
-    assert "over the budget of 1.1 MiB" in page.locator("#fit h2").inner_text()
+    assert "over the budget of 1.2 MiB" in page.locator("#fit h2").inner_text()
     assert "checkpoint" in page.locator("#fit .card.good tr.added").last.inner_text()

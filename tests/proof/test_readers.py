@@ -40,7 +40,7 @@ def only_attempt(path, **options):
 @pytest.mark.parametrize(
     ("later", "reason"),
     [
-        ("    if step == 20: descend(0 * kept[-1] + model(batch()).mean())", "the backward pass at train.py:17 needs"),
+        ("    if step == 20: descend(0 * kept[-1] + model(batch()).mean())", "the backward pass at train.py:8 needs"),
         ("torch.autograd.grad(kept[-1] + probe.bias.sum(), probe.bias)", "the backward pass at train.py:17 needs"),
         ("kept[-1].register_hook(print)", "with this edit, it failed with RuntimeError"),
         ("print(kept[-1].requires_grad)", "what train.py:17 prints changed"),

@@ -6,6 +6,7 @@ import os
 from dataclasses import replace
 from typing import NamedTuple
 
+from torchmemlint.evidence.dead import dead_memory
 from torchmemlint.evidence.retention import WHOLE_TENSORS, WORTH_A_NOTE, Retention
 from torchmemlint.evidence.source import Source
 from torchmemlint.evidence.units import size
@@ -36,6 +37,8 @@ def judge(finding: Finding, fix: Fix, path: str, before: Trial, after: Trial) ->
     elif evidence.verdict != "confirmed":
         further = not after.out_of_memory or after.steps > before.steps
         outcome = Outcome(further, "" if further else "it still runs out of memory")
+    elif finding.code == "TML908":
+        outcome = _dead(evidence, before, after)
     elif finding.code == "TML403":
         outcome = _time(evidence, after)
     else:
@@ -132,6 +135,18 @@ def _constant(evidence: Evidence, finding: Finding, after: Trial) -> Outcome:
         if again.verdict == "not-run" and record.rank in evidence.ranks:
             return Outcome(False, f"the edited run could not be judged: {again.summary}")
     return Outcome(True, f"{size(evidence.bytes_held)} held -> 0")
+
+
+def _dead(evidence: Evidence, before: Trial, after: Trial) -> Outcome:
+    for dead in (dead for record in after.records for dead in dead_memory(record)):
+        if (dead.why, dead.holder) == (
+            evidence.details["why"],
+            evidence.holder,
+        ) and dead.bytes * 2 > evidence.bytes_held:
+            return Outcome(False, f"{size(dead.bytes)} is still held")
+    if after.peak >= before.peak and evidence.details["why"] != "unread":
+        return Outcome(False, f"the peak stays at {size(after.peak)}")
+    return Outcome(True, f"{size(evidence.bytes_held)} held -> 0, peak {size(before.peak)} -> {size(after.peak)}")
 
 
 def _time(evidence: Evidence, after: Trial) -> Outcome:

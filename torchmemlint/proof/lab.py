@@ -16,7 +16,7 @@ from torchmemlint.model.errors import UnreadableSource
 from torchmemlint.model.findings import Fix
 from torchmemlint.proof import allocator
 from torchmemlint.proof.trial import Request, Runner, Trial
-from torchmemlint.sources.reading import decode_module, read_bytes
+from torchmemlint.sources.reading import decode_module, is_notebook, read_bytes
 
 MAX_RUNS = 40
 _INSTALLED = {"site-packages", "dist-packages"}
@@ -65,6 +65,8 @@ class Lab:
         """The file as it was in that run. Raises Rejected."""
         if _INSTALLED.intersection(Path(path).parts):
             raise Rejected("the file belongs to an installed package")
+        if not os.path.exists(path) and is_notebook(path.rpartition(":")[0]):
+            raise Rejected("`trace --fix` does not edit notebooks; make this edit yourself, or use `check --fix`")
         try:
             if path not in self.originals:
                 self.originals[path] = read_bytes(path)

@@ -192,7 +192,8 @@ class Search:
 
     def _judged_at_the_end(self, attempt: Attempt) -> Attempt:
         """A finding is cured only if its memory is gone once all the edits are made."""
-        left = max((found.bytes for found in self.best.retentions if found.holder == attempt.holder), default=0)
+        holders = (found for found in self.best.retentions if found.holder == attempt.holder)
+        left = max((found.bytes for found in holders if found.level), default=0)
         grows = left >= max(WORTH_A_NOTE, attempt.bytes_per_step_before * _LEFT_OVER)
         is_unmeasured = attempt.holder is None and not attempt.bytes_per_step_before and self.best.out_of_memory
         return replace(attempt, status="reduced") if attempt.kept and (grows or is_unmeasured) else attempt

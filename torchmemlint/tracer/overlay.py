@@ -44,7 +44,12 @@ def lay_over(texts: dict[str, str]) -> None:
     # The interpreter reads a script straight from disk, so it is started again with a stand-in.
     if sys.argv[0] not in ("-c", "-m", "") and os.path.realpath(sys.argv[0]) in _texts:
         options = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
-        os.execv(sys.executable, [sys.executable, *options, "-c", _RUNNER, *sys.argv])
+        command = [sys.executable, *options, "-c", _RUNNER, *sys.argv]
+        if os.name == "nt":  # There `exec` neither quotes its arguments nor keeps the process.
+            import subprocess
+
+            os._exit(subprocess.call(command))
+        os.execv(sys.executable, command)
 
 
 def run_script() -> None:
