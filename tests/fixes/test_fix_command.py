@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import subprocess
+import sys
 
 import pytest
 
@@ -30,7 +31,6 @@ SAVED = {
         .replace("import torch\n\n", "#!/bin/python\n# coding=sjis\nimport torch;")
         .encode("sjis")
     ),
-    "newer-syntax": lambda source: (source + 'type Pair[T] = tuple[T, T]\nprint(f"{"a"!r }", t"{1}")\n').encode(),
     "lossy-in-libcst": lambda source: (source + "try:\n    pass\nexcept OSError :\n    pass\n").encode(),
 }
 
@@ -42,6 +42,15 @@ def test_any_saved_form_gives_the_same_finding_and_keeps_every_other_byte(worksp
     assert workspace.found(name) == [(name, LEAK_LINE, "TML101")]
     assert workspace.run("check", "--fix").code == 0
     assert path.read_bytes() == save(FIXED)
+
+
+def test_syntax_that_this_python_lacks_gets_the_finding_and_no_fix(workspace):
+    source = LEAK + 'type Pair[T] = tuple[T, T]\nprint(f"{"a"!r }", t"{1}")\n'
+    path = workspace.write("a.py", source)
+    workspace.run("check", "--fix", "--unsafe-fixes")
+    assert path.read_text() == (source if sys.version_info < (3, 14) else source.replace("d(loss)", "d(loss.detach())"))
+    workspace.write("a.py", source)
+    assert workspace.found() == [("a.py", LEAK_LINE, "TML101")]
 
 
 def test_a_second_fix_touches_nothing(workspace):

@@ -16,13 +16,15 @@ pytestmark = [pytest.mark.stacks, pytest.mark.filterwarnings("ignore")]
 
 TABLE = {framework.name: framework for framework in FRAMEWORKS}
 BATCHES = 6
+# Lightning 2, which the tests have, refuses a module with these.
+LIGHTNING_1 = {"validation_epoch_end", "test_epoch_end", "validation_step_end", "test_step_end"}
 
 
 class Spy:
     """Overrides every method that the table lists for a framework, and notes how each one is called."""
 
     def __init__(self, name):
-        self.steps = TABLE[name].steps
+        self.steps = {method: step for method, step in TABLE[name].steps.items() if method not in LIGHTNING_1}
         self.calls = defaultdict(list)
         self.backpropagated = set()
 
@@ -79,7 +81,6 @@ def test_the_probe_sees_a_kept_graph():
     ("name", "module"),
     [
         ("Lightning", "lightning.pytorch"),
-        ("Lightning callback", "lightning.pytorch.callbacks"),
         ("Hugging Face Trainer", "transformers"),
         ("Hugging Face callback", "transformers"),
         ("torchmetrics", "torchmetrics"),
@@ -90,6 +91,14 @@ def test_base_classes_exist(name, module):
     assert module.partition(".")[0] in TABLE[name].packages
     for base in TABLE[name].bases:
         assert issubclass(getattr(importlib.import_module(module), base), nn.Module) == TABLE[name].is_module
+
+
+def test_every_callback_class_of_lightning_is_known():
+    from lightning.pytorch import callbacks
+
+    classes = [cls for cls in vars(callbacks).values() if isinstance(cls, type) and issubclass(cls, callbacks.Callback)]
+    assert len(classes) > 20
+    assert [cls.__name__ for cls in classes if not cls.__name__.endswith(TABLE["Lightning callback"].bases)] == []
 
 
 def lightning_trainer(**options):

@@ -26,11 +26,23 @@ ARGUMENTS = {
     **each("expand broadcast_to", (2, 4, 4)),
     **each("view_as reshape_as expand_as type_as equal allclose", X),
     **each("unsqueeze softmax log_softmax cumsum logsumexp clamp clip clamp_min", 0),
-    **each("transpose swapaxes movedim select", 0, 1),
+    **each("transpose swapaxes swapdims movedim moveaxis select", 0, 1),
     **each("chunk split tensor_split topk kthvalue multinomial pow clamp_max roll", 2),
     **each("add sub subtract mul multiply div divide true_divide matmul mm maximum minimum cdist", OTHER),
     **each("eq ne gt ge lt le isclose logical_and logical_or", OTHER),
     **each("repeat tile new_zeros new_ones new_empty", (2, 2)),
+    **each("greater greater_equal less less_equal not_equal logical_xor isin is_same_size is_set_to", OTHER),
+    **each("atan2 dist fmod hypot inner kron logaddexp remainder xlogy", OTHER),
+    **each("hsplit vsplit repeat_interleave randint_like", 2),
+    **each("addcdiv addmm", OTHER, OTHER),
+    **each("scatter scatter_add", 0, INDEX[None], OTHER),
+    **each("index_add index_copy", 0, torch.arange(4), OTHER),
+    **each("take take_along_dim", INDEX),
+    "unfold": (0, 2, 1),
+    "cumprod": (0,),
+    "quantile": (0.5,),
+    "index_fill": (0, INDEX, 0.0),
+    "masked_scatter": (MASK, OTHER),
     "permute": ((1, 0),),
     "unflatten": (0, (2, 2)),
     "narrow": (0, 0, 1),
@@ -56,6 +68,9 @@ CALLS = {
         [f"{kind}Tensor" for kind in ("", "Float", "Double", "Half", "Long", "Int", "Bool", "Byte")],
         lambda f, x, y: f([x[0, 0].long()]),
     ),
+    "cross": lambda f, x, y: f(x[:, :3], y[:, :3], dim=1),
+    "mv": lambda f, x, y: f(x, y[0]),
+    "searchsorted": lambda f, x, y: f(x, y),
     "dot": lambda f, x, y: f(x[0], y[0]),
     "bmm": lambda f, x, y: f(x[None], y[None]),
     "einsum": lambda f, x, y: f("ij,jk", x, y),
@@ -77,7 +92,9 @@ def attached():
 
 def spellings(name):
     """`torch.name` and `tensor.name`, where they are operations: `torch.float` and `torch.cpu` are not."""
-    found = [getattr(owner, name, None) for owner in (torch, torch.Tensor)]
+    found = [
+        getattr(owner, name, None) for owner in ([torch.linalg] if name == "matrix_rank" else [torch, torch.Tensor])
+    ]
     return [function for function in found if callable(function)] or [getattr(nn.functional, name)]
 
 
@@ -162,7 +179,8 @@ def test_reductions_give_one_value_when_given_no_dimension(name):
 @names(operations.INTEGER)
 def test_integer_results_have_no_graph(name):
     for _, _, result, _ in results(name):
-        assert not result.is_floating_point() and not result.requires_grad
+        # A histogram's counts have its input's type, and a backward pass through them raises.
+        assert name == "histc" or not (result.is_floating_point() or result.requires_grad)
 
 
 @names(operations.PYTHON_RESULTS)

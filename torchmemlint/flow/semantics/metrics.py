@@ -31,7 +31,8 @@ def is_differentiable(dotted: str) -> bool:
 
 def keeps_its_inputs(dotted: str) -> bool:
     """Whether its state is a list with an entry for each batch."""
-    return last_name(dotted).endswith(_KEEP_THEIR_INPUTS) or last_name(dotted).startswith("Retrieval")
+    name = last_name(dotted)
+    return name.startswith("Retrieval") or (name.endswith(_KEEP_THEIR_INPUTS) and "Ranking" not in name)
 
 
 def call(run: Run, dotted: str, arguments: Arguments) -> Value:

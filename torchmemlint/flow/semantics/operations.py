@@ -9,7 +9,7 @@ def _names(text: str) -> frozenset[str]:
 
 VIEWS = _names(
     "view view_as reshape reshape_as squeeze unsqueeze transpose permute t flatten unflatten expand expand_as "
-    "movedim moveaxis swapaxes swapdims adjoint ravel broadcast_to"
+    "movedim moveaxis swapaxes swapdims adjoint ravel broadcast_to unfold"
 )
 """Keep the graph and share all of the storage."""
 RESHAPING = _names("reshape reshape_as flatten ravel contiguous")
@@ -26,16 +26,19 @@ CASTS = _names("half double bfloat16")
 """The conversions that copy a tensor of the usual type."""
 SUMS = _names("add sub subtract cat concat concatenate stack vstack hstack")
 """Keep the graph of every operand and save no tensor."""
-LIGHT = _names("clone neg negative sum mean repeat tile flip fliplr flipud roll rot90 cumsum tril triu diag trace")
+LIGHT = _names(
+    "clone neg negative sum mean repeat tile flip fliplr flipud roll rot90 cumsum tril triu diag trace diag_embed "
+    "repeat_interleave diff round floor ceil trunc sign"
+)
 """Keep the graph, copy, and save no tensor."""
 SAVING = _names(
     "mul multiply div divide true_divide pow square sqrt rsqrt exp log log2 log10 log1p abs reciprocal sin cos tanh "
     "sigmoid relu softmax log_softmax clamp clip clamp_min clamp_max matmul mm bmm einsum dot lerp where masked_fill "
     "masked_select gather index_select maximum minimum norm var std prod logsumexp amax amin addcmul cdist "
     "absolute acos acosh asin asinh atan atan2 atanh cosh sinh tan erf erfc erfinv exp2 expm1 lgamma digamma logit "
-    "addcdiv addmm inner mv kron cross det logdet inverse pinverse cumprod diff dist hypot xlogy logaddexp fmod "
-    "remainder nan_to_num nanmean nansum quantile round floor ceil trunc sign scatter scatter_add index_add "
-    "index_copy index_fill masked_scatter take take_along_dim repeat_interleave diag_embed unfold"
+    "addcdiv addmm inner mv kron cross det logdet inverse pinverse cumprod dist hypot xlogy logaddexp fmod "
+    "remainder nan_to_num nanmean nansum quantile scatter scatter_add index_add "
+    "index_copy index_fill masked_scatter take take_along_dim"
 )
 """Keep the graph, copy, and may save a tensor for backward."""
 RANKED = _names("max min median topk sort kthvalue mode nanmedian cummax cummin")
@@ -80,7 +83,8 @@ ONLY_ON_TENSORS = _names(
 TENSOR_ATTRIBUTES = _names("grad grad_fn requires_grad is_cuda is_leaf")
 PLAIN_ATTRIBUTES = _names(
     "shape dtype device ndim requires_grad retains_grad is_cuda is_cpu is_meta is_leaf is_sparse is_quantized "
-    "is_nested itemsize nbytes layout training"
+    "is_nested is_ipu is_maia is_mkldnn is_mps is_mtia is_sparse_csr is_vulkan is_xla is_xpu itemsize nbytes layout "
+    "output_nr volatile training"
 )
 OUTPUT_ATTRIBUTES = _names("loss logits last_hidden_state pooler_output hidden_states sample")
 """Fields of a model's output that hold what it computed."""
@@ -88,7 +92,7 @@ INTEGER_TYPES = _names(
     "long int short int64 int32 int16 int8 uint8 bool LongTensor IntTensor ShortTensor ByteTensor BoolTensor"
 )
 
-PRODUCTS = _names("MatrixMultiply matmul mm bmm mv addmm einsum linear embedding conv1d conv2d conv3d")
+PRODUCTS = _names("matmul mm bmm mv addmm einsum linear embedding conv1d conv2d conv3d")
 """With a tensor that requires grad as an operand, one of these is a model's forward pass."""
 
 MODULE_EVIDENCE = _names("parameters named_parameters named_modules named_children eval train forward")
