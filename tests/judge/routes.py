@@ -5,7 +5,8 @@ from textwrap import indent
 from typing import NamedTuple
 
 PRELUDE = """\
-import collections, contextlib, copy, dataclasses, functools, heapq, itertools, operator, queue, types, typing
+import collections, contextlib, copy, dataclasses, functools, heapq, itertools, math, operator, queue, types, typing
+import numpy
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -22,6 +23,10 @@ HELPERS = {
     "    def add(self, value):\n        self.rows.append(value)\n"
     "    @property\n    def all(self):\n        return self.rows\n",
     "SubLog": "class SubLog(Log):\n    def add(self, value):\n        super().add(value)\n",
+    "Diamond": "class Base:\n    def take(self, value):\n        pass\n"
+    "class Left(Base):\n    def take(self, value):\n        super().take(value)\n"
+    "class Right(Base):\n    def take(self, value):\n        self.value = value\n"
+    "class Diamond(Left, Right):\n    pass\n",
     "Meter": "class Meter:\n    total = 0\n    def update(self, value, n=1):\n        self.total += value * n\n",
     "Record": "@dataclasses.dataclass\nclass Record:\n    step: int\n    value: object = None\n",
     "Pair": "class Pair(typing.NamedTuple):\n    step: int\n    value: object\n",
@@ -102,6 +107,7 @@ STEPS = [
             "NEW = []\nNEW[:] = OLD",
             "*NEW, _ = [*OLD, 0]",
             "table = {}\ntable.update(zip('abc', OLD))\nNEW = list(table.values())",
+            "both = Diamond()\nboth.take(OLD)\nNEW = both.value",
             "publish(OLD)\nNEW = board",
             "NEW = []\nfor _ in range(1):\n    if OLD:\n        NEW = OLD\n        break\n    NEW = []",
             "try:\n    NEW = OLD\n    int('x')\n    NEW = []\nexcept ValueError:\n    pass",
@@ -119,6 +125,7 @@ STEPS = [
                 )
             ),
             "NEW = Bag(OLD)[:]",
+            "NEW = list(collections.deque(iterable=OLD))",
             "line = queue.Queue()\nline.put(OLD)\nNEW = line.get()",
             "match OLD:\n    case [*NEW]:\n        pass",
             "with managed(OLD) as NEW:\n    pass",
@@ -143,7 +150,7 @@ STEPS = [
             ),
             "NEW = torch.zeros(2)\nfor part in OLD:\n    NEW += part",
         ],
-        ["NEW = data.default_collate(OLD).sum(0)", "NEW = functools.reduce(operator.add, OLD)"],
+        ["NEW = data.default_collate(OLD).sum(0)", "NEW = functools.reduce(operator.add, OLD)", "NEW = math.prod(OLD)"],
     ),
     *steps(
         "tensor",
@@ -175,6 +182,7 @@ STEPS = [
             "NEW = torch.zeros(2)\nNEW.index_add_(0, torch.arange(2), OLD)",
             "NEW = torch.zeros(2)\ntorch.Tensor.add_(NEW, OLD)",
             "NEW = torch.zeros(2)\ntorch.narrow_copy(NEW, 0, 0, 1)\ntorch.movedim(NEW, 0, 0).add_(OLD)",
+            "NEW = numpy.squeeze(OLD)",
             "NEW = torch.zeros(2)\noperator.iadd(NEW, OLD)",
         ],
     ),

@@ -1,5 +1,10 @@
 """Each entry of the judge's tables, in the real torch: it does what its table says, with a graph and without."""
 
+import contextlib
+import itertools
+import math
+
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,7 +13,7 @@ from torch import nn
 from tests.judge.wishing import wish
 from torchmemlint.edits.reading import operations
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore")
 
 INDEX = torch.tensor([[0, 1], [1, 0]])
 OTHER = torch.tensor([[0.3, 0.6], [0.2, 0.9]])
@@ -157,3 +162,13 @@ def test_no_member_that_gives_something_else_is_taken_for_a_tensor():
             others.append(code)
             assert wish("detach", program.format(code), is_tensor=True).verdict != "safe", code
     assert len(others) > 50
+
+
+@pytest.mark.parametrize("name", sorted(operations.NUMERIC_FUNCTIONS))
+def test_numeric_functions_hand_no_graph_back(name):
+    attached = torch.ones(1, requires_grad=True) * 2
+    functions = [getattr(home, name) for home in (math, numpy) if hasattr(home, name)]
+    assert functions
+    for function, given in itertools.product(functions, (attached, attached[0], [attached, attached])):
+        with contextlib.suppress(TypeError, RuntimeError, ValueError):
+            assert not getattr(function(given), "requires_grad", False)

@@ -54,6 +54,7 @@ def _detaching(judge: Judge, edit: Offer, exprs: Sequence[ast.expr]) -> Offer:
         for value, node in judge.reader.reshaped.items()
         if value in originals
     ]
+    reshaped += [judge.use(e, "{} may be a parameter itself") for e in exprs if PARAMETER in judge.values(e)]
     if reshaped and offer.verdict < Verdict.SUSPECT:
         return judge.offer(edit.action, edit.edits, "", reshaped, verdict_against=Verdict.SUSPECT)
     return replace(offer, verdict=Verdict.SAFE, reason="") if offer.verdict is Verdict.UNOPPOSED else offer

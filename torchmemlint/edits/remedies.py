@@ -91,13 +91,13 @@ class Remedies:
 
     @cached_property
     def _importers(self) -> dict[str, str]:
-        """With those that import a package which imports the file, since it may hand the file's names on."""
+        """With those that import an importer which may hand the file's names on."""
         found: dict[str, str] = {}
         waiting = [self._path]
         for path in waiting:
             fresh = {other: text for other, text in self._others.importers(path) if other not in found}
             found |= fresh
-            waiting += [other for other in fresh if PurePath(other).stem == "__init__"]
+            waiting += [other for other, text in fresh.items() if _hands_names_on(other, text)]
         return {path: text for path, text in found.items() if path != self._path}
 
     def user_of(self, name: str) -> str | None:
@@ -119,6 +119,10 @@ def _parsed(path: str, text: str) -> File | None:
         return File(path, PurePath(path).name, text)
     except SyntaxError:
         return None
+
+
+def _hands_names_on(path: str, text: str) -> bool:
+    return PurePath(path).stem == "__init__" or (file := _parsed(path, text)) is None or file.has_star_import
 
 
 def _advice(finding: Finding, kind: str, opposed: Offer) -> str:

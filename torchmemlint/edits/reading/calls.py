@@ -177,7 +177,10 @@ class Calls(Containers):
         receiver = holder.of if is_super and holder.of else holder
         cls = Value(Kind.CLASS, holder.site) if holder.kind is not Kind.INSTANCE else holder.of
         found = self.get((holder, name)) if holder.kind is Kind.INSTANCE else NOTHING
-        for value in self._inherited(cls, name, skip=is_super):
+        # With several bases, `super()` may lead to any other class of the object.
+        owners = [other for other in self.family(receiver.of or receiver) if other != cls] if is_super else []
+        siblings = [other for other in owners if cls not in self.family(other)]
+        for value in self._inherited(cls, name, skip=is_super) | union(self.get((other, name)) for other in siblings):
             bound = self._bound(value, receiver)
             is_property = bound.of is not None and decorators_of(value.site) & {"property", "cached_property"}
             found |= self.invoke(bound, Arguments(node)) if is_property else one(bound)
@@ -253,6 +256,7 @@ class Calls(Containers):
         if callee.kind is Kind.LAYER:
             return self.layer_call(callee, arguments)
         if callee.kind is Kind.INSTANCE:
+            self.pass_hooks(callee, arguments)
             name = "__call__" if self._defines(callee.of, "__call__") else "forward"
             return self.method(callee, name, arguments)
         if callee.kind is Kind.NONE:
@@ -262,6 +266,10 @@ class Calls(Containers):
         if not self.is_following:
             self.made_from.update(dict.fromkeys(outputs, results | {PARAMETER}))
         return outputs
+
+    def pass_hooks(self, module: Value, arguments: Arguments) -> None:
+        if self.carries(arguments.everything) and self.get((module, Part.ESCAPED)):
+            self.note(How.ESCAPES, arguments.node, "{} may show it to a hook")
 
     def invoke(self, function: Value, arguments: Arguments) -> Values:
         definition, names = function.site, self.home[function.site]
@@ -360,7 +368,7 @@ class Calls(Containers):
         if name in operations.STORING_METHODS and (receiver.kind is not Kind.UNKNOWN or name != "add"):
             self.hand_over(receiver, Part.LOOSE, given, node)
             return self.unlisted(node, given | {receiver})
-        if receiver.kind is not Kind.UNKNOWN or name in operations.REPORTING_METHODS:
+        if (receiver.kind is not Kind.UNKNOWN and name not in ("get", "pop")) or name in operations.REPORTING_METHODS:
             return self.report(arguments, one(receiver) if receiver.kind is Kind.REPORTER else PLAIN)
         if name in ("parameters", "named_parameters", "state_dict"):
             return self._module_method(receiver, name, arguments)
@@ -423,7 +431,7 @@ class Calls(Containers):
         if name in ("parameters", "named_parameters"):
             each = one(PARAMETER) if name == "parameters" else self.row(node, [PLAIN, one(PARAMETER)])
             return one(self.box(node, "list", each))
-        if name == "state_dict":
+        if name == "state_dict" and "keep_vars" not in arguments.keywords:
             return self.view(one(PARAMETER), node, Kind.UNKNOWN, keeps_graph=False)
         key = node.args[0] if name == "register_buffer" and isinstance(node, ast.Call) and node.args else None
         if isinstance(key, ast.Constant) and module.kind is Kind.INSTANCE:

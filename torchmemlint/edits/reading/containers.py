@@ -144,6 +144,8 @@ class Containers(Tensors):
 
     def builtin(self, name: str, arguments: Arguments) -> Values | None:
         handler = _BUILTINS.get(name)
+        if arguments.keywords.keys() & {"iterable", "population", "seq", "modules"}:
+            return None
         return handler(self, arguments) if handler else None
 
     def _copied(self, arguments: Arguments) -> Values:

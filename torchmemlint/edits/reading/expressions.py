@@ -45,6 +45,10 @@ class Expressions(Library):
         """What `from module import *` gives a name."""
 
     @abstractmethod
+    def shared(self, values: Values, node: ast.AST) -> Values:
+        """What all users of a definition have in common, such as a class variable or a default."""
+
+    @abstractmethod
     def assign(self, target: ast.expr, values: Values) -> None: ...
 
     def evaluate(self, expr: ast.expr | None) -> Values:
@@ -74,7 +78,7 @@ class Expressions(Library):
             return own or self.starred(read.id)
         here = names.runs_in(read)
         values = union(self.binding(names, node, names.runs_in(node) is here) for node in names.reaching(read))
-        unsure = frozenset(value for value in values if value.kind is not Kind.TENSOR)
+        unsure = frozenset(value for value in values if value.kind in _NUMERIC and value.kind is not Kind.TENSOR)
         if unsure and names.is_backpropagated(read):
             others = frozenset(value for value in unsure if value.kind > Kind.PLAIN)
             return (values - unsure) | (self.view(others, read, Kind.TENSOR) if others else NOTHING)
@@ -163,6 +167,8 @@ class Expressions(Library):
 
     def _unary(self, expr: ast.UnaryOp) -> Values:
         values = self.evaluate(expr.operand)
+        if isinstance(expr.op, ast.UAdd):  # `+tensor` is the tensor itself.
+            return values
         return PLAIN if isinstance(expr.op, ast.Not) else self.combine(expr, values, PLAIN)
 
     def _compare(self, expr: ast.Compare) -> Values:
@@ -231,7 +237,7 @@ class Expressions(Library):
         ordered = [*parameters.posonlyargs, *parameters.args]
         defaults = zip(reversed(ordered), reversed(parameters.defaults), strict=False)
         for parameter, default in (*defaults, *zip(parameters.kwonlyargs, parameters.kw_defaults, strict=True)):
-            self.add((parameter, "default"), self.evaluate(default))
+            self.add((parameter, "default"), self.shared(self.evaluate(default), parameter))
         return one(Value(Kind.FUNCTION, definition))
 
     def _yield(self, expr: ast.Yield | ast.YieldFrom) -> Values:

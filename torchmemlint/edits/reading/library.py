@@ -26,12 +26,19 @@ class Library(Calls):
             self.needs_graph(arguments.everything | self.call(functions, Arguments(node, loose=UNKNOWN)), node, last)
         if package == "builtins" and last in operations.BLIND_BUILTINS:
             return self.report(arguments, PLAIN)
-        if name in operations.REPORTING_FUNCTIONS or name.partition(".")[0] in operations.REPORTING_PACKAGES:
+        if self._only_reports(name, arguments):
             return self.report(arguments, one(Value(Kind.REPORTER)))
         found = self.builtin(name, arguments)
         if found is None:
             found = self._torch(package, last, arguments) if name.startswith("torch.") else self._other(name, arguments)
         return self.unlisted(node, arguments.everything) if found is None else found
+
+    def _only_reports(self, name: str, arguments: Arguments) -> bool:
+        package, last = name.partition(".")[0], name.rpartition(".")[2]
+        if package in operations.NUMERIC_PACKAGES:
+            is_listed = last in operations.NUMERIC_FUNCTIONS or name.startswith("sklearn.metrics.")
+            return is_listed or not self.carries(arguments.everything)
+        return name in operations.REPORTING_FUNCTIONS or package in operations.REPORTING_PACKAGES
 
     def _other(self, name: str, arguments: Arguments) -> Values | None:
         node = arguments.node
@@ -96,6 +103,7 @@ class Library(Calls):
     def layer_call(self, layer: Value, arguments: Arguments, outer: Values = NOTHING) -> Values:
         node, given = arguments.node, arguments.everything
         if layer.label in operations.CRITERIA:
+            self.pass_hooks(layer, arguments)
             self.meet(node, arguments.positional)
             return one(self.computed(Kind.TENSOR, node, given))
         if self.carries(given):

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
-from torchmemlint.edits.file import FUNCTIONS, File, called_name, own_nodes
+from torchmemlint.edits.file import FUNCTIONS, File, called_name, last_name, own_nodes
 from torchmemlint.edits.reading.order import Order
 
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -194,8 +194,8 @@ class Names:
             call = statement.value if isinstance(statement, ast.Expr) else None
             if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) and call.func.attr == "backward":
                 loss = call.func.value
-                if call.args:  # accelerator.backward(loss)
-                    loss = call.args[0]
+                if call.args:  # `accelerator.backward(loss)`; a method of the class or of `autograd` may take a list.
+                    loss = call if last_name(loss) in ("self", "autograd") else call.args[0]
                 elif isinstance(loss, ast.Call) and called_name(loss) == "scale" and loss.args:
                     loss = loss.args[0]
                 if isinstance(loss, ast.Name):

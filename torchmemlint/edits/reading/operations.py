@@ -64,8 +64,12 @@ MODULE_ITSELF = _words("to cpu cuda float double half bfloat16 train eval requir
 MODULE_PLAIN = _words("zero_grad load_state_dict __init__")
 
 BLIND_BUILTINS = _words("print len str repr format float int bool round isinstance hasattr range any all open")
-REPORTING_PACKAGES = _words("math numpy matplotlib seaborn logging wandb mlflow tensorboardX sklearn scipy time")
-"""They read values at most: NumPy refuses a tensor with a graph, and the others turn it into numbers or text."""
+REPORTING_PACKAGES = _words("matplotlib seaborn logging wandb mlflow tensorboardX time")
+"""They turn a tensor into numbers or text."""
+NUMERIC_PACKAGES = _words("math numpy sklearn scipy")
+NUMERIC_FUNCTIONS = _words("""isnan isinf isfinite exp log log2 log10 sqrt floor ceil array asarray stack concatenate
+    average median percentile argmin argmax savetxt mean std var sum min max""")
+"""Those of their functions that never hand a tensor back, as `math.prod` and `numpy.squeeze` do."""
 REPORTING_FUNCTIONS = _words("""torch.save json.dump json.dumps pickle.dump pprint.pprint torchvision.utils.save_image
     torch.utils.tensorboard.SummaryWriter torch.manual_seed torch.device""")
 REPORTING_METHODS = _words("""format add_scalar add_scalars add_histogram add_image add_images set_postfix

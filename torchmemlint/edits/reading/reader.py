@@ -141,9 +141,15 @@ class Reader(Expressions):
         names = self.task.names
         self.add((node, self.task.in_marked_call), values)
         if isinstance(names.scope[node], ast.ClassDef):
-            self.put(Value(Kind.CLASS, names.scope[node]), bound_name(node), values)
+            self.put(Value(Kind.CLASS, names.scope[node]), bound_name(node), self.shared(values, node))
         elif names not in self.whole and isinstance(node, ast.Name) and self._is_global(names, node):
             self.escape(values, self.use(How.ESCAPES, node, "{} is another file's variable"))
+
+    def shared(self, values: Values, node: ast.AST) -> Values:
+        if self.task.names not in self.whole:
+            held = (value for value in values if value.kind is not Kind.FUNCTION)
+            self.escape(held, self.use(How.ESCAPES, node, "whatever else imports that file can reach it"))
+        return values
 
     def assign(self, target: ast.expr, values: Values) -> None:
         if isinstance(target, ast.Name):
@@ -242,6 +248,8 @@ class Reader(Expressions):
             self._bind_name(alias, values)
 
     def imported(self, module: Value, name: str) -> Values:
+        if (module.label, name) == ("sys", "modules"):
+            self.add((self.task.names.file.tree, Part.ESCAPED), UNKNOWN)
         names = self._project_file(module)
         bindings = names.bindings.get((names.file.tree, name), []) if names else []
         if names is not None and bindings:

@@ -94,7 +94,7 @@ FRAMEWORKS: tuple[Framework, ...] = (
                 "ProgressBarBase",
                 "Monitor",
             ),
-            *("Finetuning", "Finder", "Summary", "Pruning", "Averaging", "Timer", "Scheduler"),
+            *("Finetuning", "Finder", "Summary", "Pruning", "Averaging", "Timer", "Scheduler", "Detection"),
         ),
         steps={
             **_LIGHTNING_HOOKS,

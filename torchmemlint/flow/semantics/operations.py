@@ -46,7 +46,8 @@ RANKED = _names("max min median topk sort kthvalue mode nanmedian cummax cummin"
 PAIRS = _names("std_mean var_mean aminmax")
 """Return two tensors, both with a graph."""
 REDUCTIONS = _names(
-    "sum mean norm var std prod logsumexp amax amin max min median nanmedian nanmean nansum argmax argmin all any count_nonzero"
+    "sum mean norm var std prod logsumexp amax amin max min median nanmedian nanmean nansum "
+    "argmax argmin all any count_nonzero"
 )
 INTEGER = _names(
     "argmax argmin argsort nonzero multinomial count_nonzero all any eq ne gt ge lt le isnan isinf isfinite isclose "
@@ -84,7 +85,7 @@ TENSOR_ATTRIBUTES = _names("grad grad_fn requires_grad is_cuda is_leaf")
 PLAIN_ATTRIBUTES = _names(
     "shape dtype device ndim requires_grad retains_grad is_cuda is_cpu is_meta is_leaf is_sparse is_quantized "
     "is_nested is_ipu is_maia is_mkldnn is_mps is_mtia is_sparse_csr is_vulkan is_xla is_xpu itemsize nbytes layout "
-    "output_nr volatile training"
+    "name output_nr volatile training"
 )
 OUTPUT_ATTRIBUTES = _names("loss logits last_hidden_state pooler_output hidden_states sample")
 """Fields of a model's output that hold what it computed."""
