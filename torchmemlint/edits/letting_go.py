@@ -21,7 +21,7 @@ def candidates_from_the_run(finding: Finding, program: Program) -> list[Candidat
     evidence = finding.evidence or Evidence("not-run")
     places = [(finding.path, finding.line), *((at["path"], at["line"]) for at in evidence.details.get("stored_at", ()))]
     statements = dict.fromkeys(filter(None, (program.statement_at(*place) for place in places)))
-    if finding.code == "TML908":
+    if evidence.details.get("pattern") == "dead":
         builders = [(_dead, Effect.CUTS_GRAPH if evidence.details["why"] == "graph" else Effect.NONE)]
     elif "stored_at" in evidence.details and not evidence.details["nodes_per_step"]:
         builders = [(builder, Effect.NONE) for builder in (_metric_reset, _figure_closed, _fields_dropped)]

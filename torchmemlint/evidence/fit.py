@@ -97,7 +97,9 @@ def changing_remedies(fit: Fit, modules: Modules, world_size: int) -> Iterator[R
         ),
     ]
     for kind, description, saving in savings:
-        if saving >= min(fit.needed * _WORTH_OTHER_NUMBERS, fit.excess or fit.needed):
+        if saving >= min(
+            fit.needed * _WORTH_OTHER_NUMBERS, fit.excess if fit.excess and not fit.at_least else fit.needed
+        ):
             yield Remedy(kind, description, max(fit.needed - saving, 0), same_results=False)
 
 

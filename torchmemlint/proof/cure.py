@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torchmemlint.evidence.dead import dead_memory
 from torchmemlint.evidence.retention import WHOLE_TENSORS, WORTH_A_NOTE, Retention
+from torchmemlint.evidence.series import MIN_SAMPLES
 from torchmemlint.evidence.source import Source
 from torchmemlint.evidence.units import size
 from torchmemlint.evidence.verdicts import Judge
@@ -34,10 +35,10 @@ def judge(finding: Finding, fix: Fix, path: str, before: Trial, after: Trial) ->
     moved = _Moved(before, path, fix)
     if is_growth(evidence):
         outcome = _growth(evidence, moved, after)
-    elif evidence.verdict != "confirmed":
+    elif evidence.verdict != "confirmed" or (before.out_of_memory and before.steps < MIN_SAMPLES):
         further = not after.out_of_memory or after.steps > before.steps
         outcome = Outcome(further, "" if further else "it still runs out of memory")
-    elif finding.code == "TML908":
+    elif evidence.details.get("pattern") == "dead":
         outcome = _dead(evidence, before, after)
     elif finding.code == "TML403":
         outcome = _time(evidence, after)

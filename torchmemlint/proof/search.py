@@ -7,6 +7,7 @@ from typing import Any
 
 from torchmemlint.edits.candidates import Candidate, Effect, candidates
 from torchmemlint.edits.letting_go import candidates_from_the_run
+from torchmemlint.edits.program import Program
 from torchmemlint.evidence.retention import WORTH_A_NOTE
 from torchmemlint.model.findings import SEVERITY, Evidence, Finding
 from torchmemlint.proof import allocator, cure
@@ -99,7 +100,7 @@ class Search:
             place = program.statement_at(finding.path, finding.line)
             # Lines move as edits are kept, so a finding goes by its text.
             identity = finding.code, finding.path, place and place[0].source(place[1]), _evidence(finding).holder
-            offered = [*candidates_from_the_run(finding, program), *candidates(finding, program)][:_MAX_CANDIDATES]
+            offered = _offered(finding, program)[:_MAX_CANDIDATES]
             if not offered and self._is_new(identity):
                 self._record(self._attempt(finding, None, "no edit", _NEEDS_A_GPU if finding.fix else _NO_EDIT))
             for candidate in offered:
@@ -224,6 +225,12 @@ class Search:
             change=change or [],
             bytes_per_step_before=evidence.bytes_per_step,
         )
+
+
+def _offered(finding: Finding, program: Program) -> list[Candidate]:
+    """Those that reading proves come first, and those that it rules out last."""
+    found = [*candidates_from_the_run(finding, program), *candidates(finding, program)]
+    return sorted(found, key=lambda each: (each.objection is not None, each.effect in _CAUTIONS, not each.fix.safe))
 
 
 def _evidence(finding: Finding) -> Evidence:

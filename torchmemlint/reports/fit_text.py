@@ -26,7 +26,7 @@ def verdict(trace: dict[str, Any]) -> str:
     who = f"Rank {fit['rank']}, the largest," if len(trace["ranks"]) > 1 else "The job"
     when = f" in {PHASES[fit['phase']]}" if fit["phase"] in PHASES else ""
     needs = f"{who} needs {'at least ' * fit['at_least']}{size(fit['needed'])}{when}"
-    if fit["budget"] is None:
+    if fit["budget"] is None or (fit["at_least"] and fit["needed"] <= fit["budget"]):
         return needs
     spare = fit["budget"] - fit["needed"]
     return f"{needs}: {size(abs(spare))} {'under' if spare >= 0 else 'over'} the budget of {size(fit['budget'])}"

@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+from .forwards import parameters_of
 from .objects import attributes_of
 from .places import USER, owner_of, path_of, torch_folder
 from .tensors import native, unobserved
@@ -78,10 +79,15 @@ class Fingerprint:
     def note_use(self, owner: object) -> None:
         self._used[id(owner)] = owner
 
-    def add_state(self) -> None:
-        """Of the models and optimizers used since the last time: which others are alive may be what a fix changes."""
+    def add_state(self, optimizer: torch.optim.Optimizer | None) -> None:
+        """Of the optimizer and the models that it trains: which others are alive may be what a fix changes."""
         owners = list(self._used.values())
-        self._used.clear()
+        if optimizer is not None:
+            trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+            models = [model for model in owners if not trained.isdisjoint(map(id, parameters_of(model)))]
+            owners = [*(models or owners), optimizer]  # A wrapper may train copies of the model's parameters.
+        for owner in owners:
+            self._used.pop(id(owner), None)
         parameters: dict[int, torch.Tensor] = {}
         counters: dict[tuple[int, str], int] = {}
         buffers, keys = [], []

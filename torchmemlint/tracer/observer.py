@@ -98,14 +98,13 @@ class Observer:
             if any(root.is_cuda for root in roots):
                 steady_attention(nodes)
             if not self._steps and self._backwards > 1:  # It may update its parameters by hand.
-                self._note_state(self._backwards)
+                self._note_state(self._backwards, None)
 
     def after_optimizer_step(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> None:
         self._steps += 1
         self._anatomy.after_optimizer_step(optimizer, frame)
         if self._fingerprint is not None:
-            self._fingerprint.note_use(optimizer)
-            self._note_state(self._steps)
+            self._note_state(self._steps, optimizer)
             self._end_step()
 
     def record(self) -> dict[str, Any]:
@@ -118,11 +117,11 @@ class Observer:
         recorded = {name: part.record() for name, part in parts.items() if part is not None}
         return {**recorded, "step_seconds": self._step_seconds}
 
-    def _note_state(self, step: int) -> None:
+    def _note_state(self, step: int, optimizer: torch.optim.Optimizer | None) -> None:
         if self._fingerprint is not None and (step <= _EVERY_STEP_UNTIL or step >= self._next_state):
             self._next_state = step + step // 20
             with self._off_the_clock():
-                self._fingerprint.add_state()
+                self._fingerprint.add_state(optimizer)
 
     @contextlib.contextmanager
     def _off_the_clock(self) -> Iterator[None]:

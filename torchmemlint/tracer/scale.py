@@ -261,7 +261,7 @@ def _move_out(storage: Storage) -> Any:
     copy: Any
     if storage.device.type == "cuda":
         # Pinned memory is ten times as fast to copy to, and torch reuses it.
-        copy = torch.empty(storage.nbytes(), dtype=torch.uint8, device="cpu", pin_memory=True).untyped_storage()
+        (copy,) = storages_of(torch.empty(storage.nbytes(), dtype=torch.uint8, device="cpu", pin_memory=True))
         copy.copy_(storage)
     else:
         copy = tempfile.TemporaryFile()  # noqa: SIM115

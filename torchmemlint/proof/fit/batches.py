@@ -90,7 +90,8 @@ def _knobs(lab: Lab, reference: Trial, budget: int) -> Iterator[Knob]:
 class _Search:
     def __init__(self, lab: Lab, reference: Trial, knob: Knob, needed: int, budget: int, failed: bool) -> None:
         self._lab, self._reference, self._knob, self._budget = lab, reference, knob, budget
-        self._peaks = {knob.size: needed}
+        self._peaks = {} if reference.crash else {knob.size: needed}
+        self._is_a_knob = False
         self._fitting: dict[int, Trial] = {}
         self._too_large: set[int] = set()
         if needed > budget or (failed and lab.first.capture.run.budget is None):
@@ -121,6 +122,8 @@ class _Search:
         low, high = max(self._fitting, default=0), min(self._too_large, default=None)
         if high is not None and high <= max(low + 1, low * _CLOSE_ENOUGH):
             return None
+        if high is not None and not low and (not self._peaks or len(self._too_large) > 2):
+            return high // 2
         guess = self._size_for(min(self._budget, self._affordable))
         if high is None and self._budget > self._affordable:
             if len(self._peaks) == 1:
@@ -155,9 +158,10 @@ class _Search:
             return True
         shapes = [heaviest(run).anatomy.input_shape for run in (self._reference, trial)]
         if trial.crash or not shapes[1] or shapes[0] == shapes[1]:
-            if len(self._peaks) == 1:
+            if not self._is_a_knob:
                 raise Rejected("it does not set the batch size")
             return False
+        self._is_a_knob = True
         # Past the size of the data set, a batch grows no more.
         is_all_data = size > self._knob.size and self._knob.size in shapes[0] and size > max(shapes[1][:2])
         size = shapes[1][shapes[0].index(self._knob.size)] if is_all_data else size

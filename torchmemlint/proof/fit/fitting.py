@@ -48,6 +48,10 @@ def may_fail_later(trial: Trial) -> bool:
     return any(training_arguments(file) for file in files) and not _leaks(trial)
 
 
+def _has_stepped(trial: Trial) -> bool:
+    return any(observed.results.series.get("parameters") for observed in trial.observed)
+
+
 def _leaks(trial: Trial) -> bool:
     """Whether graphs pile up. Tensors that are gathered on purpose, such as predictions, come to an end."""
     return any(retention.level == "error" and retention.has_graph for retention in trial.retentions)
@@ -159,7 +163,8 @@ class Fitting:
                     return
         lowest = min((remedy.peak for remedy in self._remedies.values() if remedy.same_results), default=None)
         if lowest is None or lowest * _NOISE >= self.fit.needed:
-            note = f"No edit that keeps the results lowers this peak, which is {size(max(excess, 0))} too high."
+            too_high = f", which is {'at least ' * self.fit.at_least}{size(excess)} too high" if excess > 0 else ""
+            note = f"No edit that keeps the results lowers this peak{too_high}."
         elif lowest > self._budget:
             note = f"No edits that keep the results make it fit: at best it needs {size(lowest)}, "
             note += f"{size(lowest - self._budget)} too much."
@@ -217,6 +222,8 @@ class Fitting:
         remedy = self._remedies[choice]
         doubts = doubts_about([option.candidate for option in choice], self._reference.program, trial.edited)
         try:
+            if _has_stepped(trial) and not _has_stepped(self._reference):
+                raise Unproved("the unedited job got to no optimizer step, so there are no parameters to compare")
             if doubts:
                 proof = self._readers.prove(self._reference, trial, doubts, self._kinds(trial))
             else:
