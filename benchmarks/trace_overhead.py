@@ -1,9 +1,11 @@
-"""What `torchmemlint trace` costs on a transformer of about 100M parameters.
+"""What `torchmemlint trace` costs.
 
-    python benchmarks/trace_overhead.py [--rounds 5]
+    python benchmarks/trace_overhead.py [--rounds 3] [steps | holder]
 
-Each round runs the same training script untraced and traced. The script times its own steps, so the tracer's pauses
-between steps, in which it finds the holders, are given apart. Without a GPU it uses a small model on the CPU.
+`steps` trains a Hugging Face decoder of 1.1B parameters, untraced and traced; without a GPU it uses a tiny one. The
+script times its own steps, so the tracer's pauses between steps, in which it finds the holders, are given apart.
+
+`holder` gives those pauses for a leak in a process of five million Python objects.
 """
 
 from __future__ import annotations
@@ -15,65 +17,96 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 WARMUP, STEPS = 2, 5
 
 TRAINING = """
 import sys, time
 import torch
-from torch import nn
+from transformers import LlamaConfig, LlamaForCausalLM
 
 cuda = torch.cuda.is_available()
-device, width, layers, length = ("cuda", 768, 12, 512) if cuda else ("cpu", 128, 4, 64)
-torch.set_float32_matmul_precision("high")
-layer = nn.TransformerEncoderLayer(width, width // 64, 4 * width, dropout=0.0, batch_first=True)
-model = nn.Sequential(nn.Embedding(8192, width), nn.TransformerEncoder(layer, layers), nn.Linear(width, 8192))
-model.to(device)
+device, width, layers, length = ("cuda", 2048, 22, 1024) if cuda else ("cpu", 128, 2, 64)
+sizes = {"hidden_size": width, "intermediate_size": width * 11 // 4, "num_hidden_layers": layers}
+with torch.device(device):
+    model = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=4))
 optimizer = torch.optim.AdamW(model.parameters())
 print(sum(p.numel() for p in model.parameters()), torch.cuda.get_device_name() if cuda else "CPU", flush=True)
-kept = []
 for step in range(int(sys.argv[1])):
     started = time.perf_counter()
-    tokens = torch.randint(8192, (8, length), device=device)
+    tokens = torch.randint(32000, (int(sys.argv[2]), length), device=device)
     optimizer.zero_grad()
-    logits = model(tokens)
-    loss = nn.functional.cross_entropy(logits.flatten(0, 1), tokens.flatten())
+    with torch.autocast(device, torch.bfloat16, enabled=cuda):
+        loss = model(tokens, labels=tokens).loss
     loss.backward()
     optimizer.step()
-    if "--leak" in sys.argv:
-        kept.append(logits.square().mean())
     loss.item()
     print(time.perf_counter() - started, flush=True)
 """
 
+CROWDED = """
+import colorsys, torch
 
-def run(script: Path, traced: bool, arguments: list[str]) -> tuple[str, float, float]:
-    """The model and device, the median step after the warm-up, and the tracer's pauses in all."""
+class Row:
+    def __init__(self, number):
+        self.tags = [number]
+
+rows = %s
+model, kept = torch.nn.Linear(256, 256), []
+colorsys.kept = []
+for step in range(50):
+    %s.append(model(torch.ones(64, 256)))
+"""
+CROWDS = {
+    "in one list": "[Row(number) for number in range(2_500_000)]",
+    "in nested groups": "[[[Row(c) for c in range(125)] for b in range(200)] for a in range(100)]",
+}
+
+
+def run(script: Path, traced: bool, *arguments: object) -> tuple[list[str], Any]:
     report = script.with_suffix(".json")
     tracer = ["-m", "torchmemlint", "trace", "--format", "json", "--exit-zero", "--output", str(report)]
-    command = [sys.executable, *tracer * traced, str(script), str(WARMUP + STEPS), *arguments]
-    title, *times = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
-    pauses = json.loads(report.read_text())["trace"]["tracer_seconds"] if traced else 0.0
-    return title, statistics.median(map(float, times[WARMUP:])), pauses
+    command = [sys.executable, *tracer * traced, str(script), *map(str, arguments)]
+    lines = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
+    return lines, json.loads(report.read_text()) if traced else None
+
+
+def steps(script: Path, rounds: int) -> None:
+    script.write_text(TRAINING)
+    for batch in (4, 1):
+        runs = [[run(script, traced, WARMUP + STEPS, batch) for traced in (False, True)] for _ in range(rounds)]
+        plain, slowed = (
+            statistics.median(float(seconds) for lines, _ in side for seconds in lines[1 + WARMUP :])
+            for side in zip(*runs, strict=True)
+        )
+        parameters, device = runs[0][0][0][0].split(" ", 1)
+        pauses = statistics.median(report["trace"]["tracer_seconds"] for _, (_, report) in runs)
+        print(
+            f"{int(parameters) / 1e6:,.0f}M parameters, batch {batch}, {device}: {plain * 1000:.1f} ms a step "
+            f"untraced, {slowed * 1000:.1f} ms traced ({slowed / plain:.2f}x); {pauses:.2f} s of pauses in all"
+        )
+
+
+def holder(script: Path, rounds: int) -> None:
+    for crowd, rows in CROWDS.items():
+        for store in ("kept", "colorsys.kept"):
+            script.write_text(CROWDED % (rows, store))
+            reports = [run(script, True)[1] for _ in range(rounds)]
+            named = {finding["evidence"]["holder"] for finding in reports[0]["findings"]} - {None}
+            pauses = statistics.median(report["trace"]["tracer_seconds"] for report in reports)
+            print(f"5,000,000 objects {crowd}, a leak in {store}: named {sorted(named)} in {pauses:.2f} s")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=5)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("part", nargs="?", choices=["steps", "holder"])
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        script = Path(folder, "train.py")
-        script.write_text(TRAINING)
-        for name, arguments in (("clean", []), ("leaking", ["--leak"])):
-            pairs = [(run(script, False, arguments), run(script, True, arguments)) for _ in range(rounds)]
-            parameters, device = pairs[0][0][0].split(" ", 1)
-            plain = statistics.median(untraced[1] for untraced, _ in pairs)
-            slowed = statistics.median(traced[1] for _, traced in pairs)
-            pauses = statistics.median(traced[2] for _, traced in pairs)
-            print(
-                f"{name}, {int(parameters) / 1e6:.0f}M parameters, {device}: {plain * 1000:.1f} ms a step untraced, "
-                f"{slowed * 1000:.1f} ms traced ({slowed / plain:.2f}x); {pauses:.2f} s between steps in all"
-            )
+        for part in (steps, holder):
+            if options.part in (None, part.__name__):
+                part(Path(folder, "train.py"), options.rounds)
 
 
 if __name__ == "__main__":

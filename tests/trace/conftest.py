@@ -4,6 +4,7 @@ import textwrap
 
 import pytest
 
+from tests.trace.forking import forked
 from tests.trace.running import PRELUDE, Traced
 from torchmemlint.evidence.capture import complete
 from torchmemlint.tracer.settings import Settings
@@ -21,6 +22,13 @@ def write(tmp_path, monkeypatch):
         return path
 
     return write
+
+
+@pytest.fixture
+def explored(write):
+    """Traces a script as `trace` does with no flags."""
+    pytest.importorskip("torch")
+    return lambda body, prelude=PRELUDE, **settings: forked(write(body, prelude=prelude), **settings)
 
 
 class _Enough(BaseException):

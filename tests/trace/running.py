@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from torchmemlint.evidence.capture import complete
+from torchmemlint.evidence.capture import complete, suspects
 from torchmemlint.evidence.report import build_report
 from torchmemlint.launcher.job import Job, run_job
 from torchmemlint.launcher.target import find_target
@@ -57,7 +57,9 @@ def warnings(findings):
 
 
 def trace(*words, environment=CPU_ONLY, overlay=None, timeout=300, **settings):
-    job = Job(find_target(list(map(str, words))), Settings(**settings), timeout, overlay or {}, environment)
+    job = Job(
+        find_target(list(map(str, words))), Settings(**settings), timeout, overlay or {}, environment, suspects=suspects
+    )
     result = Traced(complete(run_job(job), overlay))
     assert [problem for record in result.capture.processes for problem in record.problems] == []
     return result

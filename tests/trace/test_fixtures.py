@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.trace.running import CPU_ONLY, FIXTURES, marked, trace, warnings
+from tests.trace.forking import forked
+from tests.trace.running import FIXTURES, marked, trace, warnings
 
 pytest.importorskip("torch")
 
@@ -39,7 +40,7 @@ def check_growth(finding, truth, device):
 @pytest.mark.parametrize("name", TRUTH)
 def test_verdict(name, device):
     truth, script = TRUTH[name], RUNNABLE / name
-    result = trace(script, environment=CPU_ONLY if device == "cpu" else {})
+    result = forked(script) if device == "cpu" else trace(script, environment={}, explore=True)
     assert result.report.errors == []
     assert result.trace["steps"] >= 7
     assert result.trace["device"] == device

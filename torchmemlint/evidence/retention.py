@@ -142,7 +142,7 @@ def retentions_of(record: Process, source: Source, host_available: int | None) -
 
 def _in_stretch(loop: Loop, record: Process, source: Source) -> Iterator[tuple[Retention, list[Growth]]]:
     window = Window(loop, record.warmup)
-    growing = [point for point in loop.growth if _grows(point, window)]
+    growing = [point for point in loop.growth if _grows(point, window, bool(record.collected.get(point.holder)))]
     garbage = [point for point in growing if record.collected.get(point.holder)]
     lost = [p for p in growing if p.orphan and p not in garbage and (p.holder[0] == "<" or p.holder[0].isupper())]
     hook = _hook_in(loop, source) if any(point.series.nodes[-1] for point in lost) else None
@@ -243,9 +243,9 @@ def _counts(point: Growth) -> list[list[int]]:
     return [point.series.tensors, point.series.nodes, point.series.hooks]
 
 
-def _grows(point: Growth, window: Window) -> bool:
+def _grows(point: Growth, window: Window, is_garbage: bool) -> bool:
     series = point.series
-    if point.orphan and point.holder != "<no Python object>":
+    if is_garbage:
         return window.rate_between_falls(series.bytes) > 0 and _rises(series.tensors) >= 2
     if (
         window.grows(series.heap_bytes)
@@ -253,6 +253,8 @@ def _grows(point: Growth, window: Window) -> bool:
         and _host_agrees(series.heap_bytes, window)
     ):
         return True
+    if point.orphan and not window.is_steady(series.tensors) and not window.is_steady(series.nodes):
+        return False  # Other threads hold their arguments where no walk can see them.
     if window.grows(series.hooks) or (point.keeps_oldest and any(map(window.grows, _counts(point)))):
         return True
     return bool(point.feeds_itself) and (window.grows(series.bytes) or window.grows(series.host_bytes))

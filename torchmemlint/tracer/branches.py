@@ -34,10 +34,10 @@ class Branch:
 
     @property
     def modulo(self) -> ast.BinOp | None:
-        return _modulo(self.comparison.left) if self.comparison else None
+        return modulo_in(self.comparison.left) if self.comparison else None
 
 
-def _modulo(node: ast.AST) -> ast.BinOp | None:
+def modulo_in(node: ast.AST) -> ast.BinOp | None:
     is_text = isinstance(node, ast.BinOp) and isinstance(node.left, (ast.Constant, ast.JoinedStr))
     return node if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod) and not is_text else None
 
@@ -50,7 +50,7 @@ def _conditions(test: ast.expr) -> Iterator[ast.Compare]:
         yield from _conditions(test.operand)
     elif isinstance(test, ast.Compare) and len(test.ops) == 1:
         yield test
-    elif _modulo(test):
+    elif modulo_in(test):
         yield ast.Compare(test, [ast.NotEq()], [ast.Constant(0)])
 
 
@@ -94,7 +94,7 @@ def evicted_by(statements: Sequence[ast.stmt], functions: dict[str, ast.Function
 def _takes_away(statement: ast.Assign | ast.Delete, target: ast.expr) -> bool:
     if isinstance(statement, ast.Delete) or not isinstance(target, ast.Subscript):
         return True
-    return any(map(_modulo, ast.walk(target.slice)))  # Any other key may be a new one.
+    return any(map(modulo_in, ast.walk(target.slice)))  # Any other key may be a new one.
 
 
 def _filled_by(statements: Sequence[ast.stmt]) -> frozenset[str]:
@@ -110,8 +110,8 @@ def branch_at(node: ast.AST, functions: dict[str, ast.FunctionDef]) -> Branch | 
     else:
         return None
     conditions = list(_conditions(test))
-    periodic = next((c for c in conditions if _modulo(c.left) and isinstance(c.ops[0], (ast.Eq, ast.NotEq))), None)
-    if not blocks and (periodic is None or _modulo(test)):
+    periodic = next((c for c in conditions if modulo_in(c.left) and isinstance(c.ops[0], (ast.Eq, ast.NotEq))), None)
+    if not blocks and (periodic is None or modulo_in(test)):
         return None
     statements = [statement for block in blocks for statement in block]
     inside = list(_within(statements))

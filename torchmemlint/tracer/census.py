@@ -5,14 +5,13 @@ from __future__ import annotations
 import collections
 import re
 import sys
-import threading
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 
-from .frames import stack_of, variables_of
+from .frames import other_threads, stack_of, variables_of
 from .ledger import GRADIENTS, OPTIMIZER, PARAMETERS, Block
 from .memory import Memory
 from .objects import (
@@ -111,7 +110,7 @@ class Census:
         last: set[Path],
     ) -> None:
         """What the roots in `last` claim is held by nothing else."""
-        users, selves, libraries = _roots(list(frames))
+        users, selves, libraries = _roots(list(frames), self.seen)
         last = {*last, OUTPUTS}
         self._walk_objects(first + [root for root in users if root.key not in last], None)
         self.walk([root for root in selves if root.key not in last])
@@ -252,11 +251,9 @@ def _may_hold_tensors(container: Any, length: int) -> bool:
     return any(is_a(end, torch.nn.Module) or tensors_in(end) for end in ends)
 
 
-def _roots(frames: list[FrameType]) -> list[list[Link]]:
+def _roots(frames: list[FrameType], seen: dict[int, Any]) -> list[list[Link]]:
     """The user's variables, then each `self`, then the variables of the library functions that are running."""
-    for thread, frame in sys._current_frames().items():
-        if thread != threading.get_ident():
-            frames += stack_of(frame)
+    frames += (frame for top in other_threads() for frame in stack_of(top))
     local: list[Link] = []
     selves: list[Link] = []
     libraries: list[Link] = []
@@ -276,6 +273,7 @@ def _roots(frames: list[FrameType]) -> list[list[Link]]:
             for name, value in variables_of(frame).items():
                 label = f"<{type_name(value)}>" if name == "self" else f"<{name} in {code.co_name}()>"
                 libraries.append(Link(None, OTHER, (LIBRARY_SCOPE, label), value))
+    seen.update(namespaces)  # `runpy` has them in its variables, and would seem to hold all that is in them.
     return [_globals(namespaces.values()) + local, selves, libraries + _library_globals()]
 
 

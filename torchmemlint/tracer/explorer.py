@@ -88,6 +88,8 @@ class Explorer:
         self._tours.pop(run, None)
         self._spent[run.key] += run.seconds  # type: ignore[assignment]
         self._release(run)
+        if run.was_aborted:
+            return  # The exception has yet to show whether it ends the program.
         if not self._follows_plan(run, _ENDED) and self.cuts and self._is_outermost(run) and not self._goals():
             self._end(run, "enough")  # What follows would save or publish a model that has hardly been trained.
 

@@ -17,6 +17,7 @@ from .places import Stack, user_stack
 from .tensors import graph_nodes, storages_of
 
 _FORMULAS_THAT_NOTICE = ("Prod", "Cumprod", "Logcumsumexp", "Linalg", "CtcLoss")
+_FRAMES: Any = torch._C._dynamo.eval_frame
 _MAX_NODES = 100_000
 
 
@@ -98,16 +99,6 @@ def _leave_mode(_: object) -> None:
         _pop_mode()  # Autograd restores the thread's modes after each node.
 
 
-def _hide_from_compiler(function: Any) -> bool:
-    """Does what torch's own wrapper for modes does, without its import of the whole compiler."""
-    frames: Any = torch._C._dynamo.eval_frame
-    if not hasattr(frames, "set_code_exec_strategy"):
-        return False
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return True
-
-
 def _run_and_record(self: _EveryResult, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     result = func(*args, **(kwargs or {}))
     with torch._C.DisableTorchFunction():
@@ -117,9 +108,27 @@ def _run_and_record(self: _EveryResult, func: Any, types: Any, args: Any = (), k
     return result
 
 
+def _with_the_compiler_off(self: _EveryResult, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    compiler = _FRAMES.set_eval_frame(None)
+    try:
+        return _run_and_record(self, func, types, args, kwargs)
+    finally:
+        _FRAMES.set_eval_frame(compiler)
+
+
+def _hidden_from_the_compiler() -> Any:
+    """Does what torch's own wrapper for modes does, without its import of the whole compiler."""
+    if hasattr(_FRAMES, "set_code_exec_strategy"):
+        skip = _FRAMES._FrameAction.SKIP
+        _FRAMES.set_code_exec_strategy(_run_and_record.__code__, _FRAMES._FrameExecStrategy(skip, skip))
+        return _run_and_record
+    _FRAMES.skip_code(_with_the_compiler_off.__code__)  # An older torch cannot skip a function with all that it calls.
+    return _with_the_compiler_off
+
+
 class _EveryResult(TorchDispatchMode):
     supports_higher_order_operators = True
-    __torch_dispatch__ = _run_and_record
+    __torch_dispatch__ = _hidden_from_the_compiler()
 
     def __init__(self, memory: HostMemory) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -127,7 +136,7 @@ class _EveryResult(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return not _hide_from_compiler(_run_and_record)
+        return False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -135,5 +144,6 @@ class _EveryResult(TorchDispatchMode):
 
 
 def compiles_under_modes() -> bool:
-    """Older versions of torch run `torch.compile` eagerly while any mode is on."""
-    return hasattr(TorchDispatchMode, "ignore_compile_internals")
+    """Some versions of torch run `torch.compile` eagerly while any mode is on. The oldest do not look."""
+    looks = hasattr(sys.modules.get("torch._dynamo.convert_frame"), "is_in_torch_dispatch_mode")
+    return hasattr(TorchDispatchMode, "ignore_compile_internals") or not looks

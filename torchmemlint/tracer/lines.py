@@ -48,7 +48,20 @@ class Followed:
 class FrameWatch:
     """The trace function of one frame. It holds no reference to the frame."""
 
-    __slots__ = ("call", "closing", "entered", "hits", "line", "outline", "path", "probe", "runs", "shared", "tests")
+    __slots__ = (
+        "call",
+        "closing",
+        "entered",
+        "has_failed",
+        "hits",
+        "line",
+        "outline",
+        "path",
+        "probe",
+        "runs",
+        "shared",
+        "tests",
+    )
 
     def __init__(self, shared: Followed, frame: FrameType, hits: dict[int, int] | None) -> None:
         self.shared = shared
@@ -59,7 +72,7 @@ class FrameWatch:
         self.tests: dict[int, Condition] = {} if hits is None else shared.sampler.conditions.of_file(self.path, hits)
         self.entered: dict[int, int] = {}
         """When each loop last began an iteration. A loop becomes a run only at its first call into a model."""
-        self.closing = False
+        self.closing = self.has_failed = False
         self.line = frame.f_lineno
         self.runs: list[Run] = []
         self.call: tuple[Run, int] | None = None
@@ -73,7 +86,7 @@ class FrameWatch:
         if event == "exception":
             shared.interrupted |= argument[0] is KeyboardInterrupt
             shared.guard.run(shared.sampler.on_exception, frame, argument[1], argument[2])
-            self.closing = True
+            self.closing, self.has_failed = True, not issubclass(argument[0], StopIteration)
             return self
         line = frame.f_lineno if event == "line" else -1
         if self.probe is not None and not self.probe[0] <= line <= self.probe[1]:
@@ -126,6 +139,7 @@ class FrameWatch:
                 if line <= loop.header_end and run.work:
                     pause(loops.end_iteration, run, frame)
                 return
+            run.was_aborted = self.closing and self.has_failed
             pause(loops.end_run, self.runs.pop(), frame)
         if self.call is not None and line < 0:
             call, self.call = self.call, None

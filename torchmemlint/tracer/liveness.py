@@ -13,7 +13,8 @@ def is_read_later(name: str, frame: FrameType, cells: Sequence[str], before_it_i
     """`cells` share the frame's globals. With `before_it_is_set`, a value that the next iteration replaces is dead."""
     code, path, line = frame.f_code, path_of(frame.f_code.co_filename), frame.f_lineno
     outline, scope = outline_of(path), code.co_name
-    if name in code.co_cellvars or name in code.co_freevars or {"locals", "globals", "eval"} & set(code.co_names):
+    is_dynamic = any(use.is_variable for word in ("locals", "globals", "eval") for use in outline.reads.get(word, ()))
+    if name in code.co_cellvars or name in code.co_freevars or is_dynamic:
         return True
     if scope == "<module>" and _is_read_elsewhere(name, path, cells):
         return True

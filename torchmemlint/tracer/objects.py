@@ -36,7 +36,14 @@ _TOOLING = (
     *("_pytest.", "pluggy.", "execnet.", "IPython.", "ipykernel.", "matplotlib."),
     *("torch.fx.", "torch._inductor.", "sympy.", f"{__package__}."),
 )
-_ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.FloorDiv: operator.floordiv}
+_ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: lambda a, b: a // b if b else MISSING,
+    ast.Pow: lambda a, b: a**b if 0 <= b <= 64 and abs(a) <= 1024 else MISSING,
+    ast.LShift: lambda a, b: a << b if type(a) is type(b) is int and 0 <= b <= 64 else MISSING,
+}
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _NATIVE = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _TYPE_DICT = type.__dict__["__dict__"]
@@ -237,9 +244,7 @@ def value_of(expression: ast.expr, variables: Mapping[str, Any]) -> Any:
             return value_of(ast.BinOp(ast.Constant(0), ast.Sub(), operand), variables)
         case ast.BinOp(left, operation, right) if type(operation) in _ARITHMETIC:
             numbers = value_of(left, variables), value_of(right, variables)
-            is_sound = all(type(n) in (int, float) for n in numbers) and (
-                numbers[1] or type(operation) is not ast.FloorDiv
-            )
+            is_sound = all(type(number) in (int, float) for number in numbers)
             return _ARITHMETIC[type(operation)](*numbers) if is_sound else MISSING
         case ast.Call(ast.Name("len"), [container]):
             length = length_of(value_of(container, variables))

@@ -8,11 +8,12 @@ import itertools
 import linecache
 import sys
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import NamedTuple
 
-from .branches import PUBLISHING, Branch, branch_at
+from .branches import PUBLISHING, Branch, branch_at, modulo_in
 from .names import STORING_METHODS, last_line, last_name
 
 _COMPREHENSIONS = {
@@ -141,6 +142,7 @@ def outline_of(path: str) -> Outline:
         elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
             scope = node.name
         pending.extend((child, scope, statement) for child in ast.iter_child_nodes(node))
+    outline.limits += _ring_limits(tree)
     outline.last_statement = tree.body[-1].lineno if tree.body else 1
     _complete(outline)
     return outline
@@ -238,6 +240,18 @@ def _note_probed(outline: Outline, node: ast.AST) -> None:
         kind = _PROBED_CALLS.get(called.attr if isinstance(called, ast.Attribute) else last_name(called))
         if kind is not None:
             outline.probed[node.lineno] = Probed(kind, node.lineno, last_line(node))
+
+
+def _ring_limits(tree: ast.AST) -> Iterator[tuple[str, ast.expr]]:
+    """For `slots[step % size] = x`, and for `slots[at] = x` with `at = (at + 1) % size`."""
+    stores = [
+        (target, node.value) for node in ast.walk(tree) if isinstance(node, ast.Assign) for target in node.targets
+    ]
+    wrapped = {last_name(target): value for target, value in stores if modulo_in(value)}
+    for target, _ in stores:
+        if isinstance(target, ast.Subscript):
+            key = modulo_in(wrapped.get(last_name(target.slice) or "?", target.slice))
+            yield from [(last_name(target), key.right)] if key else ()
 
 
 def _note_limit(outline: Outline, node: ast.AST) -> None:

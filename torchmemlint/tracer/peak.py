@@ -6,7 +6,7 @@ import bisect
 import collections
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Set
 from typing import Any
 
 from .ledger import GRADIENTS, Block
@@ -14,7 +14,7 @@ from .places import Stack
 
 FORWARD, BACKWARD, OPTIMIZER_STEP = "forward", "backward", "optimizer"
 PARTS = ("parameters", "gradients", "optimizer", "activations", "retained", "temporaries", "workspace", "other")
-_NONE: Mapping[str, int] = {}
+_NONE: Set[str] = frozenset()
 _OPEN = 1 << 62
 _INTERVALS_KEPT = 8192
 _LINES_KEPT = 12
@@ -27,19 +27,15 @@ class Phases:
         self._starts: dict[str, list[int]] = {FORWARD: [], BACKWARD: [], OPTIMIZER_STEP: []}
         self._ends: dict[str, list[int]] = {phase: [] for phase in self._starts}
         self._backward_stacks: dict[int, Stack] = {}
-        self._by_thread: dict[int, dict[str, int]] = {}
+        self._by_thread: dict[int, set[str]] = {}
 
     @property
-    def running(self) -> Mapping[str, int]:
-        """The phases that this thread is in, and when each began."""
+    def running(self) -> Set[str]:
+        """The phases that this thread is in."""
         return self._by_thread.get(threading.get_ident(), _NONE)
 
     def _runs_anywhere(self, phase: str) -> bool:
         return any(phase in phases for phases in list(self._by_thread.values()))
-
-    def busy_elsewhere_since(self) -> int:
-        others = (phases for thread, phases in list(self._by_thread.items()) if thread != threading.get_ident())
-        return min((start for phases in others for start in list(phases.values())), default=time.time_ns())
 
     def backward_stack(self, moment: int) -> Stack:
         """Autograd's device threads have no Python frames, so what they allocate goes to the `backward()` line."""
@@ -49,7 +45,7 @@ class Phases:
     def begin(self, phase: str, stack: Stack = ()) -> None:
         """Where threads overlap, one interval covers them all."""
         overlaps = self._runs_anywhere(phase)
-        self._by_thread.setdefault(threading.get_ident(), {})[phase] = time.time_ns()
+        self._by_thread.setdefault(threading.get_ident(), set()).add(phase)
         if overlaps:
             return
         starts, ends = self._starts[phase], self._ends[phase]
@@ -63,8 +59,8 @@ class Phases:
                 del self._backward_stacks[next(iter(self._backward_stacks))]
 
     def end(self, phase: str) -> None:
-        phases = self._by_thread.get(threading.get_ident(), {})
-        phases.pop(phase, None)
+        phases = self._by_thread.get(threading.get_ident(), set())
+        phases.discard(phase)
         if not phases:
             self._by_thread.pop(threading.get_ident(), None)
         if self._ends[phase] and not self._runs_anywhere(phase):

@@ -28,6 +28,7 @@ class Run:
         self.number, self.path, self.loop, self.stack, self.parent = number, path, loop, stack, parent
         self.started = self.last_step_at = started
         self.ended: int | None = None
+        self.was_aborted = False
         self.name = ""
         """It means the same run in an edited program."""
         self.handler: tuple[str, int] | None = None

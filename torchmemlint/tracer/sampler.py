@@ -17,12 +17,13 @@ from .census import Census, Link, Path
 from .conditions import Conditions
 from .dead import Dead
 from .failures import Failures, frames_in
-from .frames import stack_of
+from .frames import other_threads, stack_of
 from .guard import Guard
 from .heap import LineScale, heap_in_use, library_containers, open_figures, proportional_set_size
 from .memory import Memory
 from .orphans import Orphans
 from .peak import BACKWARD, FORWARD, OPTIMIZER_STEP, Phases, split
+from .places import user_stack
 from .runs import Run
 from .stores import StoreWatcher, last_name
 from .stretch import MIN_SAMPLES, Stretch
@@ -50,12 +51,15 @@ class Sampler:
         """Set in a loader's worker, whose stack is not its own but a copy of the main process's."""
         self._guard, self._on_sample = guard, on_sample
         self._ended: list[Run] = []
+        self._walked_at = 0
         self._own = {"heap": 0, "resident": 0}
 
     def census(self, frames: list[FrameType], since: int | None = None, last: set[Path] | None = None) -> Census:
         self.stores.prune()
         self.memory.refresh()
-        census = Census(self.memory, self.phases.busy_elsewhere_since())
+        now = time.time_ns()
+        census = Census(self.memory, self._walked_at if any(map(user_stack, other_threads())) else now)
+        self._walked_at = now if since is not None else self._walked_at
         first = self.worker_roots() if self.worker_roots else []
         census.take([] if first else frames, list(self.activity.optimizers.values()), first, last or set())
         if since is not None and not first:

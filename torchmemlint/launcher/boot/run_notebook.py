@@ -46,11 +46,8 @@ def main() -> None:
         def get_code_name(self, *arguments: Any) -> Any:
             return running
 
-    class Shell(InteractiveShell):
-        def enable_gui(self, gui: Any = None) -> None:
-            """`%matplotlib inline` asks for it."""
-
-    shell: Any = Shell.instance(config=Config(HistoryManager={"enabled": False}), compiler_class=Compiler)
+    shell: Any = InteractiveShell.instance(config=Config(HistoryManager={"enabled": False}), compiler_class=Compiler)
+    shell.enable_gui = lambda gui=None: None  # `%matplotlib inline` asks for it.
     for name, text in cells.items():
         source = shell.transform_cell(text)
         linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)

@@ -1,0 +1,276 @@
+"""With no flags, a trace gets past the first loop, and says what it did and did not see."""
+
+import pytest
+
+from tests.trace.running import BATCH, PRELUDE, warnings
+from torchmemlint.reports.formats import render
+
+TRAINER = (
+    PRELUDE
+    + """\
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+def train():
+    descend(model(batch(8)).mean())
+    optimizer.step()
+kept = []
+"""
+)
+
+
+def near(count):
+    return pytest.approx(count, rel=0.05)
+
+
+def text(result):
+    return render(result.report, "text")
+
+
+LOOPS = {
+    "range": "for step in range(10**9):",
+    "generator": "for step in (i for i in range(10**9)):",
+    "enumerate over a loader": "for i, x in enumerate(torch.utils.data.DataLoader(range(10**9))):",
+    "a header of two lines": "for a, b in zip(range(10**9),\n        range(10**9)):",
+}
+
+
+@pytest.mark.parametrize("header", LOOPS.values(), ids=LOOPS)
+def test_validation_is_reached_behind_an_epoch_that_never_ends(explored, header):
+    body = f"""
+def epoch():
+    with torch.enable_grad():
+        {header}
+            train()
+        else:
+            print("as if the items had run out")
+def validate():
+    total = 0
+    for _ in range(10):
+        total = total + model(batch()).mean()
+for _ in range(10**9):
+    epoch()
+    validate()
+"""
+    result = explored(body, TRAINER)
+    assert (result.leak.evidence.holder, result.leak.evidence.bytes_per_step) == ("total", near(2 * BATCH))
+    coverage = result.trace["coverage"]
+    assert (coverage["complete"], [cut["iterations"] for cut in coverage["shortened"]]) == (True, [7])
+    assert (result.trace["outcome"], result.trace["peak"]["loop"]["kind"]) == ("enough", "evaluation")
+
+
+EVERY = {
+    "a loop's variable": ("for step in range(1, 10**9):", "if step % 5000 == 0:"),
+    "a sum, and more tests": ("for step in range(10**9):", "if step > 0 and (step + 1) % args.every == 0 and args:"),
+    "an attribute in a while loop": ("while True:\n        args.done += 1", "if not args.done % args.every:"),
+    "a helper": ("for step in range(1, 10**9):", "if is_due(step):"),
+    "a guard": ("for step in range(1, 10**9):", "if step % 5000 != 0:\n            continue\n        if args:"),
+}
+
+
+@pytest.mark.parametrize(("header", "test"), EVERY.values(), ids=EVERY)
+def test_code_that_runs_every_nth_step(explored, header, test, capfd):
+    body = f"""
+import argparse
+args = argparse.Namespace(every=5000, done=0)
+def is_due(step):
+    return step % args.every == 0
+def main():
+    step = 0
+    {header}
+        train()
+        {test}
+            kept.append(model(batch(1280)).mean())
+            assert max(step, args.done) < 100 and args.every == 5000, "the guarded code sees the true values"
+main()
+"""
+    result = explored(body, TRAINER)
+    assert (result.record.error, result.leak.evidence.holder) == (None, "kept")
+    assert result.leak.evidence.bytes_per_step == near(20 * BATCH / 5000)
+    assert (result.leak.level, [test["every"] for test in result.trace["coverage"]["forced"]]) == ("error", [5000])
+
+
+@pytest.mark.parametrize("test", ["step >= 10**6", "step in (30, 45, 50, 70, 90)"])
+def test_a_suspected_line_behind_another_test(explored, test):
+    body = f"""
+for step in range(10**9):
+    train()
+    if {test}:
+        kept.append(model(batch()).mean())
+"""
+    (finding,) = warnings(explored(body, TRAINER).report.findings)
+    assert (finding.evidence.verdict, finding.evidence.holder) == ("confirmed", "kept")
+
+
+def test_a_store_that_is_emptied_every_nth_step_is_no_leak(explored):
+    body = """
+for step in range(1, 10**9):
+    train()
+    kept.append(batch())
+    if step % 50 == 0:
+        kept.clear()
+"""
+    (finding,) = explored(body, TRAINER).alone
+    assert (finding.level, finding.evidence.details["final_bytes"]) == ("note", near(50 * BATCH))
+
+
+@pytest.mark.parametrize("kept", ["net", "scheduler", "float(loss.detach())"])
+def test_folds(explored, kept):
+    body = f"""
+def fit():
+    net = nn.Linear(512, 512)
+    optimizer = torch.optim.Adam(net.parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 10)
+    for epoch in range(1000):
+        for step in range(1000):
+            loss = net(torch.ones(512)).mean()
+            loss.backward()
+            optimizer.step()
+    return {kept}
+results = []
+for fold in range(50):
+    results.append(fit())
+"""
+    found = {finding.evidence.holder: finding.evidence.bytes_per_step for finding in explored(body).alone}
+    copies = {"net": 2, "scheduler": 4}.get(kept)
+    assert found == ({"results": near(copies * 513 * 512 * 4)} if copies else {})
+
+
+@pytest.mark.stacks
+def test_optuna_trials(explored):
+    body = """
+import optuna
+def objective(trial):
+    net = nn.Linear(512, 512)
+    optimizer = torch.optim.SGD(net.parameters(), trial.suggest_float("lr", 0.01, 0.1))
+    for step in range(10**6):
+        net(torch.ones(512)).mean().backward()
+        optimizer.step()
+    models[trial.number] = net
+    return 0.0
+models = {}
+optuna.create_study().optimize(objective, n_trials=1000)
+"""
+    result = explored(body)
+    assert (result.leak.evidence.holder, result.line(result.leak)) == ("models", "models[trial.number] = net")
+
+
+SERVERS = {
+    "a pool": "with concurrent.futures.ThreadPoolExecutor(4) as pool:\n    list(pool.map(handle, range(60)))",
+    "a thread a request": "for i in range(30):\n    t = threading.Thread(target=handle, args=[i]); t.start(); t.join()",
+    "a queue's workers": """
+inbox = queue.Queue(2)
+def work():
+    while (i := inbox.get()) is not None:
+        handle(i)
+workers = [threading.Thread(target=work) for _ in range(2)]
+[worker.start() for worker in workers], [inbox.put(i) for i in [*range(60), None, None]]
+[worker.join() for worker in workers]
+""",
+    "tasks": """
+async def serve(i):
+    await asyncio.sleep(i / 200)
+    handle(i)
+    await asyncio.sleep(0)
+async def main():
+    await asyncio.gather(*map(serve, range(30)))
+asyncio.run(main())
+""",
+    "map": "list(map(handle, range(30)))",
+}
+
+
+@pytest.mark.parametrize("leaks", [True, False])
+@pytest.mark.parametrize("server", SERVERS)
+def test_every_thread_and_task(explored, server, leaks):
+    body = f"""
+import asyncio, concurrent.futures, copy, queue, threading
+answers = {{}}
+def handle(i):
+    out = copy.deepcopy(model)(batch()) if i % 2 else model(batch())
+    answers[i] = out.mean(){"" if leaks else ".item()"}
+{SERVERS[server]}
+"""
+    result = explored(body)
+    assert result.trace["loops"]
+    assert [(f.evidence.holder, result.line(f)[:10]) for f in result.alone] == [("answers", "answers[i]")] * leaks
+
+
+BOUNDED = {
+    "a counter": ("if step < limit:\n        kept.append(value)\n    else:\n        kept[step % limit] = value", 1),
+    "a byte budget": (
+        "kept.append(value)\n    used += value.nbytes\n    while used > limit * 65536:\n        used -= drop()",
+        1,
+    ),
+    "a key by modulo": ("table[step % limit] = value", 1),
+    "a key that wraps": ("table[used] = value\n    used = (used + 1) % limit", 1),
+    "an early return": ("remember(step, value)", 1),
+}
+
+
+@pytest.mark.parametrize("bound", BOUNDED)
+def test_a_buffer_with_a_bound_far_ahead(explored, bound):
+    body = f"""
+limit, used, table = 5000, 0, {{}}
+def drop():
+    return kept.pop(0).nbytes
+def remember(key, value):
+    if len(table) >= limit:
+        return
+    table[key] = value
+for step in range(10**9):
+    train()
+    value = batch()
+    {BOUNDED[bound][0]}
+"""
+    (finding,) = explored(body, TRAINER).alone
+    assert (finding.level, finding.evidence.details["final_bytes"]) == ("note", pytest.approx(5000 * BATCH, rel=0.2))
+
+
+EPOCHS = """
+for epoch in range(10**9):
+    for step in range(10**9):
+        train()
+    with torch.no_grad():
+        scores = [model(batch()) for _ in range(9)]
+"""
+
+
+def test_a_clean_program_is_called_clean_and_what_was_shortened_is_said(explored):
+    result = explored(EPOCHS, TRAINER)
+    assert (warnings(result.report.findings), result.trace["coverage"]["complete"]) == ([], True)
+    assert "Shortened the loop at train.py:16 to 7 of 1,000,000,000 iterations" in text(result)
+
+
+def test_what_was_not_reached_is_named_and_not_called_clean(explored):
+    result = explored(EPOCHS.replace("scores = [", "for _ in range(9):\n            ["), TRAINER, explore=False)
+    unseen = {(entry["line"], entry["what"], entry["flag"]) for entry in result.trace["coverage"]["unseen"]}
+    assert unseen >= {(15, "third iteration of an outer loop", "--steps all"), (19, "validation loop", "--steps all")}
+    assert ("No leak" in text(result), "train.py:19  the validation loop" in text(result)) == (False, True)
+
+
+def test_a_failure_that_shortening_may_have_caused_is_not_the_programs(explored):
+    result = explored(EPOCHS + "    assert step > 1000", TRAINER)
+    assert (result.report.errors, result.trace["coverage"]["complete"]) == ([], False)
+    assert "after the trace had shortened it" in result.trace["notes"][0]
+
+
+def test_a_shortened_run_ends_before_it_uploads(explored, tmp_path):
+    result = explored("def push_to_hub(): open('uploaded', 'w')" + EPOCHS + "    push_to_hub()", TRAINER)
+    assert (result.record.ended_by, (tmp_path / "uploaded").exists()) == ("publishing", False)
+
+
+def test_the_moves_of_a_run_can_be_repeated_on_an_edited_program(explored):
+    body = """
+for epoch in range(10**9):
+    for step in range(1, 10**9):
+        train()
+        if step in (20, 30, 40, 50):
+            kept.append({})
+        if step % 1000 == 0:
+            model(batch())
+"""
+    first = explored(body.format("batch()"), TRAINER).record
+    plans = {"0": {"moves": first.moves, "work": first.counts.total}}
+    # On its own it would not wait for a branch that does nothing.
+    again = explored("\n\n" + body.replace("kept.append({})", "pass"), TRAINER, plans=plans).record
+    assert (again.counts, again.moves) == (first.counts, first.moves)
+    assert first.counts.optimizer > 50
