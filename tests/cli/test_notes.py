@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.samples import FIXED, LEAK
+from tests.samples import FIXED, LEAK, LEAK_LINE
 from torchmemlint.model.findings import Remark, Report
 from torchmemlint.reports.formats import render
 
@@ -62,6 +62,14 @@ def test_statistics_leave_a_report_for_programs_whole(workspace):
 @pytest.mark.parametrize("format", ["text", "concise"])
 def test_a_spent_budget_is_always_mentioned(format):
     assert "work budget in 2 places" in render(Report(summary={"files_checked": 1, "budget_reached": 2}), format)
+
+
+def test_verbose_says_why_a_store_is_no_leak(workspace):
+    workspace.write("a.py", LEAK + "    history.clear()\n")
+    assert "dismissed" not in workspace.run("check").out
+    result = workspace.run("check", "--verbose")
+    assert (result.code, f"a.py:{LEAK_LINE}: TML101 dismissed: " in result.out) == (0, True)
+    assert " dismissed: " in workspace.run("check", "--verbose", "--format", "sarif").err
 
 
 def test_remarks_say_why_a_place_has_no_finding(workspace):

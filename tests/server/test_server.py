@@ -41,7 +41,7 @@ def uri_of(workspace, name="train.py"):
 
 
 async def test_a_leak_is_marked_as_it_is_typed_and_the_file_need_not_exist(editor, workspace):
-    uri = editor.open(uri_of(workspace, "my é#%41.py"), LEAK.replace("    history.append(loss)\n", ""))
+    uri = editor.open(uri_of(workspace, "run[lr=1e-3] é#%41.py"), LEAK.replace("    history.append(loss)\n", ""))
     assert await editor.found(uri) == []
     editor.type(uri, at(LEAK_LINE), "    history.append(loss)\n")
     (found,) = await editor.diagnostics(uri)
@@ -157,6 +157,16 @@ async def test_a_helper_that_changes_on_disk_is_read_again(editor, workspace):
     workspace.write("helper.py", "def score(loss):\n    return loss.item() * 2\n")
     editor.save(uri)
     assert await editor.found(uri) == []
+
+
+async def test_an_unsaved_helper_counts_until_it_is_closed(editor, workspace):
+    helper = workspace.write("helper.py", "def score(loss):\n    return loss * 2\n")
+    uri = editor.open(uri_of(workspace), CALLS_HELPER)
+    assert await editor.found(uri) == [(LEAK_LINE + 1, "TML101")]
+    editor.type(editor.open(helper.as_uri(), helper.read_text()), at(2, 15), ".item()")
+    assert await editor.found(uri) == []
+    editor.close(helper.as_uri())
+    assert await editor.found(uri) == [(LEAK_LINE + 1, "TML101")]
 
 
 async def test_a_buffer_that_was_never_saved(editor):

@@ -78,7 +78,7 @@ def open_buffers(workspace: Workspace) -> dict[str, Buffer]:
 
 
 def _module(document: TextDocument) -> Buffer:
-    path, text = _path(document.uri), document.source
+    path, text = path_of(document.uri), document.source
     data = text.encode(errors="replace")
     with contextlib.suppress(UnreadableSource, LookupError):  # The check will report a wrong `# coding:` line.
         data = text.encode(declared_encoding(data), "replace")
@@ -96,7 +96,7 @@ def _notebook(workspace: Workspace, notebook: types.NotebookDocument) -> Buffer:
             cells.append({"cell_type": "code", "source": document.source})
         else:
             cells.append({"cell_type": "raw"})
-    path = _path(notebook.uri)
+    path = path_of(notebook.uri)
     return Buffer(path if is_notebook(path) else path + ".ipynb", json.dumps({"cells": cells}).encode(), parts)
 
 
@@ -108,6 +108,6 @@ def _is_python(document: TextDocument) -> bool:
     return "python" in (document.language_id or "python").lower()
 
 
-def _path(uri: str) -> str:
+def path_of(uri: str) -> str:
     """A buffer that was never saved counts as a file at the top of the project, with a name that none there has."""
     return os.path.abspath(to_fs_path(uri) or quote(uri, safe="")[-200:])

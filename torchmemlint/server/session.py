@@ -12,7 +12,7 @@ from lsprotocol import types
 from pygls.lsp.server import LanguageServer
 
 from torchmemlint.config.settings import Overrides
-from torchmemlint.server.buffers import Buffer, open_buffers
+from torchmemlint.server.buffers import open_buffers, path_of
 from torchmemlint.server.diagnostics import diagnostics
 from torchmemlint.server.linter import Checked, Linter
 
@@ -39,8 +39,8 @@ class Session:
 
     def edited(self, uri: str, look_at_disk: bool = False) -> None:
         """Checks this buffer, and then the open ones whose findings depend on it."""
-        known = self._checked.get(uri)
-        dependents = [other for other, checked in self._checked.items() if known and known.buffer.path in checked.read]
+        path = path_of(uri)
+        dependents = [other for other, checked in self._checked.items() if path in checked.read]
         self._schedule([*dependents, uri], look_at_disk)
 
     def disk_changed(self) -> None:
@@ -80,7 +80,7 @@ class Session:
                 self._progress.notify_all()
 
     async def _check(self, uri: str, look_at_disk: bool) -> None:
-        buffers: dict[str, Buffer] = open_buffers(self._server.workspace)
+        buffers = open_buffers(self._server.workspace)
         if uri not in buffers:
             return
         before = self._checked.get(uri)
