@@ -140,6 +140,9 @@ WRONG = {
         ),
         "by a variable's name": keeping(after="print(globals()['kept'][0].requires_grad)"),
         "a pair": loop("kept.append(«rnn(x)»)", before="rnn = nn.GRU(4, 4)"),
+        "a hook's pair": loop(
+            "rnn(x)", before="rnn = nn.GRU(4, 4)\nrnn.register_forward_hook(lambda m, i, out: kept.append(«out»))"
+        ),
         "a number": loop("kept.append(«net(x).sum().item() * 2»)"),
         "sometimes a number": loop("kept.append(«2 * (loss_of(x) if i else 0.0)»)"),
     },
@@ -149,10 +152,21 @@ WRONG = {
         "a callee stores": loop(
             "«act(x)»", before="def act(x):\n    kept.append(loss_of(x))", after="loss = sum(kept)\n" + STEP
         ),
+        "a hook stores": loop(
+            "«net(x)»",
+            before="def hook(module, inputs, output):\n    kept.append(output)\nnet[0].register_forward_hook(hook)",
+            after="loss = sum(kept).sum()\n" + STEP,
+        ),
+        "a callee hooks": loop(
+            "«print(cam(x).item())»", before="def cam(x):\n    y = net(x)\n    y.retain_grad()\n    return y.sum()"
+        ),
         "saliency": loop("x.requires_grad_()\n«out = net(x).sum()»\nprint(torch.autograd.grad(out, x))"),
     },
     "cut_state": {
         "through time": loop("«h» = cell(x, h)", before="cell, h = nn.GRUCell(4, 4), None", after="h.sum().backward()"),
+        "sometimes reset": loop(
+            "«h» = cell(x, h)\nif i == 1:\n    h = None", before="cell, h = nn.GRUCell(4, 4), None"
+        ),
         "truncation": loop(
             "«h» = cell(x, h)\nh.sum().backward(retain_graph=True)\nprint(cell.bias_hh.grad)",
             before="cell, h = nn.GRUCell(4, 4), None",
@@ -163,6 +177,10 @@ WRONG = {
         "shared encoding": loop("«aux(code * x).sum().backward(retain_graph=True)»", before="code = net(batches[0])"),
         "carried state": loop("h = net(h + x)\n«h.sum().backward(retain_graph=True)»", before="h = 0"),
         "after the loop": loop("loss = loss_of(x)\n«loss.backward(retain_graph=True)»", after="loss.backward()"),
+        "growing list": loop("kept.append(loss_of(x))\n«sum(kept).backward(retain_graph=True)»"),
+        "state on an attribute": loop(
+            "aux.h = net(aux.h + x)\n«aux.h.sum().backward(retain_graph=True)»", before="aux.h = 0"
+        ),
         "in a helper": loop(
             "out = net(x)\ndescend(out.sum())\ndescend(out.mean())",
             before="def descend(loss):\n    «loss.backward(retain_graph=True)»",
@@ -182,6 +200,9 @@ WRONG = {
     },
     "copy_instead": {
         "snapshot": swapping(before="start = [p.data for p in net.parameters()]", after="print(start)"),
+        "kept by a helper": swapping(
+            before="def keep(value):\n    kept.append(value)\nkeep(net[0].bias.data)", after="print(kept)"
+        ),
         "state dict": swapping(before="best = net.state_dict()", after="print(best)"),
         "graph from before": loop(
             "loss = loss_of(x)\nfor p in net.parameters():\n    «p.data = p.data * 0.9»\nloss.backward()"
@@ -206,6 +227,13 @@ WRONG = {
         "noise is added": zeroing("if i:\n    net[0].bias.grad.add_(1)", "loss_of(x).backward()\nopt.step()"),
         "backward is skipped": zeroing("if i != 2:\n    loss_of(x).backward()\nopt.step()"),
         "layer on some steps": zeroing("out = aux(x) if i % 2 else net(x)\nout.sum().backward()\nopt.step()"),
+        "term on some steps": zeroing(
+            "loss, extra = loss_of(x), aux(x).mean()\nif i < 2:\n    loss = loss + extra\nloss.backward()\nopt.step()"
+        ),
+        "one task a step": zeroing(
+            "if i % 2:\n    aux(x).sum().backward()\n    opt.step()\nelse:\n    loss_of(x).backward()\n    opt.step()"
+        ),
+        "frozen halfway": zeroing("net[0].requires_grad_(i < 2)\nloss_of(x).backward()\nopt.step()"),
         "one head a step": zeroing("heads[i % 2](x).sum().backward()\nopt.step()", before="heads = [net, aux]"),
         "read by a helper": zeroing(
             "show()\nloss_of(x).backward()", before="def show():\n    print(net[0].bias.grad is None)"

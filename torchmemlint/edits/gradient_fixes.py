@@ -174,7 +174,7 @@ def set_to_none(judge: Judge, call: ast.Call) -> Offer | None:
     optional = (
         []
         if by_hand or _is_stateless(judge)
-        else [_optional_layer(judge, loops[0] if loops else file.function_around(start))]
+        else [_optional_parameter(judge, loops[-1] if loops else file.function_around(start))]
     )
     return judge.offer(action, [edit], assumption, optional, _unseen(judge, statement, points), Verdict.SUSPECT)
 
@@ -274,43 +274,57 @@ def _is_stateless(judge: Judge) -> bool:
     )
 
 
-def _optional_layer(judge: Judge, step: ast.AST | None) -> Use | None:
-    """A layer that only some steps run: its gradient would be None, and the optimizer would leave it alone."""
-    for point in judge.timeline.within(step) if step else ():
+def _optional_parameter(judge: Judge, step: ast.AST | None) -> Use | None:
+    """One that only some steps use: its gradient would be None, and the optimizer would leave it alone."""
+    points = judge.timeline.within(step) if step else []
+    passes = (node for point in points if (node := point.find(is_backward)))
+    graph = set().union(*(judge.graph_of(node) for node in passes))
+    for point in points:
         for node in own_nodes(point.node):
-            if isinstance(node, ast.Call) and _is_layer_call(judge, node) and _is_chosen(point, node, step):
-                return point.use("only some steps may run {}", node)
+            if _freezes(judge, node):
+                return point.use("{} freezes parameters on some steps")
+            if (
+                not graph.isdisjoint(judge.values(node))
+                and _is_chosen(point, node, step)
+                and judge.bears_graph(judge.values(node))
+            ):
+                return point.use("only some steps may use {}", node)
     return None
 
 
-def _is_layer_call(judge: Judge, call: ast.Call) -> bool:
-    callees = judge.values(call.func) if not isinstance(call.func, ast.Attribute) else judge.reader.called.get(call, ())
-    return any(callee.kind in (Kind.LAYER, Kind.INSTANCE) for callee in callees) and judge.bears_graph(
-        judge.values(call)
-    )
-
-
-def _has_own_step(branch: ast.If) -> bool:
-    """As the generator's has in a GAN that trains it on every fifth batch."""
-    return {"backward", "step"} <= {called_name(node) for node in ast.walk(branch)}
-
-
-def _is_chosen(point: Point, call: ast.Call, step: ast.AST | None) -> bool:
-    file = point.names.file
-    if isinstance(call.func, ast.IfExp) or (
-        isinstance(call.func, ast.Subscript) and not isinstance(call.func.slice, ast.Constant)
+def _freezes(judge: Judge, node: ast.AST) -> bool:
+    """`p.requires_grad = False` and `layer.requires_grad_(False)`, as opposed to asking for an input's gradient."""
+    if not isinstance(node, ast.Attribute) or node.attr != (
+        "requires_grad" if isinstance(node.ctx, ast.Store) else "requires_grad_"
     ):
-        return True
-    if isinstance(call.func, ast.Name):
-        bound = (file.statement_around(binding) for binding in point.names.reaching(call.func))
-        if any(isinstance(getattr(found, "value", None), ast.IfExp | ast.Subscript) for found in bound):
+        return False
+    return any(value == PARAMETER or value.kind in (Kind.LAYER, Kind.INSTANCE) for value in judge.values(node.value))
+
+
+def _has_own_optimizer(point: Point, branch: ast.If) -> bool:
+    """As a GAN's generator has, when it is trained on every fifth batch."""
+    inside = {node for statement in branch.body for node in ast.walk(statement)}
+    steps = point.names.file.calls_of("step")
+    own, others = ({ast.dump(call.func) for call in steps if (call in inside) == wanted} for wanted in (True, False))
+    return bool(own - others) and any(map(is_backward, inside))
+
+
+def _is_chosen(point: Point, node: ast.AST, step: ast.AST | None) -> bool:
+    """Whether it runs, or which layer it calls, can differ from step to step."""
+    file, callee = point.names.file, getattr(node, "func", None)
+    bound = map(file.statement_around, point.names.reaching(callee)) if isinstance(callee, ast.Name) else ()
+    for source in (callee, *(getattr(statement, "value", None) for statement in bound)):
+        if isinstance(source, ast.IfExp) or (
+            isinstance(source, ast.Subscript) and not isinstance(source.slice, ast.Constant)
+        ):
             return True
-    for outer in file.ancestors(call):
-        if outer is step or outer is file.function_around(call) or (isinstance(outer, ast.If) and _has_own_step(outer)):
+    for outer in file.ancestors(node):
+        if outer in (step, file.function_around(node)) or (
+            isinstance(outer, ast.If) and _has_own_optimizer(point, outer)
+        ):
             break
         # A test of the object's own attributes, such as `self.downsample is not None`, is the same on every step.
-        if isinstance(outer, ast.If | ast.IfExp) and any(
-            isinstance(n, ast.Name) and n.id != "self" for n in ast.walk(outer.test)
-        ):
+        tested = list(ast.walk(outer.test)) if isinstance(outer, ast.If | ast.IfExp) else []
+        if node not in tested and any(isinstance(name, ast.Name) and name.id != "self" for name in tested):
             return True
     return False

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Sequence
 from dataclasses import replace
 
-from torchmemlint.edits.file import LOOPS, Function, called_name, keyword_of, last_name, own_nodes
+from torchmemlint.edits.file import LOOPS, Function, called_name, is_switched_on, keyword_of, last_name, own_nodes
 from torchmemlint.edits.judge import Judge, Offer, Verdict, differentiates, is_backward
 from torchmemlint.edits.reading import operations
 from torchmemlint.edits.reading.memory import NOTHING, PARAMETER, TENSORS, How, Kind, Part, Use, Value
@@ -89,7 +89,9 @@ def under_no_grad(judge: Judge, statement: ast.stmt) -> Offer | None:
         return None
     action, points = f"Run it under `{name}()`", judge.timeline.within(statement)
     passes = [
-        point.use("{} needs a graph", node, How.NEEDS_GRAPH) for point in points if (node := point.find(differentiates))
+        point.use("{} needs a graph", node, How.NEEDS_GRAPH)
+        for point in points
+        if (node := point.find(_minds_grad_mode))
     ]
     if passes:
         return judge.offer(action, edits, "", passes)
@@ -98,9 +100,37 @@ def under_no_grad(judge: Judge, statement: ast.stmt) -> Offer | None:
     # What a callee returns is among those results; what it stores is not.
     stored = [value for point in points if point.node not in own for value in _stored_by(point.node)]
     exprs = [expr for expr in (*results, *stored) if judge.bears_graph(judge.values(expr) - {PARAMETER})]
+    exprs += [
+        value
+        for hook in _forward_hooks(judge)
+        for point in judge.timeline.within(hook)
+        for value in _stored_by(point.node)
+    ]
     offer = judge.cut(action, edits, sorted(exprs, key=lambda expr: (expr.lineno, expr.col_offset)), [How.NEEDS_GRAPH])
+    fused = _fused_layers(judge)
+    if fused and offer.verdict < Verdict.SUSPECT:
+        return judge.offer(action, edits, "", fused, verdict_against=Verdict.SUSPECT)
     assumption = "the model computes the same with grad off"
     return replace(offer, reason=assumption) if offer.verdict is Verdict.UNOPPOSED else offer
+
+
+def _minds_grad_mode(node: ast.AST) -> bool:
+    return differentiates(node) or called_name(node) in ("is_grad_enabled", "register_hook", "retain_grad")
+
+
+def _forward_hooks(judge: Judge) -> list[ast.AST]:
+    calls = (call for name in operations.FORWARD_HOOKS for call in judge.file.calls_of(name) if call.args)
+    return [
+        hook.site for call in calls for hook in judge.values(call.args[0]) if hook.kind is Kind.FUNCTION and hook.site
+    ]
+
+
+def _fused_layers(judge: Judge) -> list[Use]:
+    """Attention with `batch_first=True` takes a fused path without grad, whose results differ in the last bits."""
+    calls = (call for name in ("TransformerEncoderLayer", "MultiheadAttention") for call in judge.file.calls_of(name))
+    return [
+        judge.use(call, "{} runs other kernels with grad off") for call in calls if is_switched_on(call, "batch_first")
+    ]
 
 
 def _stored_by(statement: ast.AST) -> list[ast.expr]:
@@ -122,6 +152,15 @@ def cut_state(judge: Judge, state: ast.expr, is_pair: bool | None) -> Offer | No
     if not isinstance(state, ast.Name | ast.Attribute) or not isinstance(assignment, ast.Assign):
         return None
     last = file.block_of(assignment)[-1] if isinstance(file.parents[assignment], LOOPS) else assignment
+    rest = (
+        file.block_of(assignment)[file.block_of(assignment).index(assignment) + 1 :] if last is not assignment else []
+    )
+    if any(
+        isinstance(getattr(node, "ctx", None), ast.Store) and last_name(node) == last_name(state)
+        for line in rest
+        for node in ast.walk(line)
+    ):
+        return None
     values = _assigned(judge, state, assignment)
     shapes = {value.kind is Kind.BOX for value in values if value.kind is Kind.BOX or value.kind in TENSORS}
     is_known = len(shapes) == 1 and all(value.kind is Kind.BOX or value.kind is Kind.TENSOR for value in values)
@@ -153,23 +192,15 @@ def _assigned(judge: Judge, target: ast.expr, assignment: ast.Assign) -> frozens
     return NOTHING.union(*(judge.reader.cells.get((value, key), {value}) for value in values))
 
 
-def _root_of(judge: Judge, call: ast.AST) -> set[Value]:
-    """All that a backward pass may go through."""
-    assert isinstance(call, ast.Call)
-    given = call.args[:1] if call.args or not isinstance(call.func, ast.Attribute) else [call.func.value]
-    given += [call.func.value] if is_backward(call) and isinstance(call.func, ast.Attribute) else []
-    return judge.ancestors(value for expr in given for value in judge.values(expr))
-
-
 def drop_retain_graph(judge: Judge, call: ast.Call) -> Offer | None:
     keyword = keyword_of(call, "retain_graph")
     if keyword is None:
         return None
     statement = judge.file.statement_around(call)
     later = [node for point in judge.timeline.after(statement, lambda _: False) if (node := point.find(differentiates))]
-    shared = set().union(*(_root_of(judge, other) for other in later)) & _root_of(judge, call)
+    shared = set().union(*(judge.graph_of(other) for other in later)) & judge.graph_of(call)
     against = next(filter(None, (_second_pass(judge, statement, value) for value in shared if value.site)), None)
-    against = against or _carried_to_a_second_pass(judge, statement, _root_of(judge, call))
+    against = against or _carried_to_a_second_pass(judge, statement, judge.graph_of(call))
     edit = judge.file.remove_argument(call, keyword)
     return judge.offer(
         "Remove `retain_graph=True`", [edit], "no later backward pass goes through this graph", [against]
@@ -177,10 +208,25 @@ def drop_retain_graph(judge: Judge, call: ast.Call) -> Offer | None:
 
 
 def _carried_to_a_second_pass(judge: Judge, statement: ast.stmt, graph: set[Value]) -> Use | None:
-    """A variable that takes a part of the graph on to the next iteration, as `h = cell(x, h)` does."""
+    """A variable, list or attribute that takes the graph on to the next iteration, as `h = cell(x, h)` does."""
     loops = judge.file.loops_around(statement)
-    assigned = (node for loop in loops[-1:] for node in ast.walk(loop) if isinstance(node, ast.Name))
-    held = {node.id for node in assigned if judge.bears_graph(judge.reader.cells.get((node, False), NOTHING) & graph)}
+    step = loops[-1] if loops else judge.file.function_around(statement)
+    for point in judge.timeline.within(step) if step else ():
+        if isinstance(point.node, ast.Assign) and isinstance(point.node.targets[0], ast.Attribute):
+            attribute, value = point.node.targets[0].attr, point.node.value
+            is_from_itself = any(last_name(node) == attribute for node in ast.walk(value))
+            if is_from_itself and judge.bears_graph(judge.values(value) & graph):
+                return point.use("{} carries the graph on to the next backward pass", how=How.NEEDS_GRAPH)
+    names = [node for loop in loops[-1:] for node in ast.walk(loop) if isinstance(node, ast.Name)]
+    held = {node.id for node in names if judge.bears_graph(judge.reader.cells.get((node, False), NOTHING) & graph)}
+    for node in names:
+        items = (
+            item
+            for box in judge.values(node)
+            if box.kind is Kind.BOX
+            for item in judge.reader.cells.get((box, Part.EVERYTHING), ())
+        )
+        held |= {node.id} if judge.bears_graph(graph.intersection(items) - {PARAMETER}) else set()
     reads = [read for name in sorted(held) for read in judge.names.reads_after(statement, name)]
     uses = judge.reader.follow(reads)
     return next((use for use in uses if use.how is How.NEEDS_GRAPH and differentiates(use.node)), None)
@@ -196,7 +242,7 @@ def _second_pass(judge: Judge, statement: ast.stmt, value: Value) -> Use | None:
     makes = judge.timeline.or_in_a_callee(lambda node: node is maker)
     for point in judge.timeline.after(statement, makes):
         node = point.find(differentiates)
-        if node is not None and not makes(point.node) and value in _root_of(judge, node):
+        if node is not None and not makes(point.node) and value in judge.graph_of(node):
             return point.use("{} goes through the same graph", node, How.NEEDS_GRAPH)
     return None
 
@@ -253,6 +299,8 @@ def save_for_backward(judge: Judge, assignment: ast.Assign) -> Offer | None:
     ]
     edits += [file.replace(use, f"{file.source(use.value)}.saved_tensors[0]") for use in uses]
     against = judge.later_writes(judge.storages(assignment.value), assignment)
+    twice = (node for node in file.nodes if isinstance(node, ast.Call) and is_switched_on(node, "create_graph"))
+    against += [judge.use(node, "{} would differentiate through the saved tensor too") for node in twice]
     assumption = "nothing changes it in place, and one backward pass reads it"
     return fitted(judge, judge.offer("Use `save_for_backward`", edits, assumption, against), [assignment.value], True)
 

@@ -167,6 +167,12 @@ class Judge:
                 waiting += self.reader.cells.get((value, Part.EVERYTHING), ()) if value.kind is Kind.BOX else ()
         return found
 
+    def graph_of(self, call: ast.AST) -> set[Value]:
+        """All that a backward pass may go through."""
+        assert isinstance(call, ast.Call)
+        roots = [*call.args[:1], *([call.func.value] if isinstance(call.func, ast.Attribute) else [])]
+        return self.ancestors(value for expr in roots for value in self.values(expr))
+
     def bears_graph(self, values: Iterable[Value]) -> bool:
         return PARAMETER in self.ancestors(values)
 

@@ -98,6 +98,7 @@ def _old_storage_kept(judge: Judge, assignment: ast.Assign, tensor: ast.expr) ->
     for node in _related(judge, assignment):
         parent = judge.file.parents[node] if node in judge.reader.seen else assignment
         is_kept = isinstance(parent, _KEEPERS) or called_name(parent) in (*operations.STORING_METHODS, "Parameter")
+        is_kept |= any(callee.kind in (Kind.FUNCTION, Kind.CLASS) for callee in judge.reader.called.get(parent, ()))
         if not is_kept or parent is assignment or _is_only_saved(judge, node):
             continue
         views = {value for value in judge.values(node) if value.site is node and value.label == "view"}
@@ -213,5 +214,13 @@ def delete_before(judge: Judge, statement: ast.stmt, name: str) -> Offer | None:
 
 def remove_call(judge: Judge, statement: ast.stmt) -> Offer:
     """`empty_cache()` or `gc.collect()`."""
-    assumption = "it is not what holds off an out-of-memory failure"
-    return judge.offer("Remove the call", [judge.file.remove(statement)], assumption)
+    offer = Offer(
+        "Remove the call",
+        (judge.file.remove(statement),),
+        Verdict.UNOPPOSED,
+        "it is not what holds off an out-of-memory failure",
+    )
+    if "collect" in map(called_name, ast.walk(statement)) and {"__del__", "weakref"} & judge.file.identifiers:
+        reason = "the file has finalizers or weak references, which show when a collection runs"
+        return replace(offer, verdict=Verdict.SUSPECT, reason=reason)
+    return offer

@@ -202,7 +202,7 @@ class Calls(Containers):
         if holder.kind is Kind.UNKNOWN and not holder.is_marked:
             is_result = holder.label == OUTPUT
             return self._foreign(name) | (self.view(one(holder), node, Kind.UNKNOWN) if is_result else NOTHING)
-        return self.unlisted(node, one(holder))
+        return self.unlisted(node, one(holder)) | (self._foreign(name) if holder.kind is Kind.LAYER else NOTHING)
 
     def _foreign(self, name: str) -> Values:
         """An attribute of an unknown object goes by its name alone."""
@@ -346,6 +346,8 @@ class Calls(Containers):
 
     def method(self, receiver: Value, name: str, arguments: Arguments) -> Values:
         node, found = arguments.node, None
+        if name in operations.FORWARD_HOOKS and not arguments.keywords:
+            self._call_hook(receiver, arguments)
         if receiver.kind in (Kind.INSTANCE, Kind.CLASS, Kind.SUPER):
             return self._object_method(receiver, name, arguments)
         if receiver.kind in (Kind.IMPORTED, Kind.NONE):
@@ -362,6 +364,15 @@ class Calls(Containers):
         elif receiver.kind in (Kind.PLAIN, Kind.REPORTER, Kind.UNKNOWN):
             found = self._foreign_method(receiver, name, arguments)
         return self.unlisted(node, arguments.everything | {receiver}) if found is None else found
+
+    def _call_hook(self, module: Value, arguments: Arguments) -> None:
+        """With what is known of its arguments: the inputs are a tuple, and so is the output of some layers."""
+        node = arguments.node
+        outputs = one(self.box(node, "tuple", UNKNOWN)) if module.label in operations.PAIR_LAYERS else NOTHING
+        for forward in self.member(module, "forward", node) if module.kind is Kind.INSTANCE else ():
+            outputs |= frozenset(value for value in self.get((forward.site, "result", False)) if value.kind is Kind.BOX)
+        hooks = frozenset(value for value in arguments.at(0) if value.kind is Kind.FUNCTION)
+        self.call(hooks, Arguments(node, [one(module), one(self.box(node, "tuple", UNKNOWN)), outputs]))
 
     def _foreign_method(self, receiver: Value, name: str, arguments: Arguments) -> Values | None:
         node, given = arguments.node, arguments.everything

@@ -76,6 +76,7 @@ REPORTING_METHODS = _words("""format add_scalar add_scalars add_histogram add_im
     set_postfix_str set_description info debug warning""")
 """Those of strings, TensorBoard, tqdm and `logging`, which are known by name when the object is not."""
 STORING_METHODS = _words("append appendleft extend insert add update setdefault put put_nowait push")
+FORWARD_HOOKS = _words("register_forward_hook register_forward_pre_hook")
 DIFFERENTIATING = ("torch.autograd.", "torch.func.", "functorch.")
 BACKWARD_METHODS = _words("backward manual_backward scale_loss")
 RETURNS_A_LOSS = _words("training_step compute_loss")
