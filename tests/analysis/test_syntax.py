@@ -98,8 +98,9 @@ def test_definitions_and_calls_are_where_python_has_them(text):
         for node in ast.walk(tree)
         if isinstance(node, ast.Call)
     }
-    ours = [node for node in lowered(module) if isinstance(node, ir.Call) and not node.grouped]
-    assert len(ours) > 12
+    patterns = {node for case in lowered(module) if isinstance(case, ir.Case) for node in ir.walk(case.pattern)}
+    ours = [node for node in lowered(module) if isinstance(node, ir.Call) and not node.grouped and node not in patterns]
+    assert len(ours) >= 12
     assert {(module.position(node.start), module.position(node.end)) for node in ours} <= calls
 
 

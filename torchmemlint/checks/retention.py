@@ -31,7 +31,6 @@ from torchmemlint.flow.state.values import (
 from torchmemlint.index.project import Site
 from torchmemlint.model.findings import FlowStep, Level
 from torchmemlint.syntax import ir
-from torchmemlint.syntax.outline import steps_of
 
 SMALL_CAPACITY = 32
 _HANDFUL = 4
@@ -108,7 +107,7 @@ def judge(
         if not loop.is_long:
             excuse = Excuse("the loop is over a few things, such as layers or the entries of a dict")
         elif loop.ignores_its_elements:
-            excuse = Excuse("the loop's elements never reach the model, so they are no batches", assumes_grad(run))
+            excuse = Excuse("the loop's elements never reach the model, so they are no batches", is_given(run, origin))
         elif place.guards_within(loop) & {GuardKind.ABSENT, GuardKind.HANDLER}:
             excuse = Excuse("it runs only on a first iteration, on listed ones or on a failure")
         elif origin is None or (origin.link is Link.SOURCE and not loop.trains):
@@ -155,9 +154,13 @@ def _if_it_has_a_graph(run: Run, retention: Retention) -> Retention | Excuse:
         and origin.cap is Certainty.SURE
     ):
         return replace(retention, level="note")
-    called = origin.place.node.func if isinstance(origin.place.node, ir.Call) else None
-    is_given = called is not None and steps_of(ir.path_of(called))[0] in run.events.parameters
-    return Excuse("nothing shows that the value has a graph", retention.ask_callers and is_given)
+    return Excuse("nothing shows that the value has a graph", retention.ask_callers and is_given(run, origin))
+
+
+def is_given(run: Run, origin: Node | None) -> bool:
+    """Whether the graph starts at a call of one of the root's parameters, which a caller could show to be a model."""
+    call = origin.place.node if origin else None
+    return isinstance(call, ir.Call) and ir.path_of(call.func) in run.events.parameters and assumes_grad(run)
 
 
 def _unless_needed(

@@ -12,7 +12,7 @@ from torchmemlint.engine.merging import merged
 from torchmemlint.flow.interpreter.runs import interpret
 from torchmemlint.flow.interpreter.starts import Starts
 from torchmemlint.flow.semantics.reach import Reach
-from torchmemlint.flow.state.budget import WORK_BUDGET, Budget
+from torchmemlint.flow.state.budget import CALLER, FIRST_LOOK, WORK_BUDGET, Budget
 from torchmemlint.flow.state.run import Run, Start
 from torchmemlint.index.project import Index
 from torchmemlint.index.workspace import Workspace
@@ -20,10 +20,6 @@ from torchmemlint.model.findings import Remark
 from torchmemlint.model.options import AnalysisOptions, FileResult, UnanalysableSource
 from torchmemlint.syntax import limits
 from torchmemlint.syntax.outline import Definition
-
-_CALLER_SHARE = 1 / 2
-_LEAST_COST_OF_A_RUN = WORK_BUDGET // 20
-"""A caller's own statements have to be parsed and run, however little it calls."""
 
 
 class Analyzer:
@@ -63,7 +59,7 @@ class _FileCheck:
             if start.root in done:
                 continue
             try:
-                run = interpret(self._reach, self._options, start, Budget())
+                run = self._own_run(start)
             except UnanalysableSource as error:
                 self._gave_up[error.line or 1] = str(error)
                 continue
@@ -73,14 +69,20 @@ class _FileCheck:
             verdicts += self._settled(run, list(checks.check_run(run)), (start.root,))
             if run.events.met_abstract_method and run.events.backwards:
                 verdicts += self._from_elsewhere(self._starts.subclasses(start), start.root)
-        for method in module.outline.definitions:
-            self._left_for_callers = WORK_BUDGET
-            verdicts += self._from_elsewhere(self._starts.training_loops(method), method)
+        self._left_for_callers = WORK_BUDGET
+        verdicts += self._from_elsewhere(self._starts.training_loops(), None)
         self._result.findings, self._result.dismissed = merged(self._index, verdicts)
         self._result.gave_up = [Remark(str(module.path), line, "", why) for line, why in sorted(self._gave_up.items())]
 
+    def _own_run(self, start: Start) -> Run:
+        if not self._starts.shows_a_model(start):
+            run = interpret(self._reach, self._options, start, Budget(FIRST_LOOK))
+            if not run.budget.unfollowed or not (run.events.forwards or run.events.backwards or run.events.hooks):
+                return run
+        return interpret(self._reach, self._options, start, Budget())
+
     def _note_unfollowed(self, run: Run) -> None:
-        places = [place for call in run.budget.unfollowed if (place := in_checked_file(run, call)) is not None]
+        places = [place for call in run.budget.missed_work if (place := in_checked_file(run, call)) is not None]
         if places:
             reason = "the work budget ran out under this call, so the calls that were left count as unseen code"
             self._gave_up.setdefault(places[0].line, reason)
@@ -88,17 +90,19 @@ class _FileCheck:
     def _runs(self, starts: Iterable[Start], about: Definition | None) -> Iterator[Run]:
         """For as long as the budget lasts. Another file's faults are for its own check to report."""
         for start in starts:
-            if self._left_for_callers < _LEAST_COST_OF_A_RUN:
+            if self._left_for_callers <= 0:
                 is_here = about in self._index.checked.outline.definitions
                 if about is not None and is_here:
                     self._gave_up.setdefault(about.line, "the work budget ran out before all its callers were seen")
                 return
-            budget = Budget(self._left_for_callers * _CALLER_SHARE)
+            budget = Budget(CALLER)
             try:
                 run = interpret(self._reach, self._options, start, budget)
             except UnanalysableSource:
                 continue
-            self._left_for_callers -= _LEAST_COST_OF_A_RUN + budget.spent
+            self._left_for_callers -= (
+                WORK_BUDGET * CALLER + budget.spent + budget.excess
+            )  # The first is for its own statements.
             yield run
 
     def _from_elsewhere(self, starts: Iterable[Start], about: Definition | None) -> Iterator[Verdict]:
@@ -120,7 +124,7 @@ class _FileCheck:
         is_answered = False
         callers = (
             start
-            for start in self._starts.callers(run.start.module, root)
+            for start in self._starts.callers(run.start.module, root, run.start.sought)
             if start.root not in chain[1:] or start.root is None
         )
         for outer in self._runs(callers, chain[0]):

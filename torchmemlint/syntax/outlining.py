@@ -37,7 +37,7 @@ def _parse(text: str) -> ast.Module:
         except (SyntaxError, ValueError) as error:
             cause = getattr(error, "msg", str(error))
             failure = UnanalysableSource(f"syntax error: {cause}", getattr(error, "lineno", None))
-            if cause.startswith("too many"):
+            if "too many" in cause:
                 raise UnanalysableSource(f"{cause}: that is beyond Python's own limit", failure.line) from None
             if isinstance(error, IndentationError) or "\0" in text:
                 raise failure from None

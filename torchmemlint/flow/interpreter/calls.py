@@ -13,6 +13,7 @@ from torchmemlint.flow.semantics import (
     methods,
     metrics,
     models,
+    operations,
     tensors,
 )
 from torchmemlint.flow.semantics.unseen import call_unknown
@@ -92,6 +93,9 @@ def _evaluate_arguments(run: Run, expr: ir.Call) -> Arguments:
 
 
 def _recorded(run: Run, name: str, receiver: Value | None, arguments: Arguments, result: Value) -> Value:
+    run.events.effects += name.startswith(operations.PROCESS_WIDE) or (
+        isinstance(receiver, Data) and receiver.role is Role.METRIC
+    )
     run.events.outside_calls.append(OutsideCall(run.place(arguments.call), name, receiver, arguments, result))
     return result
 

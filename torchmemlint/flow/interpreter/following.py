@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from torchmemlint.flow.semantics.reach import Reach
+from torchmemlint.flow.state import budget
+from torchmemlint.flow.state.graph import Certainty
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     NONE,
@@ -18,14 +20,11 @@ from torchmemlint.flow.state.values import (
     contents,
     options_of,
 )
+from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import Definition
 
-_WORKING_SHARE = 3 / 4
-_SETUP_SHARE = 1 / 8
-"""For a call that can only tell what the objects are, such as a constructor's."""
 
-
-def _has_results(value: Value) -> bool:
+def has_results(value: Value) -> bool:
     """Whether it is or holds what a step computed, or a hook's handle."""
     return any(
         data.forward
@@ -33,6 +32,11 @@ def _has_results(value: Value) -> bool:
         or (data.node and (data.node.proof or (data.node.from_call and data.born and data.is_tensor)))
         for data in contents(value)
     )
+
+
+def is_work(run: Run, arguments: Arguments) -> bool:
+    """Of a call: as opposed to one that sets things up."""
+    return any(iteration.loop.is_long for iteration in run.stack.iterations) or any(map(has_results, arguments.values))
 
 
 def is_of_interest(value: Value) -> bool:
@@ -48,9 +52,11 @@ def is_of_interest(value: Value) -> bool:
 
 
 def _is_notable(data: Data) -> bool:
-    if data.is_tensor or data.is_module or data.forward or data.hook or data.role is not Role.NONE:
+    if data.is_module or data.forward or data.hook or data.role is not Role.NONE:
         return True
-    return data.node is not None and bool(data.node.proof or (data.node.from_call and data.born))
+    return data.node is not None and bool(
+        data.node.proof or data.node.own >= Certainty.LIKELY or (data.node.from_call and data.born and data.is_tensor)
+    )
 
 
 class Following:
@@ -60,6 +66,9 @@ class Following:
         self.reach = reach
         self.inert: dict[Definition, Value | None] = {}
         """What each such function returns; None for something unknown."""
+
+        self.quiet: dict[tuple[ir.Node, object], Value] = {}
+        """The calls in a loop that took, gave and changed nothing of a step's, with their results."""
 
     def is_idle(self, run: Run, function: Func, arguments: Arguments) -> bool:
         source = function.source
@@ -72,23 +81,30 @@ class Following:
     def share(self, run: Run, function: Func, arguments: Arguments, is_idle: bool) -> float:
         """Zero where there is nothing to learn from the call."""
         module, source = function.module, function.source
-        if not isinstance(source, Definition) or (run.start.sought and run.start.sought.definition is source):
-            return _WORKING_SHARE
+        if not isinstance(source, Definition) or run.start.seeks(source):
+            return budget.WORKING_CALL
         if is_idle:
             is_vain = source in self.inert or not self.reach.has_bearing(module, source)
-            return 0 if is_vain else _SETUP_SHARE
-        if any(iteration.loop.is_long for iteration in run.stack.iterations) or any(
-            map(_has_results, arguments.values)
-        ):
-            return _WORKING_SHARE
+            return 0 if is_vain else budget.SETUP_CALL
+        if is_work(run, arguments):
+            return budget.WORKING_CALL
         # The loops of another file are for its own check.
         is_ours = module is run.index.checked or module is run.start.module
-        return _WORKING_SHARE if is_ours and self.reach.runs_model(module, source) else _SETUP_SHARE
+        return budget.WORKING_CALL if is_ours and self.reach.runs_model(module, source) else budget.SETUP_CALL
 
-    def learn(self, function: Definition, result: Value) -> None:
-        """From an idle call that had no effect."""
+    def learn(self, run: Run, function: Definition, arguments: Arguments, result: Value, is_idle: bool) -> None:
+        """From a call that had no effect."""
         options = options_of(result)
-        if all(isinstance(option, (Const, Plain)) for option in options):
-            self.inert[function] = NONE if options == (NONE,) else Plain()
-        elif not is_of_interest(result) and all(isinstance(option, (Data, Const, Plain)) for option in options):
-            self.inert[function] = None
+        if is_of_interest(result) or not all(isinstance(option, (Data, Const, Plain)) for option in options):
+            return
+        is_plain = all(isinstance(option, (Const, Plain)) for option in options)
+        if is_idle and not any(isinstance(each, Const) for each in arguments.values):
+            self.inert[function] = NONE if options == (NONE,) else Plain() if is_plain else None
+        elif (
+            run.stack.iterations
+            and not any(map(has_results, arguments.values))
+            and not any(getattr(each, "is_foreign", False) for each in options)
+        ):
+            self.quiet[arguments.call, function] = (
+                NONE if options == (NONE,) else Plain(varies=result.varies) if is_plain else result
+            )

@@ -5,10 +5,11 @@ from __future__ import annotations
 from functools import partial
 
 from torchmemlint.flow.interpreter import grad_modes
-from torchmemlint.flow.interpreter.following import Following, is_of_interest
+from torchmemlint.flow.interpreter.following import Following, has_results, is_of_interest, is_work
 from torchmemlint.flow.semantics import evidence, items, kinds
 from torchmemlint.flow.semantics.frameworks import framework_of
 from torchmemlint.flow.semantics.unseen import call_unknown
+from torchmemlint.flow.state.budget import SETUP_CALL
 from torchmemlint.flow.state.heap import Junction
 from torchmemlint.flow.state.places import Invocation, Loop, LoopKind
 from torchmemlint.flow.state.run import Run
@@ -44,9 +45,10 @@ def invoke(run: Run, following: Following, function: Func, arguments: Arguments)
     result = follow(run, following, function, arguments)
     if result is not None:
         return result
-    _let_handles_escape(function)
-    is_inert = isinstance(function.source, Definition) and following.is_idle(run, function, arguments)
-    summary = following.inert.get(function.source) if is_inert and isinstance(function.source, Definition) else None
+    if run.events.hooks:
+        _let_handles_escape(function)
+    summary = following.inert.get(function.source) if isinstance(function.source, Definition) else None
+    summary = summary if summary and following.is_idle(run, function, arguments) else None
     if isinstance(summary, Plain):
         return Plain(varies=varying(arguments.values))
     return summary or call_unknown(run, arguments, function.receiver)
@@ -55,13 +57,18 @@ def invoke(run: Run, following: Following, function: Func, arguments: Arguments)
 def follow(run: Run, following: Following, function: Func, arguments: Arguments) -> Value | None:
     """None if the call was not followed."""
     source = function.source
+    known = following.quiet.get((arguments.call, source))
+    if known is not None and not any(map(has_results, arguments.values)):
+        return (
+            known
+            if isinstance(known, (Const, Plain))
+            else run.unknown(arguments.call, varies=known.varies | varying(arguments.values))
+        )
     is_idle = following.is_idle(run, function, arguments)
     share = following.share(run, function, arguments, is_idle)
     if not share:
         return None
-    is_sought = run.start.sought is not None and run.start.sought.definition is source
-    if (run.budget.is_spent and run.stack.calls and not is_sought) or not can_parse(function):
-        run.budget.unfollowed.append(run.place(arguments.call))
+    if not _is_covered(run, function, arguments, is_idle) or not can_parse(function):
         return None
     # Recursion is followed for as long as it takes a known container apart.
     depth = sum(call.callee is source for call in run.stack.calls) + (
@@ -71,12 +78,22 @@ def follow(run: Run, following: Following, function: Func, arguments: Arguments)
         return NOTHING
     if isinstance(source, Definition) and source.usage.is_generator:
         return _generator(run, function, source, arguments, share)
-    before = run.events.count(), run.heap.grad, len(run.budget.unfollowed)
+    before = run.events.count(), run.heap.grad, run.budget.unfollowed
     result = run_body(run, function, arguments, share)
-    is_inert = is_idle and before == (run.events.count(), run.heap.grad, len(run.budget.unfollowed))
-    if is_inert and isinstance(source, Definition) and not any(isinstance(each, Const) for each in arguments.values):
-        following.learn(source, result)
+    if before == (run.events.count(), run.heap.grad, run.budget.unfollowed) and isinstance(source, Definition):
+        following.learn(run, source, arguments, result, is_idle)
     return result
+
+
+def _is_covered(run: Run, function: Func, arguments: Arguments, is_idle: bool = False) -> bool:
+    """By the budget. With the whole of it, the root's own calls always are, so a long script is seen to its end."""
+    budget = run.budget
+    if not budget.is_spent or run.start.seeks(function.source) or (budget.share == 1 and not run.stack.calls):
+        return True
+    budget.unfollowed += 1
+    if not is_idle and is_work(run, arguments):
+        budget.missed_work.append(run.place(arguments.call))
+    return False
 
 
 def can_parse(function: Func) -> bool:
@@ -110,8 +127,7 @@ def _generator(run: Run, function: Func, source: Definition, arguments: Argument
 
 def _produce(run: Run, generator: Func, arguments: Arguments, share: float, at: ir.Node, loop: Loop | None) -> Value:
     """The loop that consumes a generator is as long as the one that yields, and does what that does."""
-    if run.budget.is_spent and run.stack.calls:
-        run.budget.unfollowed.append(run.place(at))
+    if not _is_covered(run, generator, arguments):
         return call_unknown(run, arguments)
     frame, depth = _new_frame(run, generator), len(run.stack.iterations)
     had_inner_work = loop is not None and loop.has_inner_work
@@ -150,7 +166,7 @@ def run_body(
     body, stack, events = body_of(function), run.stack, run.events
     frame = frame or _new_frame(run, function)
     invocation = Invocation(run.place(arguments.call), definition, arguments.sources)
-    saved, unfollowed = (stack.frame, stack.calls, stack.junctions, stack.guards), len(run.budget.unfollowed)
+    saved, missed = (stack.frame, stack.calls, stack.junctions, stack.guards), len(run.budget.missed_work)
     stack.frames.append(stack.frame)
     stack.frame = frame
     stack.calls = stack.calls if share is None else (*stack.calls, invocation)
@@ -158,14 +174,15 @@ def run_body(
         events.visited.setdefault(definition, set()).add(arguments.call)
         if run.heap.grad:
             events.called_with_grad.add(definition)
-    outer_limit = run.budget.begin_call(share or 1)
+    limits = run.budget.begin_call(share or 1, run.start.seeks(definition))
+    has_room = share != SETUP_CALL
     _bind(run, function, body, arguments)
     falls_through = _execute_in_mode(run, function, body)
-    run.budget.end_call(outer_limit)
+    run.budget.end_call(*limits, run.start.seeks(definition))
     stack.frames.pop()
     stack.frame, stack.calls, stack.junctions, stack.guards = saved
     invocation.ended = run.heap.tick()
-    if definition is not None and len(run.budget.unfollowed) == unfollowed and not events.finished:
+    if definition is not None and len(run.budget.missed_work) == missed and not events.finished and has_room:
         events.completed.add(definition)
     if frame.yields:
         return run.sequence([value for value, _ in frame.yields], "list")

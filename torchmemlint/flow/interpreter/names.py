@@ -110,12 +110,16 @@ def outside_value(run: Run, owner: Holder, at: ir.Node) -> Data:
 def defined_elsewhere(run: Run, frame: Frame, path: str, owner: Holder) -> Value:
     """Evaluates what the frame's scope assigns to a path, each on its own, as if when the owner was made."""
     stack, modes = run.stack, run.heap.modes.fields
+    if (frame.function, frame.module, path) in stack.definitions:
+        return NOTHING  # A class that holds others of its own kind.
+    stack.definitions.append((frame.function, frame.module, path))
     saved = stack.frame, stack.iterations, stack.guards, stack.models, stack.statement, modes["grad"]
     stack.frame, stack.iterations, stack.guards, stack.models, modes["grad"] = frame, owner.born, (), (), GradMode(True)
     values: list[Value] = []
     for stack.statement, source in _sources(frame, path):
         values += options_of(run.evaluate(source))
     stack.frame, stack.iterations, stack.guards, stack.models, stack.statement, modes["grad"] = saved
+    stack.definitions.pop()
     for value in values:
         if isinstance(value, Holder) and value.time > owner.time:
             value.time = owner.time

@@ -10,7 +10,7 @@ from torchmemlint.flow.semantics import backward, containers, evidence, hooks, i
 from torchmemlint.flow.semantics.frameworks import framework_of
 from torchmemlint.flow.semantics.reach import Reach
 from torchmemlint.flow.state import graph
-from torchmemlint.flow.state.budget import Budget
+from torchmemlint.flow.state.budget import WORKING_CALL, Budget
 from torchmemlint.flow.state.graph import Certainty, Link
 from torchmemlint.flow.state.places import Hook, Loop, LoopKind
 from torchmemlint.flow.state.run import Run, Start, Step
@@ -34,7 +34,6 @@ from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import Definition, last_name
 
 _FORWARD_METHODS = ("forward", "__call__")
-_AFTERWARDS_SHARE = 1 / 2
 
 
 def interpret(reach: Reach, options: AnalysisOptions, start: Start, budget: Budget) -> Run:
@@ -45,7 +44,7 @@ def interpret(reach: Reach, options: AnalysisOptions, start: Start, budget: Budg
     else:
         _run_function(run, start.root)
     for callback, step in list(run.callbacks):
-        _run_step(run, callback, step, _AFTERWARDS_SHARE)
+        _run_step(run, callback, step, WORKING_CALL)
     _fire_remaining_hooks(run)
     run.events.finished = run.heap.tick()
     _run_other_users(run)
@@ -228,5 +227,5 @@ def _run_other_users(run: Run) -> None:
 def _run_and_forget(run: Run, function: Func) -> bool:
     if functions.can_parse(function):
         arguments = Arguments(run.stack.statement, keywords=_parameters(run, function))
-        _hand_back(run, functions.run_body(run, function, arguments, _AFTERWARDS_SHARE))
+        _hand_back(run, functions.run_body(run, function, arguments, WORKING_CALL))
     return False

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from torchmemlint.flow.semantics import kinds, operations
+from torchmemlint.flow.semantics import evidence, kinds, operations
 from torchmemlint.flow.semantics.frameworks import (
     BACKWARD_METHODS,
     EVERY_BATCH,
@@ -40,12 +41,25 @@ class Starts:
             if step is not None or self._may_matter(Site(module, function)):
                 yield Start(module, function, step=step)
 
-    def callers(self, home: Module, function: Definition) -> Iterator[Start]:
+    def shows_a_model(self, start: Start) -> bool:
+        """Whether it plainly trains or loops over a model, so that a first look would be a waste."""
+        module, root = start.module, start.root
+        if (
+            root is None
+            or start.step is not None
+            or any(last_name(path) in BACKWARD_METHODS for path in root.usage.calls)
+        ):
+            return True
+        has_model = any(evidence.is_model_parameter(self._index, module, root, name) for name in root.parameters)
+        return has_model and self._reach.calls_model(Site(module, root), root.usage.loop_calls)
+
+    def callers(self, home: Module, function: Definition, beyond: tuple[Defined, ...] = ()) -> Iterator[Start]:
+        """`beyond` has the functions that this one is looked at for."""
         cls = self._index.class_of(home, function)
         for module, caller in self._index.callers(home, function):
             is_inherited = cls is not None and self._index.class_of(module, caller) in cls.lineage
             step = self._step_of(module, caller) if caller else None
-            yield Start(module, caller, cls if is_inherited else None, Defined(home, function), step)
+            yield Start(module, caller, cls if is_inherited else None, (Defined(home, function), *beyond), step)
 
     def subclasses(self, start: Start) -> Iterator[Start]:
         """The same method, on the subclasses that fill in what it leaves open."""
@@ -54,13 +68,16 @@ class Starts:
             if start.root and subclass.method(start.root.name) == (start.module, start.root):
                 yield Start(start.module, start.root, subclass, step=start.step)
 
-    def training_loops(self, method: Definition) -> Iterator[Start]:
-        """Those of other files that reach a method which keeps something: a base class's, or one that takes callbacks."""
+    def training_loops(self) -> list[Start]:
+        """Those of other files that reach a method which keeps what it is given: a base class's, or one with callbacks."""
         module = self._index.checked
-        if keeps_something(method):
-            for start in self.callers(module, method):
+        sought: dict[Start, tuple[Defined, ...]] = {}
+        for method in module.outline.definitions:
+            for start in self.callers(module, method) if len(method.parameters) > 1 and keeps_something(method) else ():
                 if start.module is not module and self._reach.trains(start.module, start.root):
-                    yield start
+                    loop = replace(start, sought=())
+                    sought[loop] = sought.get(loop, ()) + start.sought
+        return [replace(loop, sought=methods) for loop, methods in sought.items()]
 
     def _is_other_framework(self, module: Module) -> bool:
         """It imports NumPy or Keras, say, and neither it nor what imports it has torch."""

@@ -101,8 +101,8 @@ def _of_project_class(run: Run, data: Data, name: str, arguments: Arguments) -> 
                 if data.is_module
                 else run.call_method(data.acts_as, name, arguments)
             )
-    sought = run.start.sought
-    if sought is not None and name == sought.definition.name:
+    sought = next((each for each in run.start.sought if each.definition.name == name), None)
+    if sought is not None:
         run.events.guessed = True
         function = kinds.without_caller(*sought, run.index.class_of(*sought))
         if isinstance(function.receiver, Instance):

@@ -170,3 +170,7 @@ CACHE_RELEASES = {
     "torch.xpu.empty_cache": "empty_cache",
     "gc.collect": "gc.collect",
 }
+
+
+PROCESS_WIDE = (*CACHE_RELEASES, "matplotlib.pyplot.", "torch.profiler.", "itertools.cycle")
+"""These change or keep something whatever they are given."""

@@ -26,7 +26,8 @@ _MEMORY_METHODS = (
 )
 _TORCH_ATTRIBUTES = (_MEMORY_METHODS - REMOVING) | operations.ONLY_ON_TENSORS | {"data", "grad", "cuda", "to"}
 _MODELLED_PACKAGES = operations.TORCH_PACKAGES | {"gc", "matplotlib", "collections", "itertools"}
-_CALLS_OF_A_GETTER = 2
+_COMPUTING = ("torch.nn.functional.", "torch.distributed.", "torch.is_", "torch.device", "torch.cuda.is_")
+_CALLS_OF_A_GETTER = 1
 """A function with no more costs next to nothing, and mostly hands on an object that does matter."""
 _PASSES = BACKWARD_METHODS | {"forward", "generate"}
 
@@ -100,7 +101,8 @@ class Reach:
             return self.has_bearing(*callee)
         symbol = self.index.symbols.resolve(site.module, path, site.scope)
         if isinstance(symbol, Outside):
-            return symbol.name.partition(".")[0] in _MODELLED_PACKAGES
+            is_arithmetic = last_name(symbol.name) in operations.KNOWN or symbol.name.startswith(_COMPUTING)
+            return symbol.name.partition(".")[0] in _MODELLED_PACKAGES and not is_arithmetic
         return isinstance(symbol, Defined)
 
     def has_torch(self, module: Module) -> bool:

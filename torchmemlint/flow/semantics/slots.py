@@ -13,6 +13,7 @@ from torchmemlint.flow.state.values import (
     Box,
     Const,
     Data,
+    Either,
     Frame,
     Holder,
     Instance,
@@ -35,7 +36,10 @@ def write_slot(
     run.heap.write(holder, key, value)
     if isinstance(value, Data) and value.hook is not None and not isinstance(holder, Frame):
         value.hook.handle_is_stored |= isinstance(key, tuple)
-    run.events.effects += holder.time < run.stack.frame.time
+    if holder.time < run.stack.frame.time and (
+        isinstance(old, (Holder, Either, Const)) or isinstance(value, (Holder, Either))
+    ):
+        run.events.effects += 1
     if target is None:
         return
     if old is not None and not run.stack.is_initialising:

@@ -1,4 +1,4 @@
-"""The one limit on the analysis's work."""
+"""The one limit on the analysis's work, and the shares in which it is spent."""
 
 from __future__ import annotations
 
@@ -6,8 +6,18 @@ from dataclasses import dataclass, field
 
 from torchmemlint.flow.state.places import Place
 
-WORK_BUDGET = 20_000
-"""Expressions evaluated in the calls made from one starting point. Runs from its callers have as much between them."""
+WORK_BUDGET = 8_000
+"""Expressions evaluated in the calls made from one start. Runs from its callers have as much again between them."""
+
+FIRST_LOOK = 1 / 16
+"""For a start that shows no sign of a model. If it turns out to run one, it is run again with the whole."""
+CALLER = 1 / 12
+"""For the way from a caller to the function that it is looked at for."""
+SOUGHT = 1 / 4
+"""For that function."""
+WORKING_CALL = 3 / 4
+SETUP_CALL = 1 / 16
+"""Of what the caller has left: for a call in a loop or with a step's tensors, and for one that only makes objects."""
 
 
 @dataclass(slots=True)
@@ -17,20 +27,31 @@ class Budget:
     That also bounds the depth of calls, since each level has less than the last.
     """
 
-    limit: float = WORK_BUDGET
+    share: float = 1
     spent: float = 0
-    unfollowed: list[Place] = field(default_factory=list)
+    limit: float = field(init=False)
+    excess: float = 0
+    """A function runs to its end whatever is left. That is not taken from its caller until it adds up to a budget."""
+    unfollowed: int = 0
     """The calls that it did not cover. They count as unseen code."""
+    missed_work: list[Place] = field(default_factory=list)
+    """Those among them that were in a loop or were given a step's tensors."""
+
+    def __post_init__(self) -> None:
+        self.limit = WORK_BUDGET * self.share
 
     @property
     def is_spent(self) -> bool:
         return self.spent + 1 > self.limit
 
-    def begin_call(self, share: float) -> float:
-        """Returns the caller's limit, for `end_call`."""
-        outer, self.limit = self.limit, self.spent + max(0, self.limit - self.spent) * share
-        return outer
+    def begin_call(self, share: float, is_sought: bool) -> tuple[float, float]:
+        """Returns what `end_call` needs."""
+        outer, left = self.limit, max(0, self.limit - self.spent) * share
+        self.limit = self.spent + (max(left, WORK_BUDGET * SOUGHT) if is_sought else left)
+        return outer, self.spent + left
 
-    def end_call(self, outer: float) -> None:
-        # A long function runs to its end whatever is left. The excess is not taken from its caller.
-        self.spent, self.limit = min(self.spent, self.limit), outer
+    def end_call(self, outer: float, most: float, is_sought: bool) -> None:
+        if self.spent > most and (is_sought or self.excess < WORK_BUDGET * self.share):
+            self.excess += self.spent - most
+            self.spent = most
+        self.limit = outer

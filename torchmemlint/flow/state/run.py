@@ -66,10 +66,13 @@ class Start:
     """The function that the run starts in; None for the module's own statements."""
     cls: ClassInfo | None = None
     """The class of `self`, where it is not the one that defines the root."""
-    sought: Defined | None = None
-    """A function whose callers are being looked for: a call by its name on an unknown object is taken for it."""
+    sought: tuple[Defined, ...] = ()
+    """The functions whose callers are being looked for. A call by such a name on an unknown object is taken for it."""
     step: Step | None = None
     """What a framework does around the root."""
+
+    def seeks(self, function: object) -> bool:
+        return any(each.definition is function for each in self.sought)
 
 
 class Run(ABC):

@@ -8,6 +8,8 @@ from torchmemlint.flow.state.heap import Junction
 from torchmemlint.flow.state.places import Guard, GuardKind, Hook, Invocation, Iteration, Loop
 from torchmemlint.flow.state.values import Frame, Holder
 from torchmemlint.syntax import ir
+from torchmemlint.syntax.module import Module
+from torchmemlint.syntax.outline import Definition
 
 
 @dataclass(slots=True)
@@ -26,6 +28,8 @@ class Stack:
     last_jump: str = ""
     junctions: dict[str, Junction] = field(default_factory=dict)
     """Where `return`, `break` and `continue` lead."""
+    definitions: list[tuple[Definition | None, Module, str]] = field(default_factory=list)
+    """The assignments that are being evaluated out of turn, because what they assign was read."""
 
     @property
     def is_initialising(self) -> bool:
