@@ -77,7 +77,7 @@ class _FileCheck:
     def _own_run(self, start: Start) -> Run:
         if not self._starts.shows_a_model(start):
             run = interpret(self._reach, self._options, start, Budget(FIRST_LOOK))
-            if not run.budget.unfollowed or not (run.events.forwards or run.events.backwards or run.events.hooks):
+            if not run.budget.unfollowed or not _may_have_a_model(run):
                 return run
         return interpret(self._reach, self._options, start, Budget())
 
@@ -101,7 +101,7 @@ class _FileCheck:
             except UnanalysableSource:
                 continue
             self._left_for_callers -= (
-                WORK_BUDGET * CALLER + budget.spent + budget.excess
+                WORK_BUDGET * CALLER + budget.spent + budget.spent_on_sought
             )  # The first is for its own statements.
             yield run
 
@@ -155,3 +155,18 @@ def _refuted(run: Run, verdict: Verdict) -> Dismissed:
         return Dismissed(verdict.code, verdict.place, verdict.reason)
     place = run.place(verdict.site)
     return Dismissed(verdict.finding.code, place, "its callers turn grad off, or use the graph")
+
+
+def _may_have_a_model(run: Run) -> bool:
+    """After a first look: it ran one, went over a loader, or called in a loop something that an unseen call made."""
+    events = run.events
+    called = (
+        call
+        for call in events.outside_calls
+        if call.name == "__call__" and any(each.is_long for each in call.place.loops)
+    )
+    return (
+        bool(events.forwards or events.backwards or events.hooks)
+        or any(not getattr(call.receiver, "is_foreign", True) for call in called)
+        or any(loop.over_data or loop.feeds_model for place in run.budget.missed_work for loop in place.loops)
+    )

@@ -76,8 +76,9 @@ class Index:
     def sites_calling(self, name: str) -> Iterator[Site]:
         """Whatever calls a function or a method of this name."""
         for module in self._modules_with(name, self.checked):
+            names = {name, *(alias for alias, imported in module.outline.imports.items() if imported.member == name)}
             for scope, usage in module.outline.scopes():
-                if any(last_name(path) == name for path in usage.calls):
+                if any(last_name(path) in names for path in usage.calls):
                     yield Site(module, scope)
 
     def is_called_anywhere(self, names: Collection[str]) -> bool:

@@ -46,6 +46,8 @@ class Usage(msgspec.Struct, array_like=True):
     imports: list[ImportedName] = []
     declared: set[str] = set()
     """Global and nonlocal names."""
+    size: int = 0
+    """The number of its calls, statements and operations, which is about what one pass over it costs."""
     has_loop: bool = False
     has_handler: bool = False
     is_generator: bool = False

@@ -118,6 +118,7 @@ class _Walk:
         elif kind is not ast.Constant and isinstance(node, ast.AST):
             if depth > limits.MAX_DEPTH:
                 raise limits.too_deep(getattr(node, "lineno", None))
+            self.usage.size += 1
             _VISITORS.get(kind, _Walk._children)(self, node, depth + 1)
 
     def _children(self, node: ast.AST, depth: int) -> None:

@@ -68,7 +68,7 @@ def follow(run: Run, following: Following, function: Func, arguments: Arguments)
     share = following.share(run, function, arguments, is_idle)
     if not share:
         return None
-    if not _is_covered(run, function, arguments, is_idle) or not can_parse(function):
+    if not _is_covered(run, function, arguments, share) or not can_parse(function):
         return None
     # Recursion is followed for as long as it takes a known container apart.
     depth = sum(call.callee is source for call in run.stack.calls) + (
@@ -85,14 +85,16 @@ def follow(run: Run, following: Following, function: Func, arguments: Arguments)
     return result
 
 
-def _is_covered(run: Run, function: Func, arguments: Arguments, is_idle: bool = False) -> bool:
-    """By the budget. With the whole of it, the root's own calls always are, so a long script is seen to its end."""
-    budget = run.budget
-    if not budget.is_spent or run.start.seeks(function.source) or (budget.share == 1 and not run.stack.calls):
+def _is_covered(run: Run, function: Func, arguments: Arguments, share: float) -> bool:
+    """By the budget. With the whole of it, the root's own work always is, so a long script is seen to its end."""
+    budget, source = run.budget, function.source
+    if budget.covers(share, source.usage.size if isinstance(source, Definition) else 1) or run.start.seeks(source):
         return True
-    budget.unfollowed += 1
-    if not is_idle and is_work(run, arguments):
+    if share != SETUP_CALL and is_work(run, arguments):
+        if budget.share == 1 and not run.stack.calls:
+            return True
         budget.missed_work.append(run.place(arguments.call))
+    budget.unfollowed += 1
     return False
 
 
@@ -127,7 +129,7 @@ def _generator(run: Run, function: Func, source: Definition, arguments: Argument
 
 def _produce(run: Run, generator: Func, arguments: Arguments, share: float, at: ir.Node, loop: Loop | None) -> Value:
     """The loop that consumes a generator is as long as the one that yields, and does what that does."""
-    if not _is_covered(run, generator, arguments):
+    if not _is_covered(run, generator, arguments, share):
         return call_unknown(run, arguments)
     frame, depth = _new_frame(run, generator), len(run.stack.iterations)
     had_inner_work = loop is not None and loop.has_inner_work

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import builtins
-from collections.abc import Iterator
+from functools import lru_cache
 
 from torchmemlint.flow.semantics import evidence
 from torchmemlint.flow.state.run import Run
@@ -116,7 +116,7 @@ def defined_elsewhere(run: Run, frame: Frame, path: str, owner: Holder) -> Value
     saved = stack.frame, stack.iterations, stack.guards, stack.models, stack.statement, modes["grad"]
     stack.frame, stack.iterations, stack.guards, stack.models, modes["grad"] = frame, owner.born, (), (), GradMode(True)
     values: list[Value] = []
-    for stack.statement, source in _sources(frame, path):
+    for stack.statement, source in _sources(frame.module, frame.function, path):
         values += options_of(run.evaluate(source))
     stack.frame, stack.iterations, stack.guards, stack.models, stack.statement, modes["grad"] = saved
     stack.definitions.pop()
@@ -130,15 +130,17 @@ def defined_elsewhere(run: Run, frame: Frame, path: str, owner: Holder) -> Value
     return run.join(values) if values else NOTHING
 
 
-def _sources(frame: Frame, path: str) -> Iterator[tuple[ir.Assign, ir.Expr]]:
-    module = frame.module
+@lru_cache(maxsize=4096)
+def _sources(module: Module, scope: Definition | None, path: str) -> list[tuple[ir.Assign, ir.Expr]]:
     try:
-        block = module.body(frame.function, module.outline.usage_of(frame.function).writes.get(path, []))
+        block = module.body(scope, module.outline.usage_of(scope).writes.get(path, []))
     except UnanalysableSource:
-        return
+        return []
+    sources = []
     for statement in (found for found in ir.statements_in(block) if isinstance(found, ir.Assign)):
         for target in statement.targets:
             pairs = [(target, statement.value)]
             if isinstance(target, ir.Display) and isinstance(statement.value, ir.Display):
                 pairs = list(zip(target.items, statement.value.items, strict=False))
-            yield from ((statement, source) for item, source in pairs if ir.dotted(item) == path)
+            sources += [(statement, source) for item, source in pairs if ir.dotted(item) == path]
+    return sources

@@ -16,8 +16,9 @@ CALLER = 1 / 12
 SOUGHT = 1 / 4
 """For that function."""
 WORKING_CALL = 3 / 4
-SETUP_CALL = 1 / 16
+SETUP_CALL = 1 / 12
 """Of what the caller has left: for a call in a loop or with a step's tensors, and for one that only makes objects."""
+_EXPRESSIONS_PER_OPERATION = 2
 
 
 @dataclass(slots=True)
@@ -30,8 +31,7 @@ class Budget:
     share: float = 1
     spent: float = 0
     limit: float = field(init=False)
-    excess: float = 0
-    """A function runs to its end whatever is left. That is not taken from its caller until it adds up to a budget."""
+    spent_on_sought: float = 0
     unfollowed: int = 0
     """The calls that it did not cover. They count as unseen code."""
     missed_work: list[Place] = field(default_factory=list)
@@ -44,14 +44,17 @@ class Budget:
     def is_spent(self) -> bool:
         return self.spent + 1 > self.limit
 
+    def covers(self, share: float, size: int) -> bool:
+        """Whether a call's share pays for one pass over its function."""
+        return (self.limit - self.spent) * share >= max(size, 1) * _EXPRESSIONS_PER_OPERATION
+
     def begin_call(self, share: float, is_sought: bool) -> tuple[float, float]:
         """Returns what `end_call` needs."""
-        outer, left = self.limit, max(0, self.limit - self.spent) * share
-        self.limit = self.spent + (max(left, WORK_BUDGET * SOUGHT) if is_sought else left)
-        return outer, self.spent + left
+        outer = self.limit
+        self.limit = self.spent + (WORK_BUDGET * SOUGHT if is_sought else max(0, outer - self.spent) * share)
+        return outer, self.spent
 
-    def end_call(self, outer: float, most: float, is_sought: bool) -> None:
-        if self.spent > most and (is_sought or self.excess < WORK_BUDGET * self.share):
-            self.excess += self.spent - most
-            self.spent = most
+    def end_call(self, outer: float, before: float, is_sought: bool) -> None:
+        if is_sought:
+            self.spent_on_sought, self.spent = self.spent_on_sought + self.spent - before, before
         self.limit = outer
