@@ -1,4 +1,5 @@
 import textwrap
+from dataclasses import replace
 
 import pytest
 
@@ -21,3 +22,15 @@ def descend(loss):
 def script(workspace):
     """Writes a script that starts with a small model."""
     return lambda body, name="train.py": workspace.write(name, PRELUDE + textwrap.dedent(body))
+
+
+@pytest.fixture
+def unread(monkeypatch):
+    """The runs alone must decide, on the first edit that is offered."""
+    from torchmemlint.proof import search
+
+    def first(finding, program, offered=search.candidates):
+        found = offered(finding, program)[:1]
+        return [replace(each, fix=replace(each.fix, safe=False), objection=None) for each in found]
+
+    monkeypatch.setattr(search, "candidates", first)

@@ -1,12 +1,9 @@
 """Edits that the traced steps cannot fault, held against the code that comes after them."""
 
-from dataclasses import replace
-
 import pytest
 
 from tests.proof.forked import found_for
-from torchmemlint.edits.candidates import candidates
-from torchmemlint.proof import result, search
+from torchmemlint.proof import result
 from torchmemlint.reports.formats import render
 
 STORING = """
@@ -20,15 +17,7 @@ for step in range(1, 25):
 EMPTYING = STORING + "    if step % 10 == 0:\n        print(sum(kept).item())\n        kept.clear()\n"
 
 
-@pytest.fixture(autouse=True)
-def _without_reading(monkeypatch):
-    """The runs alone must decide, on the first edit that is offered."""
-
-    def unread(finding, program):
-        first = candidates(finding, program)[:1]
-        return [replace(found, fix=replace(found.fix, safe=False), objection=None) for found in first]
-
-    monkeypatch.setattr(search, "candidates", unread)
+pytestmark = pytest.mark.usefixtures("unread")
 
 
 def only_attempt(path, **options):

@@ -24,7 +24,7 @@ def reasons(search):
     return " | ".join(edit.summary for edit in search.attempts if not edit.kept)
 
 
-def test_a_detach_that_changes_training_is_rejected(script):
+def test_a_detach_that_changes_training_is_rejected(script, unread):
     """The first loss and every output match; only the gradients that flow through the history differ."""
     path = script("""
         scale = torch.ones((), requires_grad=True)
@@ -43,7 +43,7 @@ def test_a_detach_that_changes_training_is_rejected(script):
     assert search.baseline.noise.spread == {}
 
 
-def test_a_change_that_shows_only_in_the_parameters_is_rejected(script):
+def test_a_change_that_shows_only_in_the_parameters_is_rejected(script, unread):
     path = script("""
         scale = torch.ones((), requires_grad=True)
         optimizer.add_param_group({"params": [scale]})
@@ -82,7 +82,7 @@ def test_a_graph_that_a_later_step_backpropagates_is_not_cut(script, use):
             descend(loss + 0)
     """)
     search = searched(path)
-    assert "backward pass" in reasons(search)
+    assert "backpropagates it" in reasons(search)
     assert search.best.edited == {}
 
 
@@ -103,7 +103,7 @@ def test_a_hook_whose_store_is_read_stays(script):
         torch.save(seen, "activations.pt")
     """)
     search = searched(path)
-    assert "train.py:15" in reasons(search)
+    assert [(attempt.code, attempt.kept) for attempt in search.attempts][:1] == [("TML201", False)]
     assert search.best.edited == {}
 
 
@@ -220,7 +220,7 @@ def test_runs_that_differ_slightly_are_compared_within_their_spread(script):
     assert "not bit for bit" in search.lab.notes[0]
 
 
-def test_a_spread_does_not_excuse_a_real_change(script):
+def test_a_spread_does_not_excuse_a_real_change(script, unread):
     body = """
 history = []
 for step in range(20):
@@ -247,7 +247,7 @@ def test_a_program_that_fails_is_not_edited(script):
 
 
 @pytest.mark.parametrize("room", [1, 4])
-def test_a_run_that_ran_out_of_memory_is_compared_as_far_as_it_got(script, room):
+def test_a_run_that_ran_out_of_memory_is_compared_as_far_as_it_got(script, room, unread):
     exhaust = f"    torch.empty(2**58 * (sum('Mean' in str(kept.grad_fn) for kept in history) > {room}))\n"
     search = searched(script(LEAK + exhaust))
     assert search.lab.first.out_of_memory

@@ -98,4 +98,6 @@ def _chart(before: dict[str, Any], after: dict[str, Any], paint: Painter) -> lis
         failure = paint(f"{'out of memory':<{_BAR_WIDTH + 11}}", "red")
         left = failure if step == failed_at else cell(runs[0].get(step), "red")
         lines.append(f"  {step:>6}  {left}   {cell(runs[1].get(step), 'green')}".rstrip())
+    if before["out_of_memory"]:
+        return [*lines, f"  It ran out of memory at {size(before['peak'])}; its peak is now {size(after['peak'])}."]
     return [*lines, f"  The peak went from {size(before['peak'])} to {size(after['peak'])}."]

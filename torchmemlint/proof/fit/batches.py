@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from torchmemlint.edits.file import File
 from torchmemlint.evidence.modules import Modules
 from torchmemlint.evidence.units import GIB
 from torchmemlint.model.findings import Fix
-from torchmemlint.proof.fit.weighing import heaviest, step_seconds, weight
+from torchmemlint.proof.fit.weighing import heaviest, weight
 from torchmemlint.proof.lab import Lab, Rejected
 from torchmemlint.proof.trial import Request, Trial
 
@@ -26,21 +26,34 @@ _MARGIN = 0.97
 _AFFORDABLE = 2 * GIB
 
 
+Fixes = Sequence[tuple[str, Fix]]
+
+
 class Knob(NamedTuple):
-    """A way to set the batch size."""
+    """A way to set the batch size: words of the command, numbers in the source, or else the loaders."""
 
     size: int
-    request_for: Callable[[int], Request]
+    base: Request
+    words: Mapping[int, str] = {}
+    numbers: Sequence[tuple[File, ast.Constant]] = ()
+
+    def request(self, lab: Lab, reference: Trial, size: int, fixes: Fixes = ()) -> Request:
+        resized = [(file.path, Fix(False, "", (file.replace(node, str(size)),))) for file, node in self.numbers]
+        loaders = {} if self.words or self.numbers else {"batch": [self.size, size]}
+        return replace(
+            self.base,
+            edited=lab.edit(reference, [*resized, *fixes]),
+            arguments={index: f"{before}{size}" for index, before in self.words.items()},
+            observe={**self.base.observe, **loaders},
+        )
 
 
 class Largest(NamedTuple):
-    size: int
-    """As the program has it."""
-    largest: int | None
+    knob: Knob
+    size: int | None
     peak: int = 0
-    ran: bool = False
-    step_seconds: float | None = None
-    """Scaled to the program's own batch size."""
+    trial: Trial | None = None
+    """None for a size that is extrapolated."""
 
 
 def largest_batch(lab: Lab, reference: Trial, needed: int, budget: int, failed: bool) -> Largest | None:
@@ -70,21 +83,12 @@ def _knobs(lab: Lab, reference: Trial, budget: int) -> Iterator[Knob]:
     shape = heaviest(reference).anatomy.input_shape
     sizes = dict.fromkeys([*shape[:2], *(length * len(reference.records) for length in shape[:1])])
     for size in sizes:
-        words = batch_size.in_command(lab.command, size)
-        numbers = [
-            (file, node) for file in reference.program.files.values() for node in batch_size.in_source(file, size)
-        ]
-
-        def by_command(new: int, words: dict[int, str] = words) -> Request:
-            return replace(base, arguments={index: f"{before}{new}" for index, before in words.items()})
-
-        def by_source(new: int, numbers: list[tuple[File, ast.Constant]] = numbers) -> Request:
-            fixes = ((file.path, Fix(False, "", (file.replace(node, str(new)),))) for file, node in numbers)
-            return replace(base, edited=lab.edit(reference, fixes))
-
-        yield from (Knob(size, way) for way, found in ((by_command, words), (by_source, numbers)) if found)
-    for size in shape[:1]:
-        yield Knob(size, lambda new: replace(base, observe={**base.observe, "batch": [shape[0], new]}))
+        if words := batch_size.in_command(lab.command, size):
+            yield Knob(size, base, words=words)
+        files = reference.program.files.values()
+        if numbers := [(file, node) for file in files for node in batch_size.in_source(file, size)]:
+            yield Knob(size, base, numbers=numbers)
+    yield from (Knob(size, base) for size in shape[:1])
 
 
 class _Search:
@@ -110,13 +114,12 @@ class _Search:
             if size is None or not self._try(size):
                 break
         if not self._fitting:
-            return Largest(self._knob.size, None)
+            return Largest(self._knob, None)
         size = max(self._fitting)
         estimate = 0 if self._too_large or len(self._peaks) < 2 else self._size_for(int(self._budget * _MARGIN))
         if estimate > size * _WORTH_A_RUN and self._budget > self._affordable:
-            return Largest(self._knob.size, estimate, int(self._budget * _MARGIN))
-        seconds = step_seconds(self._fitting[size])
-        return Largest(self._knob.size, size, self._peaks[size], True, seconds and seconds * self._knob.size / size)
+            return Largest(self._knob, estimate, int(self._budget * _MARGIN))
+        return Largest(self._knob, size, self._peaks[size], self._fitting[size])
 
     def _next(self) -> int | None:
         low, high = max(self._fitting, default=0), min(self._too_large, default=None)
@@ -152,7 +155,9 @@ class _Search:
 
     def _try(self, size: int) -> bool:
         """Returns whether further sizes are worth a run."""
-        trial = self._lab.run(f"unedited, with a batch of {size:,}", self._knob.request_for(size))
+        trial = self._lab.run(
+            f"unedited, with a batch of {size:,}", self._knob.request(self._lab, self._reference, size)
+        )
         if trial.out_of_memory:
             self._too_large.add(size)
             return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -14,7 +15,7 @@ from torchmemlint.evidence.units import size
 from torchmemlint.model.fit import Fit, Remedy
 from torchmemlint.proof.agreement import Baseline
 from torchmemlint.proof.attempts import changed_lines
-from torchmemlint.proof.fit.batches import accumulation, largest_batch
+from torchmemlint.proof.fit.batches import Largest, accumulation, largest_batch
 from torchmemlint.proof.fit.options import Option, against_fragmentation, options_for
 from torchmemlint.proof.fit.weighing import Weighing, heaviest, step_seconds, weight
 from torchmemlint.proof.lab import Lab, Rejected, Unprovable
@@ -46,6 +47,11 @@ def may_fail_later(trial: Trial) -> bool:
     """A Trainer's evaluation gathers more with each batch, so a shortened run does not show whether it fits."""
     files = trial.program.files.values() if trial.on_gpu and not trial.ended and not trial.crash else ()
     return any(training_arguments(file) for file in files) and not _leaks(trial)
+
+
+def _slowdown(before: Trial, after: Trial) -> float | None:
+    old, new = step_seconds(before), step_seconds(after)
+    return round(new / old, 2) if old and new else None
 
 
 def _has_stepped(trial: Trial) -> bool:
@@ -82,7 +88,7 @@ class Fitting:
         self.choice: Choice = ()
         self.best: Trial | None = None
         """The edits that make it fit, and a run with them."""
-        self._seconds = step_seconds(self._weighing.whole)
+        self._largest: Largest | None = None
         self._baseline, self._readers = Baseline(lab, self._reference), Readers(lab)
         self._trials: dict[Choice, Trial | None] = {}
         self._fragmented: set[Choice] = set()
@@ -115,13 +121,13 @@ class Fitting:
         if found is None:
             fit.notes.append("No batch size was found to vary: it is not an option, a named number or a loader's.")
             return
-        fit.batch_size, fit.largest_batch, fit.largest_batch_ran = found.size, found.largest, found.ran
-        self._seconds = self._seconds or found.step_seconds
-        if found.largest is None:
+        self._largest, own, ran = found, found.knob.size, found.trial is not None
+        fit.batch_size, fit.largest_batch, fit.largest_batch_ran = own, found.size, ran
+        if found.size is None:
             fit.notes.append("No smaller batch fits either.")
-        elif found.largest < found.size:
-            fit.accumulation_batch, fit.accumulation_steps = accumulation(found.size, found.largest)
-            yield Remedy("smaller-batch", f"Use a batch of {found.largest:,}", found.peak, False, measured=found.ran)
+        elif found.size < own:
+            fit.accumulation_batch, fit.accumulation_steps = accumulation(own, found.size)
+            yield Remedy("smaller-batch", f"Use a batch of {found.size:,}", found.peak, False, measured=ran)
 
     def _estimated(self, options: list[Option], modules: Modules) -> Iterator[Remedy]:
         """The best of each set of rivals, as far as it can help this peak."""
@@ -206,7 +212,7 @@ class Fitting:
         ]
         kind = "+".join(dict.fromkeys(option.kind for option in choice))
         remedy = self._remedies[choice] = Remedy(kind, description, weight(trial), True, measured=True, change=change)
-        remedy.slowdown = self._slowdown(trial)
+        remedy.slowdown = _slowdown(self._reference, trial)
         try:
             remedy.proof = self._baseline.compare(trial, self._kinds(trial))
         except Rejected as error:
@@ -241,8 +247,8 @@ class Fitting:
             remedy.same_results, remedy.proof = isinstance(error, Unproved), str(error)
             return False
         remedy.proof, remedy.proved, remedy.chosen = proof, True, True
-        remedy.slowdown = self._slowdown(real) or remedy.slowdown
         self.best, self.choice = trial, choice
+        remedy.slowdown = remedy.slowdown or self._slowdown_at_a_smaller_batch(choice)
         return True
 
     def _usable(self, trial: Trial) -> int:
@@ -252,9 +258,18 @@ class Fitting:
         trains = any(record.counts.backward for record in trial.records)
         return _KINDS_COMPARED if trains else (*_KINDS_COMPARED, "outputs")
 
-    def _slowdown(self, trial: Trial) -> float | None:
-        seconds = step_seconds(trial)
-        return round(seconds / self._seconds, 2) if seconds and self._seconds else None
+    def _slowdown_at_a_smaller_batch(self, choice: Choice) -> float | None:
+        """Where the unedited job cannot run at full speed, the two are timed at the largest batch at which it can."""
+        found = self._largest
+        if found is None or found.size is None or found.trial is None or not step_seconds(found.trial):
+            return None
+        fixes = [(option.candidate.path, option.candidate.fix) for option in choice]
+        with contextlib.suppress(Rejected, Unprovable):
+            request = found.knob.request(self._lab, self._reference, found.size, fixes)
+            return _slowdown(
+                found.trial, self._lab.run(f"with the edit and a batch of {found.size:,}, for its speed", request)
+            )
+        return None
 
     def _placed(self, option: Option) -> str:
         edit = option.candidate.fix.edits[-1]
