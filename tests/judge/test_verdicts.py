@@ -90,6 +90,11 @@ SAFE = {
     "averaged": keeping(after="print((sum(kept) / len(kept)).item(), torch.stack(kept).mean().item())"),
     "into NumPy": keeping(after="import numpy as np\nprint(np.mean([v.item() for v in kept[-2:]]))"),
     "saved": keeping(after="import io\ntorch.save({'losses': kept, 'net': net.state_dict()}, io.BytesIO())"),
+    "copied into a tensor": keeping(after="print(torch.Tensor(kept).mean(), torch.as_tensor(kept).std())"),
+    "into a table": keeping(after="import csv, io\ncsv.writer(io.StringIO()).writerow(kept)"),
+    "to a scheduler": keeping(
+        "decay.step(kept[-1])", before="decay = torch.optim.lr_scheduler.ReduceLROnPlateau(opt, patience=0)"
+    ),
     "logged": keeping("import logging\nlogging.getLogger('job').debug('%s', kept[-1])"),
     "compared": keeping("if kept[-1] <= min(kept):\n    print(kept.index(min(kept)))"),
     "name used again": keeping(after="for loss in kept:\n    print(loss.item())\nloss = loss_of(x)\nloss.backward()"),

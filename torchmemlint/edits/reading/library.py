@@ -27,7 +27,7 @@ class Library(Calls):
         if package == "builtins" and last in operations.BLIND_BUILTINS:
             return self.report(arguments, PLAIN)
         if self._only_reports(name, arguments):
-            return self.report(arguments, one(Value(Kind.REPORTER)))
+            return self.report(arguments, one(self.new(Kind.REPORTER, node)))
         found = self.builtin(name, arguments)
         if found is None:
             found = self._torch(package, last, arguments) if name.startswith("torch.") else self._other(name, arguments)
@@ -73,6 +73,10 @@ class Library(Calls):
             self.report(arguments, NOTHING)
             is_leaf = isinstance(node, ast.Call) and is_switched_on(node, "requires_grad")
             return self.view(one(PARAMETER), node, Kind.TENSOR) if is_leaf else one(self.new(Kind.TENSOR, node))
+        if package == "torch" and name in operations.WRAPPERS and arguments.positional:
+            shared = frozenset(value for value in arguments.at(0) if value.kind is not Kind.BOX)
+            self.report(arguments, NOTHING)
+            return self.view(shared, node, Kind.TENSOR)
         rest = Arguments(node, arguments.positional[1:], arguments.keywords, arguments.loose)
         if package in ("torch.nn.functional", "torch.nn.init") and (self.is_in_place(node) or name.endswith("_")):
             self.write(arguments.at(0), node, rest.everything)

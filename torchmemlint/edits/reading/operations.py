@@ -46,6 +46,9 @@ FUNCTIONAL = _words("""relu gelu silu leaky_relu sigmoid tanh softplus softmax l
 FACTORIES = _words("tensor zeros ones full empty rand randn randint randperm arange linspace eye")
 """Even `torch.tensor(losses)` copies only the values."""
 
+WRAPPERS = _words("as_tensor Tensor FloatTensor")
+"""They copy the values of a list, and share a tensor with its graph."""
+
 PLAIN_ATTRIBUTES = _words("shape dtype device ndim is_cuda nbytes itemsize layout is_sparse")
 VIEW_ATTRIBUTES = _words("T mT real")
 GRAPH_ATTRIBUTES = _words("""backward grad grad_fn requires_grad is_leaf retain_grad retains_grad register_hook
@@ -71,7 +74,8 @@ NUMERIC_FUNCTIONS = _words("""isnan isinf isfinite exp log log2 log10 sqrt floor
     average median percentile argmin argmax savetxt mean std var sum min max""")
 """Those of their functions that never hand a tensor back, as `math.prod` and `numpy.squeeze` do."""
 REPORTING_FUNCTIONS = _words("""torch.save json.dump json.dumps pickle.dump pprint.pprint torchvision.utils.save_image
-    torch.utils.tensorboard.SummaryWriter torch.manual_seed torch.device""")
+    torch.utils.tensorboard.SummaryWriter torch.manual_seed torch.device csv.writer csv.DictWriter
+    torch.optim.lr_scheduler.ReduceLROnPlateau""")
 REPORTING_METHODS = _words("""format add_scalar add_scalars add_histogram add_image add_images set_postfix
     set_postfix_str set_description info debug warning""")
 """Those of strings, TensorBoard, tqdm and `logging`, which are known by name when the object is not."""
