@@ -73,7 +73,8 @@ def _report(run: Run, place: Place, carry: Carry, retention: Retention) -> Candi
         place.module,
         span_of(place),
         f"{state} goes back into the model with its graph, so one graph spans all iterations.",
-        f"The activations of every iteration so far stay, so memory grows{' until it runs out' * retention.is_unbounded}.",
+        "The activations of every iteration so far stay, so memory "
+        f"grows{' until it runs out' * retention.is_unbounded}.",
         f"Detach {state} between steps." if trains else "Run the loop under `torch.no_grad()`.",
         flow_of(carry.place, retention, f"{state} carries it to the next iteration"),
     )

@@ -74,7 +74,7 @@ def _level(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -> 
     if not is_sure and (loop is None or not loop.over_data or not forward.evaluating):
         return "nothing shows that the call records a graph"
     if loop is not None and forward.evaluating:
-        return "warning" if is_sure and not returned else "note"
+        return "warning" if is_sure and forward.is_direct and not returned else "note"
     is_named = _is_named_for_inference(run.start.root) and not run.events.backwards
     if is_open:
         return "note" if is_named else "a caller or unseen code may backpropagate the result"
@@ -82,7 +82,8 @@ def _level(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -> 
         trains = any(each.trains for each in forward.place.loops)
         if forward.evaluating and trains:
             return "warning"
-        return "note" if forward.evaluating or is_named else "it runs once, and not in evaluation mode"
+        is_one_off = run.start.root is None or run.start.root.name.startswith("test")
+        return "note" if (forward.evaluating or is_named) and not is_one_off else "it runs once"
     if run.events.backwards and not loop.over_data:
         return "the loop is not over data, and the function also trains"
     return (

@@ -89,7 +89,8 @@ def _report(write: AttributeWrite, kind: str, level: Level, can_be_saved: bool) 
         level,
         place.module,
         place.statement,
-        f"{quoted(place, write.target)} keeps {'a' if kind == 'tensor' else 'an'} {kind} of the function outside autograd's care.",
+        f"{quoted(place, write.target)} keeps {'a' if kind == 'tensor' else 'an'} {kind} of the function outside "
+        "autograd's care.",
         _TEXTS[kind][1],
         "Pass it to `save_for_backward`, and read it from `saved_tensors`.",
     )

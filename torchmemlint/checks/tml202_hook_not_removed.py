@@ -108,7 +108,10 @@ def check(run: Run) -> Iterator[Verdict]:
 
 def _is_added_by_each_call(run: Run, hook: Hook) -> bool:
     """The root hooks a model that outlives it in order to run it, which is not a one-off set-up."""
-    is_lasting = hook.kind != "tensor" and any(holder.is_foreign for holder in lineage_of(hook.target))
+    is_own_set_up = run.start.root is not None and run.start.root.name == "__init__"
+    is_lasting = (
+        hook.kind != "tensor" and any(holder.is_foreign for holder in lineage_of(hook.target)) and not is_own_set_up
+    )
     later = [forward for forward in run.events.forwards if forward.place.time > hook.place.time]
     is_guarded = any(guard.kind is GuardKind.ABSENT for guard in hook.place.guards)
     return (

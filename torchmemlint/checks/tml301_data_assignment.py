@@ -119,7 +119,8 @@ def _frees_nothing(write: AttributeWrite) -> Candidate:
         "warning",
         place.module,
         place.statement,
-        f"Assigning a placeholder to the `.data` of {quoted(place, write.target.value)} frees nothing while a graph has saved a view of that tensor.",
+        f"Assigning a placeholder to the `.data` of {quoted(place, write.target.value)} frees nothing while a "
+        "graph has saved a view of that tensor.",
         "A linear layer's graph does, so the memory stays until backward has run or the graph is dropped.",
         "Have the graph save a reference instead, with `torch.autograd.graph.saved_tensors_hooks`.",
     )

@@ -93,7 +93,8 @@ def check(run: Run) -> Iterator[Verdict]:
                     place.module,
                     span_of(place),
                     f"{holder_name(store)} keeps a slice of a model's output, and with it the whole output.",
-                    "A slice shares its base's storage, also after `.detach()`, so every iteration's full tensor stays.",
+                    "A slice shares its base's storage, also after `.detach()`, so every iteration's full tensor "
+                    "stays.",
                     "Keep `.copy()` of the array." if view.role is Role.ARRAY else "Keep `.clone()` of the slice.",
                     [
                         step(base.forward, "the base is made here"),

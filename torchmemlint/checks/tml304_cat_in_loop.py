@@ -81,7 +81,8 @@ def check(run: Run) -> Iterator[Verdict]:
                 place.module,
                 span_of(place),
                 f"{quoted(event.place, event.target)} is copied whole on every batch to add one more piece.",
-                "Each copy needs the old and the new tensor at once, and its ever larger sizes fragment the allocator's cache.",
+                "Each copy needs the old and the new tensor at once, and its ever larger sizes fragment the "
+                "allocator's cache.",
                 "Append the pieces to a list and concatenate once after the loop, or fill a preallocated tensor.",
             )
             yield Candidate(event.place.node, found)

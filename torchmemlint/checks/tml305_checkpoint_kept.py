@@ -47,6 +47,8 @@ def check(run: Run) -> Iterator[Verdict]:
             yield Dismissed("TML305", place, reason)
         elif load.training is not None:
             yield _still_bound(load, load.training)
+        elif load.checkpoint.device is Device.UNKNOWN and not _may_be_costly(run, load):
+            yield Dismissed("TML305", place, "one process loads bare weights, and drops them at once")
         elif load.checkpoint.device is not Device.HOST:
             yield _on_the_device(load)
     for call in run.events.outside_calls:
@@ -56,12 +58,23 @@ def check(run: Run) -> Iterator[Verdict]:
             yield Candidate(call.place.node, _passing_copy(call.place, message, advice))
 
 
+def _may_be_costly(run: Run, load: Load) -> bool:
+    """It is a whole checkpoint that a variable holds for a while, or every rank of a job would put it on one device."""
+    is_held = isinstance(load.place.statement, ir.Assign) and load.place.statement.value is load.place.node
+    return is_held or run.index.is_called_anywhere(("DistributedDataParallel", "init_process_group", "Accelerator"))
+
+
 def _excuse(run: Run, load: Load) -> str | None:
     place, name = load.place, load.bound_as
     for release in load.checkpoint.releases:
         if release.statement is not place.statement and ir.is_same(release.statement, place.statement):
             return f"it is loaded again at {where(release)}"
-        if load.training is not None and release.time < load.training.time and _is_under_the_same_test(place, release):
+        if (
+            isinstance(release.node, ir.Name)
+            and load.training is not None
+            and release.time < load.training.time
+            and _is_under_the_same_test(place, release)
+        ):
             return f"it is dropped at {where(release)}"
     loop = next((loop.start for loop in (load.training.loops if load.training else ()) if loop.start), None)
     reads = (node for node in ir.walk(getattr(loop.statement, "body", [])) if isinstance(node, ir.Name)) if loop else ()
@@ -112,7 +125,8 @@ def _still_bound(load: Load, work: Place) -> Candidate:
         place.module,
         place.node,
         f"`{load.bound_as}` still holds the loaded checkpoint after the model is restored from it.",
-        f"A second copy of the weights stays in {'host memory' if on_host else 'memory, on the device if it is loaded there,'} for the whole run.",
+        "A second copy of the weights stays in "
+        f"{'host memory' if on_host else 'memory, on the device if it is loaded there,'} for the whole run.",
         f"{'Add' if on_host else _LOAD_ON_HOST + ', and'} `del {load.bound_as}` once it is restored.",
         [step(place, "the checkpoint is loaded here"), step(work, "it is still held here")],
     )
@@ -129,7 +143,7 @@ def _on_the_device(load: Load) -> Candidate:
     message = (
         "The checkpoint is loaded onto the device, next to the model that it restores."
         if is_named
-        else "With no `map_location`, the checkpoint lands on the device that saved it, next to the model that it restores."
+        else "With no `map_location`, the checkpoint lands on the device that saved it, next to the model."
     )
     found = _passing_copy(load.place, message, f"{_LOAD_ON_HOST}; `load_state_dict` copies to the device itself.")
     return Candidate(load.place.node, found, [wish("load_on_host", load.place.node)])

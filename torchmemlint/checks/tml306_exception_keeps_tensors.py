@@ -69,7 +69,9 @@ def _retries(run: Run, attempt: Attempt) -> Iterator[Verdict]:
     function = attempt.place.function
     attempted = _calls(run, attempt, attempt.body)
     depth = len(attempt.place.calls)
-    passes = [forward.place for forward in run.events.forwards if forward.is_direct]
+    passes = [
+        forward.place for forward in run.events.forwards if forward.is_direct and forward.inputs and forward.nodes
+    ]
     passes += [backward.place for backward in run.events.backwards]
     heavy = {place.route[depth] for place in passes if place.time in attempt.handling}
     outermost = {

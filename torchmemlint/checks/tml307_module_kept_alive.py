@@ -170,8 +170,10 @@ def _hooks_on_graph_nodes(run: Run) -> Iterator[Verdict]:
                 "warning",
                 place.module,
                 place.node,
-                f"This hook on a graph node refers to the `{owners[0].cls.definition.name}` that keeps the node's tensor.",
-                "The cycle runs through the graph, where the collector cannot see it, so the object and the graph are never freed.",
+                f"This hook on a graph node refers to the `{owners[0].cls.definition.name}` that keeps the node's "
+                "tensor.",
+                "The cycle runs through the graph, where the collector cannot see it, so the object and the "
+                "graph are never freed.",
                 "Give the hook a `weakref.proxy` of the object.",
             )
             yield Candidate(place.node, found)

@@ -82,7 +82,8 @@ def _bound_through_backward(binding: Binding, loss: OutsideCall) -> Candidate:
         place.module,
         place.statement,
         f"`{binding.name}` is not read after this loss, but stays bound through the backward pass.",
-        "The scores of every position stay while their gradient is made, which is where a language model's memory peaks.",
+        "The scores of every position stay while their gradient is made, which is where a language model's "
+        "memory peaks.",
         f"Add `del {binding.name}` before the backward pass.",
         [step(binding.data.forward or loss.place, "it is made here"), step(binding.place, "it is still held here")],
     )

@@ -54,8 +54,10 @@ def check(run: Run) -> Iterator[Verdict]:
             place.module,
             place.node,
             f"This `{last_name(metric.origin)}` keeps the inputs of every call, and nothing resets it.",
-            "Its state is a list of each batch's predictions and targets, on their device, which grows for the whole run.",
-            "Call `.reset()` after each `.compute()`, or use the function from `torchmetrics.functional` for one batch's value.",
+            "Its state is a list of each batch's predictions and targets, on their device, which grows for the "
+            "whole run.",
+            "Call `.reset()` after each `.compute()`, or use the function from `torchmetrics.functional` for one "
+            "batch's value.",
             [step(metric.made, "the metric is made here"), step(call.place, "it is updated here")],
         )
         yield Candidate(call.place.node, found)

@@ -31,7 +31,8 @@ from torchmemlint.syntax.outline import last_name
 _ADVICE = {
     "itertools.cycle": "Start the loader again instead: `itertools.chain.from_iterable(itertools.repeat(loader))`.",
     "itertools.tee": "Iterate over the loader once for each use, or keep the copies in step.",
-    "builtins.list": "Iterate over the loader itself; `len(loader)` counts its batches, and `next(iter(loader))` takes one.",
+    "builtins.list": "Iterate over the loader itself; `len(loader)` counts its batches, and `next(iter(loader))` "
+    "takes one.",
 }
 
 

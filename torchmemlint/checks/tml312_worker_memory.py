@@ -78,8 +78,10 @@ def _caches(index: Index, cls: ClassInfo) -> Iterator[Candidate]:
                     "warning",
                     module,
                     statement,
-                    f"`{method.receiver}.{attribute}` caches every sample, and each loader worker fills a copy of its own.",
-                    "Host memory grows to the size of the data set for each worker, and is thrown away with them unless they persist.",
+                    f"`{method.receiver}.{attribute}` caches every sample, and each loader worker fills a copy of "
+                    "its own.",
+                    "Host memory grows to the size of the data set for each worker, and is thrown away with them "
+                    "unless they persist.",
                     "Drop the cache, or fill one array or tensor before the workers start, which they then share.",
                 )
                 yield Candidate(target, found)
@@ -121,8 +123,10 @@ def _lists(index: Index, cls: ClassInfo) -> Iterator[Candidate]:
                     "note",
                     module,
                     statement,
-                    f"`{getter.receiver}.{attribute}` holds a whole file as Python objects, which each loader worker copies as it reads them.",
-                    "Reading an object changes its reference count, so over an epoch each worker ends up with its own copy.",
+                    f"`{getter.receiver}.{attribute}` holds a whole file as Python objects, which each loader "
+                    "worker copies as it reads them.",
+                    "Reading an object changes its reference count, so over an epoch each worker ends up with "
+                    "its own copy.",
                     "If it is large, keep it in a NumPy array, a tensor or an Arrow table.",
                 )
                 yield Candidate(statement, found)

@@ -75,7 +75,8 @@ def _of_zero_grad(run: Run, reset: GradientReset, call: ir.Call) -> tuple[Level,
         return ("warning", message, advice) if is_written_out else "the caller chooses, through `set_to_none`"
     if run.options.is_only_a_floor:
         return "note", OLD_FLOOR_MESSAGE, "Require torch 2.0 or later, or pass `set_to_none=True`."
-    message = f"On torch {version[0]}.{version[1]}, which this project asks for, a bare `zero_grad()` keeps the gradients' memory."
+    release = f"{version[0]}.{version[1]}"
+    message = f"On torch {release}, which this project asks for, a bare `zero_grad()` keeps the gradients' memory."
     if version < _HAS_SET_TO_NONE:
         return "warning", message, "Require torch 1.7 or later, and pass `set_to_none=True`."
     return "warning", message, advice

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,7 +20,7 @@ from torchmemlint.index.store import Store
 from torchmemlint.index.workspace import Workspace
 from torchmemlint.model.catalog import UNUSED_SUPPRESSION
 from torchmemlint.model.errors import UnreadableSource
-from torchmemlint.model.findings import FileError, Finding, Report
+from torchmemlint.model.findings import FileError, Finding, FlowStep, Report
 from torchmemlint.model.options import OLD_FLOOR_MESSAGE
 from torchmemlint.sources.document import Document
 from torchmemlint.sources.reading import read_bytes
@@ -84,12 +85,7 @@ class Checker:
             if self.settings.overrides.verbose:
                 report.dismissed += [each for each in outcome.dismissed if self.settings.enables(path, each.code)]
                 report.gave_up += outcome.gave_up
-        about_the_project = [finding for finding in report.findings if finding.message == OLD_FLOOR_MESSAGE]
-        report.findings = [
-            finding
-            for finding in report.findings
-            if finding.message != OLD_FLOOR_MESSAGE or finding is about_the_project[0]
-        ]
+        report.findings = self._with_one_floor_note(report.findings)
         report.errors.sort(key=lambda error: error.path)
         report.summary["files_checked"] = sum(outcome.error is None for outcome in outcomes.values())
         if skipped := sum(len(outcome.skipped_cells) for outcome in outcomes.values()):
@@ -99,6 +95,16 @@ class Checker:
         if baselined:
             report.summary["baselined"] = baselined
         return report
+
+    def _with_one_floor_note(self, findings: list[Finding]) -> list[Finding]:
+        note = next((finding for finding in findings if finding.message == OLD_FLOOR_MESSAGE), None)
+        floor = note and self.settings.old_torch_floor(note.path)
+        flow = (FlowStep(floor.path, floor.line, "this requirement admits it"),) if floor else ()
+        return [
+            replace(each, flow=flow) if each is note else each
+            for each in findings
+            if each is note or each.message != OLD_FLOOR_MESSAGE
+        ]
 
     def selected(self, path: str, findings: Iterable[Finding]) -> list[Finding]:
         return sorted(

@@ -70,11 +70,23 @@ class Following:
         self.quiet: dict[tuple[ir.Node, object], Value] = {}
         """The calls in a loop that took, gave and changed nothing of a step's, with their results."""
 
+    def kept_for(self, run: Run, function: Func) -> list[Value]:
+        """What steps have put where the function may read it, as in `self.log_probs`."""
+        keepers = run.events.keepers
+        if not keepers or not isinstance(function.source, Definition):
+            return []
+        names = self.reach.shared_names(function.module, function.source)
+        return [value for name, values in keepers.items() if name in names for value in values]
+
     def is_idle(self, run: Run, function: Func, arguments: Arguments) -> bool:
         source = function.source
         if not isinstance(source, Definition) or (function.closure is not None and function.closure.function):
             return False
-        if any(map(is_of_interest, arguments.values)) or (run.stack.models and function.receiver):
+        if (
+            any(map(is_of_interest, arguments.values))
+            or (run.stack.models and function.receiver)
+            or self.kept_for(run, function)
+        ):
             return False
         return not self.reach.runs_model(function.module, source)
 
@@ -86,7 +98,7 @@ class Following:
         if is_idle:
             is_vain = source in self.inert or not self.reach.has_bearing(module, source)
             return 0 if is_vain else budget.SETUP_CALL
-        if is_work(run, arguments):
+        if is_work(run, arguments) or self.kept_for(run, function):
             return budget.WORKING_CALL
         # The loops of another file are for its own check.
         is_ours = module is run.index.checked or module is run.start.module

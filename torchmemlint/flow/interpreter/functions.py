@@ -45,6 +45,7 @@ def invoke(run: Run, following: Following, function: Func, arguments: Arguments)
     result = follow(run, following, function, arguments)
     if result is not None:
         return result
+    run.escape(following.kept_for(run, function))
     if run.events.hooks:
         _let_handles_escape(function)
     summary = following.inert.get(function.source) if isinstance(function.source, Definition) else None
@@ -58,7 +59,7 @@ def follow(run: Run, following: Following, function: Func, arguments: Arguments)
     """None if the call was not followed."""
     source = function.source
     known = following.quiet.get((arguments.call, source))
-    if known is not None and not any(map(has_results, arguments.values)):
+    if known is not None and not any(map(has_results, arguments.values)) and not following.kept_for(run, function):
         return (
             known
             if isinstance(known, (Const, Plain))

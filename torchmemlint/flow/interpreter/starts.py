@@ -69,7 +69,7 @@ class Starts:
                 yield Start(start.module, start.root, subclass, step=start.step)
 
     def training_loops(self) -> list[Start]:
-        """Those of other files that reach a method which keeps what it is given: a base class's, or one with callbacks."""
+        """Those of other files that reach a method which keeps something: a base class's, or one with callbacks."""
         module = self._index.checked
         sought: dict[Start, tuple[Defined, ...]] = {}
         for method in module.outline.definitions:

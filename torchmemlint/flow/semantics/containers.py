@@ -36,6 +36,7 @@ from torchmemlint.flow.state.values import (
 )
 from torchmemlint.index.classes import ADDING, REMOVING
 from torchmemlint.syntax import ir
+from torchmemlint.syntax.outline import steps_of
 
 READING = frozenset({"items", "values", "keys", "get", "setdefault"})
 METHODS = ADDING | REMOVING | READING
@@ -47,7 +48,7 @@ def _is_of_a_step(data: Data) -> bool:
 
 
 class _Tapping:
-    """Makes a value as it will be read back: each graph behind a node of its own, to tell if backward comes this way."""
+    """Makes a value as it will be read back: each graph behind a node, which shows if backward comes this way."""
 
     def __init__(self, run: Run, place: Place) -> None:
         self.kept: list[Kept] = []
@@ -127,6 +128,8 @@ def keep(
     stored, kept = tapping(value), tapping.kept
     if kept:
         run.events.stores.append(Store(place, holder, target, source, kept, loops, is_keyed))
+        if target is not None and any(each.data.forward for each in kept):
+            run.events.keepers.setdefault(steps_of(ir.path_of(target))[-1], []).append(stored)
         run.events.activity += any(each.data.forward or (each.tap and each.tap.from_call) for each in kept)
     return stored
 

@@ -69,6 +69,9 @@ def forward(run: Run, model: Holder, arguments: Arguments, method: str = "forwar
     if not outer and not frozen:
         nodes = [node for node in nodes_in([result]) if node.from_call]
         nodes = nodes or [node for node in run.heap.nodes[known_nodes:] if node.link is Link.FORWARD and node.own]
+        if is_seen and not is_direct:
+            # Such a method may only prepare a batch.
+            nodes = [node for node in run.heap.nodes[known_nodes:] if node.link is Link.FORWARD] and nodes
         evaluating = is_evaluating(model) is True
         event = Forward(place, model, arguments.values, nodes, run.heap.grad, evaluating, is_direct or is_seen)
         run.events.forwards.append(event)
@@ -117,7 +120,9 @@ def _opaque_output(
     later = run.place(arguments.call)
     node = run.heap.recorded(link, [*nodes_in(arguments.values), *hooked], later, own)
     if node is not None and not is_direct:
-        node.is_method_result = can_record and model.is_module and is_own_code and not run.stack.models
+        node.is_method_result = (
+            len(arguments.values) <= 2 and can_record and model.is_module and is_own_code and not run.stack.models
+        )
     return run.data(
         later,
         node=node,

@@ -37,6 +37,7 @@ class Reach:
         self.index = index
         self._runs_model: dict[Definition, bool] = {}
         self._bearing: dict[Definition, bool] = {}
+        self._names: dict[Definition, frozenset[str]] = {}
         self._trains: dict[Definition, bool] = {}
         self._has_torch: dict[Module, bool] = {}
 
@@ -72,6 +73,19 @@ class Reach:
             )
 
         return _once(self._bearing, function, answer)
+
+    def shared_names(self, module: Module, function: Definition) -> frozenset[str]:
+        """The attributes and outer variables that it uses, itself or through the functions that it calls by name."""
+        if function not in self._names:
+            self._names[function] = frozenset()  # Ends recursion.
+            usage = function.usage
+            own = {*function.parameters, *usage.writes} - usage.declared
+            names = {
+                name for path in usage.paths() for index, name in enumerate(steps_of(path)) if index or name not in own
+            }
+            callees = (self.callee(Site(module, function), path) for path in sorted(usage.calls))
+            self._names[function] = frozenset(names).union(*(self.shared_names(*found) for found in callees if found))
+        return self._names[function]
 
     def touches_torch(self, site: Site) -> bool:
         """Whether the scope itself may run a model, or names anything that the semantics know of."""

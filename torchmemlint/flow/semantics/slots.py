@@ -13,7 +13,6 @@ from torchmemlint.flow.state.values import (
     Box,
     Const,
     Data,
-    Either,
     Frame,
     Holder,
     Instance,
@@ -36,10 +35,10 @@ def write_slot(
     run.heap.write(holder, key, value)
     if isinstance(value, Data) and value.hook is not None and not isinstance(holder, Frame):
         value.hook.handle_is_stored |= isinstance(key, tuple)
-    if holder.time < run.stack.frame.time and (
-        isinstance(old, (Holder, Either, Const)) or isinstance(value, (Holder, Either))
-    ):
-        run.events.effects += 1
+    if holder.time < run.stack.frame.time:
+        run.events.effects += not (isinstance(old, Plain) and isinstance(value, Plain))
+    if isinstance(key, str) and isinstance(value, Data) and value.forward and not isinstance(holder, Frame):
+        run.events.keepers.setdefault(key, []).append(value)
     if target is None:
         return
     if old is not None and not run.stack.is_initialising:

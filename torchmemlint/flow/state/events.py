@@ -195,6 +195,8 @@ class Events:
     completed: set[Definition] = field(default_factory=set)
     """Those that were run with all their calls, and so need no run of their own."""
     called_with_grad: set[Definition] = field(default_factory=set)
+    keepers: dict[str, list[Value]] = field(default_factory=dict)
+    """What a step computed, by the names of the variables and attributes that it was put in."""
     parameters: dict[str, Value] = field(default_factory=dict)
     result: Value = NOTHING
     """What the root was given and what it returned."""
