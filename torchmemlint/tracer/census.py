@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -35,6 +35,8 @@ Path = tuple[str, ...]
 """A root's scope, its name, and then one label for each edge."""
 
 _MAX_OBJECTS = 400_000
+_CROWD = 60_000
+_SAMPLED = 64
 _MAX_NODES = 300_000
 _MAX_ITEMS = 50_000
 _LONG_CONTAINER = 500
@@ -43,6 +45,7 @@ _DISTINCT_ITEMS = 64
 _LOADER_QUEUES = ("_task_info", "_data_queue", "_worker_result_queue", "_index_queues", "_pin_memory_thread")
 ANY_ITEM = "[...]"
 LIBRARY_SCOPE, ORPHAN_SCOPE = "<library>", "<orphan>"
+LAST_ERROR = (LIBRARY_SCOPE, "sys.last_value")
 OUTPUTS = ("<main>:<module>", "Out")
 _SHOWN_OUTPUT = re.compile(r"_(oh|\d*)")
 """IPython's other names for what is in `Out`."""
@@ -85,7 +88,10 @@ class Claim(NamedTuple):
 class Census:
     """Holds the program's objects for as long as it lives, so it must not outlive the pause that it is taken in."""
 
-    def __init__(self, memory: Memory, settled_until: int) -> None:
+    def __init__(self, memory: Memory, settled_until: int, barren: set[int]) -> None:
+        self._barren = barren
+        """The ids of large structures in which a walk found no tensor. It is shared with later walks."""
+        self._crowd = _CROWD
         self.memory = memory
         self.settled_until = settled_until
         """What was made later may be on another thread's value stack, where no walk can find it."""
@@ -158,6 +164,8 @@ class Census:
             value = link.value
             if id(value) in seen:
                 continue
+            if len(seen) + len(pending) > self._crowd:
+                pending = self._thinned(pending)
             seen[id(value)] = value
             if len(seen) > _MAX_OBJECTS:
                 self.complete = False
@@ -165,13 +173,29 @@ class Census:
             try:
                 if is_a(value, torch.Tensor):
                     pending.extend(self._visit_tensor(link, graph_holder))
-                elif not self._note_container(link):
+                elif not self._note_container(link) or id(value) in self._barren:
                     continue
                 for kind, key, child in edges_of(value, _MAX_ITEMS):
                     if id(type(child)) not in LEAF_TYPE_IDS and id(child) not in seen:
                         pending.append(Link(link, kind, key, child))
             except (RuntimeError, TypeError, ValueError, ReferenceError):
                 continue  # Changed by another thread meanwhile, or an extension type that refuses to be read.
+
+    def _thinned(self, pending: collections.deque[Link]) -> collections.deque[Link]:
+        """Leaves out the structure that fills the queue, such as a corpus, if none of it leads to a tensor."""
+        some = list(pending)[:: len(pending) // _SAMPLED + 1]
+        counts = collections.Counter(ancestor for link in some for ancestor in _lineage(link))
+        fertile = {ancestor for claim in self.claims.values() for ancestor in _lineage(claim.link)}
+        fertile.update(ancestor for link in some if _leads_to_a_tensor(link.value) for ancestor in _lineage(link))
+        # Only a long container, since the object that owns a corpus may well come to own a tensor.
+        crowds = [
+            a for a, n in counts.items() if n * 4 > len(some) and a not in fertile and (length_of(a.value) or 0) > 16
+        ]
+        self._barren.update(id(crowd.value) for crowd in crowds)
+        if crowds:
+            pending = collections.deque(link for link in pending if set(crowds).isdisjoint(_lineage(link)))
+        self._crowd = len(self.seen) + len(pending) + _CROWD
+        return pending
 
     def _note_container(self, link: Link) -> bool:
         """Counts hooks, and tells whether the object is worth entering."""
@@ -222,6 +246,21 @@ class Census:
         for key, state in list(attributes.get("state", {}).items()):
             for tensor in tensors_in(state):
                 self._mark(tensor, OPTIMIZER, key if is_a(key, torch.Tensor) else tensor)
+
+
+def _lineage(link: Link | None) -> Iterator[Link]:
+    while link is not None:
+        yield link
+        link = link.parent
+
+
+def _leads_to_a_tensor(value: Any) -> bool:
+    pending = [value]
+    for _ in range(_SAMPLED):
+        if not pending or is_a(pending[-1], (torch.Tensor, torch.nn.Module)):
+            break
+        pending += (child for _, _, child in edges_of(pending.pop(), 8))
+    return bool(pending) and is_a(pending[-1], (torch.Tensor, torch.nn.Module))
 
 
 def _is_in_a_loader(link: Link | None) -> bool:
@@ -294,7 +333,7 @@ def _globals(namespaces: Iterable[dict[str, Any]]) -> list[Link]:
 
 
 def _library_globals() -> list[Link]:
-    libraries = [Link(None, OTHER, (LIBRARY_SCOPE, "sys.last_value"), getattr(sys, "last_value", None))]
+    libraries = [Link(None, OTHER, LAST_ERROR, getattr(sys, "last_value", None))]
     for name, table in vars(torch.nn.modules.module).items():
         if name.startswith("_global_") and name.endswith("hooks"):
             libraries.append(Link(None, OTHER, (LIBRARY_SCOPE, f"torch.nn.modules.module.{name}"), table))

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from .activity import Activity
-from .census import OUTPUTS, Census, Path, describe
+from .census import LAST_ERROR, OUTPUTS, Census, Path, describe
 from .forwards import parameters_of
 from .frames import stack_of, variables_of
 from .landmarks import cells_beside
@@ -53,7 +53,8 @@ class Dead:
         for block, claim in census.claims.items():
             path = claim.link.path
             by_root[path[:2]] += block.size
-            if ".__traceback__" in path and not path[1].startswith("<"):
+            is_fatal = path[:2] == LAST_ERROR and not frames  # At exit, it is the error that ended the program.
+            if ".__traceback__" in path and not path[1].startswith("<") and not is_fatal:
                 thrown[path[: path.index(".__traceback__")]].append(block)
         for path, blocks in thrown.items():
             self._note("traceback", path, blocks, self._binding(path))

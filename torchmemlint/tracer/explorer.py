@@ -55,7 +55,7 @@ class Explorer:
         self._settings, self._guard, self._sampler, self._conditions = settings, guard, sampler, conditions
         self._stop = stop
         self._activity = sampler.activity
-        self._tours: dict[Run, tuple[str, Tour]] = {}
+        self._tours: dict[Run, tuple[object, Tour]] = {}
         self._spent: collections.Counter[object] = collections.Counter()
         self._began: float | None = None
         self._settled = False
@@ -74,8 +74,8 @@ class Explorer:
         try:
             if self._follows_plan(run, run.iteration):
                 return
-            if self._tours.get(run, ("",))[0] != run.kind:
-                self._tours[run] = run.kind, self._tour(run)
+            if self._tours.get(run, (None,))[0] is not run.stretches[0]:  # It starts over when its steps change.
+                self._tours[run] = run.stretches[0], self._tour(run)
             if self._settled and self._has_clock and time.monotonic() - self._began > EXPLORING_SECONDS:
                 self._end(run, "time")
             elif host_is_filling(run) and run.steps >= self._needed(run):

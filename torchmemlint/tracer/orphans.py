@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import sys
 import types
 import weakref
@@ -62,8 +63,7 @@ class Orphans:
         }
         if sum(block.size for block in lost) < _WORTH_A_SEARCH or not census.complete:
             return
-        kinds = _tensor_classes()
-        tensors = [value for value in gc.get_objects() if id(type(value)) in kinds and id(value) not in census.seen]
+        tensors = [value for value in _all_tensors() if id(value) not in census.seen]
         roots = []
         for index in range(len(tensors)):
             blocks = [block for block in census.memory.blocks_of(tensors[index]) if block in lost]
@@ -103,11 +103,11 @@ def _size(block: Block) -> int:
     return block.size
 
 
-def _tensor_classes() -> set[int]:
-    classes: list[type] = [torch.Tensor]
-    for kind in classes:
-        classes.extend(type.__subclasses__(kind))
-    return {id(kind) for kind in classes}
+def _all_tensors() -> list[torch.Tensor]:
+    """Without a line of Python for each object, of which there may be millions."""
+    objects = gc.get_objects()
+    is_tensor = map(vars(type)["__subclasscheck__"].__get__(torch.Tensor), map(type, objects))
+    return list(itertools.compress(objects, is_tensor))
 
 
 def _search_upwards(tensor: torch.Tensor, ours: object) -> str | None:

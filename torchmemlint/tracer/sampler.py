@@ -52,13 +52,14 @@ class Sampler:
         self._guard, self._on_sample = guard, on_sample
         self._ended: list[Run] = []
         self._walked_at = 0
+        self._barren: set[int] = set()
         self._own = {"heap": 0, "resident": 0}
 
     def census(self, frames: list[FrameType], since: int | None = None, last: set[Path] | None = None) -> Census:
         self.stores.prune()
         self.memory.refresh()
         now = time.time_ns()
-        census = Census(self.memory, self._walked_at if any(map(user_stack, other_threads())) else now)
+        census = Census(self.memory, self._walked_at if any(map(user_stack, other_threads())) else now, self._barren)
         self._walked_at = now if since is not None else self._walked_at
         first = self.worker_roots() if self.worker_roots else []
         census.take([] if first else frames, list(self.activity.optimizers.values()), first, last or set())
@@ -86,6 +87,8 @@ class Sampler:
 
     def sample(self, run: Run, frame: FrameType) -> None:
         stretch, frames = run.stretch, stack_of(frame)
+        if stretch.samples and stretch.samples[-1]["iteration"] == run.iteration:
+            return
         scale = self.scale if len(run.stretches) > 1 else None
         if scale is not None:
             gc.collect()  # Closed figures and the like are garbage, not growth.
