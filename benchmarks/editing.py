@@ -51,10 +51,10 @@ class Editor:
             document = types.VersionedTextDocumentIdentifier(version, uri)
             change = types.TextDocumentContentChangeWholeDocument(text)
             self.client.text_document_did_change(types.DidChangeTextDocumentParams(document, [change]))
-        while (answer := await asyncio.wait_for(self._published.get(), 300)).uri != uri or answer.version != version:
+        while (answer := await asyncio.wait_for(self._published.get(), 120)).uri != uri or answer.version != version:
             pass
         if any("kept_for_benchmark" in found.message for found in answer.diagnostics) != leaks:
-            raise SystemExit(f"wrong diagnostics for version {version} of {file}: {answer.diagnostics}")
+            raise RuntimeError(f"wrong diagnostics for version {version} of {file}: {answer.diagnostics}")
         return time.perf_counter() - start
 
 
@@ -64,11 +64,12 @@ async def edit(root: Path, files: list[Path], edits: int) -> dict[Path, list[flo
     await editor.client.start_io(*COMMAND, "server")
     await editor.client.initialize_async(types.InitializeParams(types.ClientCapabilities(), root_uri=root.as_uri()))
     editor.client.initialized(types.InitializedParams())
-    times = {file: [await editor.show(file, version) for version in range(edits + 1)] for file in files}
-    await editor.client.shutdown_async(None)
-    editor.client.exit(None)
-    await editor.client.stop()
-    return times
+    try:
+        return {file: [await editor.show(file, version) for version in range(edits + 1)] for file in files}
+    finally:
+        await editor.client.shutdown_async(None)
+        editor.client.exit(None)
+        await editor.client.stop()
 
 
 def check_once(root: Path, file: Path) -> float:

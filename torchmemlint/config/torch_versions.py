@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -48,10 +47,6 @@ def admitted_torch(profile: Profile) -> AdmittedTorch:
     # A cap in a constraints file holds the rest down; one for a single platform, or beside a pin of 2.x, does not.
     is_capped = all(each.is_capped for each in bounds) or any(each.is_capped and not each.has_marker for each in bounds)
     return AdmittedTorch(bounds[0].oldest, is_capped and bounds[-1].oldest < _TORCH_2, bounds[0].requirement)
-
-
-def oldest_admitted(requirements: Iterable[str]) -> tuple[int, int] | None:
-    return admitted_torch(Profile(torch_requirements=tuple(requirements))).oldest
 
 
 def _bounds(line: str) -> _Bounds | None:
