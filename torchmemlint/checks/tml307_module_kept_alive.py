@@ -19,14 +19,16 @@ from torchmemlint.flow.semantics import evidence, kinds, operations
 from torchmemlint.flow.state.places import Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
+    Either,
     Func,
     Holder,
     Instance,
     Partial,
     Value,
     contents,
+    options_of,
 )
-from torchmemlint.index.classes import ClassInfo
+from torchmemlint.index.classes import ClassInfo, own_path
 from torchmemlint.index.project import Index
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import Definition, last_name, steps_of
@@ -83,6 +85,12 @@ def holds_tensors(index: Index, cls: ClassInfo) -> bool:
     own = [steps_of(path) for path in cls.calls if path.startswith("self.")]
     if any(len(steps) > 2 and not _TENSOR_METHODS.isdisjoint(steps[2:]) for steps in own):
         return True
+    for module, method in cls.methods():
+        computes = (index.symbols.outside_name(module, path, method) for path in method.usage.calls)
+        if any(own_path(method, path) for path in method.usage.writes) and any(
+            name.startswith("torch.") and last_name(name) in operations.KNOWN for name in computes
+        ):
+            return True
     constructor = cls.method("__init__")
     if constructor is None:
         return False
@@ -100,6 +108,8 @@ def holds_tensors(index: Index, cls: ClassInfo) -> bool:
 
 
 def _refers_to(value: Value, instance: Value) -> bool:
+    if isinstance(value, Either):
+        return any(_refers_to(option, instance) for option in value.options)
     if isinstance(value, Partial):
         return _refers_to(value.callee, instance) or instance in value.positional
     return isinstance(value, Func) and (value.receiver is instance or instance in value.captured())
@@ -118,7 +128,7 @@ def check(run: Run) -> Iterator[Verdict]:
         if not isinstance(owner, Instance) or owner.cls in reported or not _refers_to(value, owner):
             continue
         place = in_checked_file(run, at)
-        is_closure = isinstance(value, Func) and value.receiver is None
+        is_closure = all(isinstance(each, Func) and each.receiver is None for each in options_of(value))
         if place is None or at.time > run.events.finished or not (_is_constructor(place) or is_closure):
             continue
         if not holds_tensors(run.index, owner.cls):

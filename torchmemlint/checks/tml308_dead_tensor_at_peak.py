@@ -21,25 +21,32 @@ from torchmemlint.flow.state.events import (
     OutsideCall,
     Replacement,
 )
+from torchmemlint.flow.state.graph import Link, Node
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
+    PLAIN,
     Data,
     Instance,
+    options_of,
 )
 from torchmemlint.syntax import ir
 
 
 def check(run: Run) -> Iterator[Verdict]:
+    reported: set[tuple[ir.Node, ir.Node]] = set()
     for group in by_route(run, run.events.bindings, lambda binding: binding.place):
         for binding in {binding.name: binding for binding in group}.values():
             loss = _sequence_loss(run, binding) if is_here(run, binding.place) else None
             if loss is None:
+                continue
+            if (binding.place.node, loss.place.node) in reported:
                 continue
             if binding.frame.function is not None and binding.name in binding.frame.function.parameters:
                 yield Dismissed("TML308", binding.place, f"the caller holds `{binding.name}` too")
             elif is_read_after(binding.place, binding.name):
                 yield Dismissed("TML308", binding.place, f"`{binding.name}` is read again")
             else:
+                reported.add((binding.place.node, loss.place.node))
                 yield _bound_through_backward(binding, loss)
     for *_, event in by_route(run, run.events.replacements, lambda event: event.place):
         if is_here(run, event.place) and _is_second_model(run, event):
@@ -53,13 +60,22 @@ def _sequence_loss(run: Run, binding: Binding) -> OutsideCall | None:
     """
     data = binding.data
     for call in reversed(run.events.outside_calls):
-        scores = call.arguments.get(0, "input")
-        is_in_step = data.forward is not None and data.forward.time < call.place.time < binding.place.time
-        if is_in_step and isinstance(scores, Data) and scores.is_flattened and _takes_scores(call):
-            sources = {scores, scores.shares, getattr(scores.shares, "owner", None)}
-            if data in sources or (data.shares is not None and data.shares is scores.shares):
-                return call
+        if call.place.time < data.made.time:
+            break
+        given = options_of(call.arguments.get(0, "input") or PLAIN) if call.place.time < binding.place.time else ()
+        scores = [each for each in given if isinstance(each, Data) and each.is_flattened]
+        if scores and _takes_scores(call) and any(data.node in _views_behind(each) for each in scores):
+            return call
     return None
+
+
+def _views_behind(scores: Data) -> list[Node]:
+    """Its node, and those of what it was rearranged from, back to the model's output."""
+    found = [scores.node] if scores.node else []
+    for node in found:
+        if node.link in (Link.LIGHT, Link.SAME, Link.PART, Link.FIELD):
+            found += node.parents
+    return found
 
 
 def _takes_scores(call: OutsideCall) -> bool:
@@ -67,7 +83,7 @@ def _takes_scores(call: OutsideCall) -> bool:
     criterion = call.receiver
     if call.name != "__call__" or not isinstance(criterion, Data):
         return call.name.endswith("functional.cross_entropy")
-    is_loss = isinstance(call.result, Data) and call.result.node is not None and bool(call.result.node.proof)
+    is_loss = isinstance(call.result, Data) and call.result.node is not None and bool(call.result.node.backwards)
     return criterion.origin.endswith(".CrossEntropyLoss") or (
         not criterion.origin and is_loss and len(call.arguments.positional) == 2
     )

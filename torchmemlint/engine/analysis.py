@@ -12,7 +12,7 @@ from torchmemlint.engine.merging import merged
 from torchmemlint.flow.interpreter.runs import interpret
 from torchmemlint.flow.interpreter.starts import Starts
 from torchmemlint.flow.semantics.reach import Reach
-from torchmemlint.flow.state.budget import CALLER, FIRST_LOOK, WORK_BUDGET, Budget
+from torchmemlint.flow.state.budget import CALLER, FIRST_LOOK, USUAL, WORK_BUDGET, Budget
 from torchmemlint.flow.state.run import Run, Start
 from torchmemlint.index.project import Index
 from torchmemlint.index.workspace import Workspace
@@ -64,12 +64,12 @@ class _FileCheck:
                 self._gave_up[error.line or 1] = str(error)
                 continue
             done |= run.events.completed
-            self._left_for_callers = WORK_BUDGET
+            self._left_for_callers = WORK_BUDGET * USUAL
             self._note_unfollowed(run)
             verdicts += self._settled(run, list(checks.check_run(run)), (start.root,))
             if run.events.met_abstract_method and run.events.backwards:
                 verdicts += self._from_elsewhere(self._starts.subclasses(start), start.root)
-        self._left_for_callers = WORK_BUDGET
+        self._left_for_callers = WORK_BUDGET * USUAL
         verdicts += self._from_elsewhere(self._starts.training_loops(), None)
         self._result.findings, self._result.dismissed = merged(self._index, verdicts)
         self._result.gave_up = [Remark(str(module.path), line, "", why) for line, why in sorted(self._gave_up.items())]
@@ -79,7 +79,8 @@ class _FileCheck:
             run = interpret(self._reach, self._options, start, Budget(FIRST_LOOK))
             if not run.budget.unfollowed or not _may_have_a_model(run):
                 return run
-        return interpret(self._reach, self._options, start, Budget())
+        run = interpret(self._reach, self._options, start, Budget(USUAL))
+        return interpret(self._reach, self._options, start, Budget()) if run.budget.lost_results else run
 
     def _note_unfollowed(self, run: Run) -> None:
         places = [place for call in run.budget.missed_work if (place := in_checked_file(run, call)) is not None]

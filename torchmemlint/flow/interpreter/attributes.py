@@ -12,6 +12,7 @@ from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     NOTHING,
     PLAIN,
+    TRUE,
     Arguments,
     Box,
     ClassRef,
@@ -150,6 +151,8 @@ def _of_instance(run: Run, instance: Instance, name: str, at: ir.Node) -> Value:
     for option in options_of(value):
         if isinstance(option, Holder):
             _attach(option, instance, name)
+            if option.is_module and not instance.initialised and evidence.is_only_evaluated(cls, name):
+                option.fields.setdefault(models.EVALUATING, TRUE)
     instance.fields[name] = value
     return value
 

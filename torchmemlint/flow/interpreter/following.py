@@ -54,9 +54,9 @@ def is_of_interest(value: Value) -> bool:
 def _is_notable(data: Data) -> bool:
     if data.is_module or data.forward or data.hook or data.role is not Role.NONE:
         return True
-    return data.node is not None and bool(
-        data.node.proof or data.node.own >= Certainty.LIKELY or (data.node.from_call and data.born and data.is_tensor)
-    )
+    # What an unseen call gave in a loop may prove to have a graph, once a backward pass reaches it.
+    node = data.node
+    return node is not None and bool(node.proof or node.own >= Certainty.LIKELY or (node.from_call and data.born))
 
 
 class Following:

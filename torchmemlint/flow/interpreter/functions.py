@@ -9,7 +9,7 @@ from torchmemlint.flow.interpreter.following import Following, has_results, is_o
 from torchmemlint.flow.semantics import evidence, items, kinds
 from torchmemlint.flow.semantics.frameworks import framework_of
 from torchmemlint.flow.semantics.unseen import call_unknown
-from torchmemlint.flow.state.budget import SETUP_CALL
+from torchmemlint.flow.state.budget import SETUP_CALL, USUAL
 from torchmemlint.flow.state.heap import Junction
 from torchmemlint.flow.state.places import Invocation, Loop, LoopKind
 from torchmemlint.flow.state.run import Run
@@ -87,14 +87,15 @@ def follow(run: Run, following: Following, function: Func, arguments: Arguments)
 
 
 def _is_covered(run: Run, function: Func, arguments: Arguments, share: float) -> bool:
-    """By the budget. With the whole of it, the root's own work always is, so a long script is seen to its end."""
+    """By the budget. Beyond a first look, the root's own work always is, so a long script is seen to its end."""
     budget, source = run.budget, function.source
     if budget.covers(share, source.usage.size if isinstance(source, Definition) else 1) or run.start.seeks(source):
         return True
     if share != SETUP_CALL and is_work(run, arguments):
-        if budget.share == 1 and not run.stack.calls:
+        if budget.share >= USUAL and not run.stack.calls:
             return True
         budget.missed_work.append(run.place(arguments.call))
+        budget.lost_results |= not run.stack.models and any(map(has_results, arguments.values))
     budget.unfollowed += 1
     return False
 

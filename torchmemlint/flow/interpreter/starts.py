@@ -50,6 +50,9 @@ class Starts:
             or any(last_name(path) in BACKWARD_METHODS for path in root.usage.calls)
         ):
             return True
+        cls = self._index.class_of(module, root)
+        if root.name == "forward" and cls is not None and kinds.has_effects(cls):
+            return True
         has_model = any(evidence.is_model_parameter(self._index, module, root, name) for name in root.parameters)
         return has_model and self._reach.calls_model(Site(module, root), root.usage.loop_calls)
 

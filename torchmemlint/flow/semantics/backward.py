@@ -82,5 +82,8 @@ def _note_bound_outputs(run: Run, place: Place) -> None:
     frame = run.stack.frame
     for name, value in frame.fields.items():
         for data in options_of(value):
-            if isinstance(data, Data) and data.size is Size.BATCH and data.forward and isinstance(name, str):
+            is_large = (
+                isinstance(data, Data) and data.size > Size.SMALL and data.node is not None and data.node.from_call
+            )
+            if is_large and isinstance(data, Data) and isinstance(name, str):
                 run.events.bindings.append(Binding(place, frame, name, data))

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from torchmemlint.flow.semantics import kinds, operations
+from torchmemlint.flow.semantics.frameworks import framework_of
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import Data, Holder, Instance, Plain, Role, Value
-from torchmemlint.index.classes import ClassInfo, own_path
+from torchmemlint.index.classes import SETUP_METHODS, ClassInfo, own_path
 from torchmemlint.index.project import Index, names_asked_of
 from torchmemlint.index.symbols import Defined, Outside, Symbol
 from torchmemlint.syntax import ir
@@ -78,6 +79,25 @@ def _may_be_model(holder: Holder) -> bool:
 def learn_from_class(holder: Holder, instance: Instance, attribute: str) -> None:
     for ancestor in instance.cls.lineage:
         learn_from_use(holder, f"self.{attribute}", ancestor.module, ancestor.definition, not instance.initialised)
+
+
+def is_only_evaluated(cls: ClassInfo, attribute: str) -> bool:
+    """Whether a class puts one of its models in evaluation mode as it sets up, and never in training mode."""
+    setting_up = (
+        method
+        for _, method in cls.methods()
+        if method.name in SETUP_METHODS or method in [each.definition for each in cls.writers(attribute)]
+    )
+    evaluated = {
+        _chained(path.removesuffix(".eval"))
+        for method in setting_up
+        for path in method.usage.bare_calls
+        if path.endswith(".eval")
+    }
+    trains = any(last_name(path) in ("train", "backward", "manual_backward") for path in cls.calls)
+    return (
+        f"self.{attribute}" in evaluated and not trains and framework_of(cls) is None and not kinds.is_model_class(cls)
+    )
 
 
 def freezes_itself(cls: ClassInfo) -> bool:

@@ -9,7 +9,7 @@ from torchmemlint.flow.semantics.frameworks import DETACHING_CALLS, STEP_CALLBAC
 from torchmemlint.flow.semantics.unseen import call_unknown
 from torchmemlint.flow.state.graph import Link
 from torchmemlint.flow.state.run import Run
-from torchmemlint.flow.state.values import NONE, Arguments, Const, Func, Plain, Role, Value, contents, varying
+from torchmemlint.flow.state.values import LOOSE, NONE, Arguments, Const, Func, Plain, Role, Value, contents, varying
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import last_name
 
@@ -36,6 +36,13 @@ def _of_data(run: Run, dotted: str, arguments: Arguments) -> Value | None:
     name = last_name(dotted)
     if dotted == "safetensors.torch.load_file":
         return torch_calls.load(run, arguments, arguments.get(1, "device") or Const("cpu"))
+    if dotted in ("einops.pack", "einops.unpack"):
+        packed = tensors.derive(run, arguments.positional[:1], Link.LIGHT, arguments.call, is_tensor=True)
+        return (
+            run.sequence([packed, Plain()])
+            if name == "pack"
+            else run.box("list", is_fixed=True, fields={(LOOSE, None): packed})
+        )
     if name in operations.LOOP_WRAPPERS:
         return arguments.get(0, "iterable")
     if name == "trange":

@@ -31,11 +31,11 @@ from torchmemlint.flow.state.values import (
     varying,
 )
 
-_EVALUATING = "<evaluating>"
+EVALUATING = "<evaluating>"
 
 
 def is_evaluating(model: Holder) -> bool | None:
-    flags = (holder.fields[_EVALUATING] for holder in model.lineage() if _EVALUATING in holder.fields)
+    flags = (holder.fields[EVALUATING] for holder in model.lineage() if EVALUATING in holder.fields)
     return truth(next(flags, PLAIN))
 
 
@@ -187,7 +187,7 @@ def call_method(run: Run, model: Holder, name: str, arguments: Arguments) -> Val
 
 def _set_mode(run: Run, model: Holder, training: Value, arguments: Arguments) -> None:
     decided = truth(training)
-    run.heap.write(model, _EVALUATING, PLAIN if decided is None else Const(not decided))
+    run.heap.write(model, EVALUATING, PLAIN if decided is None else Const(not decided))
     if decided is False:
         run.events.evaluations.append((run.place(arguments.call), model))
 

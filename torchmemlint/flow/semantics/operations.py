@@ -174,3 +174,23 @@ CACHE_RELEASES = {
 
 PROCESS_WIDE = (*CACHE_RELEASES, "matplotlib.pyplot.", "torch.profiler.", "itertools.cycle")
 """These change or keep something whatever they are given."""
+
+
+def names_an_output(key: str) -> bool:
+    """Of an entry in the dict that a model returns."""
+    parts = (
+        "loss",
+        "logit",
+        "pred",
+        "out",
+        "feat",
+        "emb",
+        "hidden",
+        "score",
+        "prob",
+        "recon",
+        "latent",
+        "rgb",
+        "state",
+    )
+    return key in OUTPUT_ATTRIBUTES or any(part in key.lower() for part in parts)

@@ -176,6 +176,8 @@ def part(run: Run, data: Data, key: Hashable, at: ir.Node, unpacked: bool = Fals
     is_sure = data.is_tensor or data.role is Role.RECURRENT or not (is_field or unpacked)
     # After the first, a model's results are as often indices, numbers or a dict for the log.
     cap = Certainty.SURE if is_sure else Certainty.MAYBE if unpacked and key != (ITEM, 0) else Certainty.LIKELY
+    if not is_field and isinstance(name, str) and not data.is_tensor and not operations.names_an_output(name):
+        cap = Certainty.MAYBE  # `out["count"]` may well be a number.
     link = Link.FIELD if key in operations.OUTPUT_ATTRIBUTES else Link.PART
     size = data.size if cap is not Certainty.MAYBE else min(data.size, Size.UNKNOWN)
     member = run.data(

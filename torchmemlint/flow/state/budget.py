@@ -6,14 +6,16 @@ from dataclasses import dataclass, field
 
 from torchmemlint.flow.state.places import Place
 
-WORK_BUDGET = 8_000
-"""Expressions evaluated in the calls made from one start. Runs from its callers have as much again between them."""
+WORK_BUDGET = 32_000
+"""Expressions evaluated in the calls made from one start. Runs from its callers have its usual share between them."""
 
-FIRST_LOOK = 1 / 16
-"""For a start that shows no sign of a model. If it turns out to run one, it is run again with the whole."""
-CALLER = 1 / 12
+FIRST_LOOK = 1 / 64
+"""For a start that shows no sign of a model."""
+USUAL = 1 / 4
+"""For one that does. It is run again with the whole only if a step's tensors went into a call that this left out."""
+CALLER = 1 / 48
 """For the way from a caller to the function that it is looked at for."""
-SOUGHT = 1 / 4
+SOUGHT = 1 / 16
 """For that function."""
 WORKING_CALL = 3 / 4
 SETUP_CALL = 1 / 12
@@ -36,6 +38,9 @@ class Budget:
     """The calls that it did not cover. They count as unseen code."""
     missed_work: list[Place] = field(default_factory=list)
     """Those among them that were in a loop or were given a step's tensors."""
+
+    lost_results: bool = False
+    """One of those was given a step's tensors."""
 
     def __post_init__(self) -> None:
         self.limit = WORK_BUDGET * self.share
