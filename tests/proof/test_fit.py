@@ -129,6 +129,19 @@ def test_a_flat_stack_is_checkpointed_in_segments(script, norm):
     assert "segments" in made_to_fit(path, 0.7).trace["fit"]["remedies"][0]["description"]
 
 
+def test_an_encoder_and_a_decoder_are_checkpointed_together(script):
+    path = script("""
+        torch.manual_seed(0)
+        net, checkpoint = nn.Transformer(16, 2, 2, 2, 128, batch_first=True), "a name that is taken"
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+        for _ in range(2):
+            descend(net(torch.randn(16, 16, 16), torch.randn(16, 16, 16), tgt_mask=torch.zeros(16, 16)).square().mean())
+        print(net.encoder.layers[0].linear1.weight.sum().item(), checkpoint)
+    """)
+    made_to_fit(path, 0.55)
+    assert "for block in [*net.encoder.layers, *net.decoder.layers]:" in path.read_text()
+
+
 def test_two_peaks_get_two_edits_and_no_third(script):
     evaluation = "model.eval()\nprint(model(torch.randn(400, 64)).mean().item())\n"
     diff = made_to_fit(script(BLOCKS + TRAINING + evaluation), 0.6).trace["fix"]["diff"]

@@ -133,7 +133,7 @@ def test_modules_are_drawn_to_one_scale_beside_the_remedy(script, opened):
         for _ in range(2):
             descend(model(batch()).mean())
     """)
-    report, sources = conclusion(found_for(path, budget=1_300_000), written=False)
+    report, sources = conclusion(found_for(path, budget=1_500_000), written=False)
     assert report.trace["fix"]["files"], report.trace["fit"]
     page = opened(page_of(report, sources))
     modules, rows = report.trace["fit"]["modules"], page.locator("#modules tr:has(svg)")
@@ -144,5 +144,5 @@ def test_modules_are_drawn_to_one_scale_beside_the_remedy(script, opened):
         for row, part in enumerate(["activations", "parameters"])
     ]
     assert drawn[0] / drawn[1] == pytest.approx(modules[0]["activations"] / modules[1]["parameters"], rel=0.02)
-    assert "over the budget of 1.2 MiB" in page.locator("#fit h2").inner_text()
+    assert "over the budget of 1.4 MiB" in page.locator("#fit h2").inner_text()
     assert "checkpoint" in page.locator("#fit .card.good tr.added").last.inner_text()

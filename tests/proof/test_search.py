@@ -248,7 +248,7 @@ def test_a_program_that_fails_is_not_edited(script):
 
 @pytest.mark.parametrize("room", [1, 4])
 def test_a_run_that_ran_out_of_memory_is_compared_as_far_as_it_got(script, room, unread):
-    exhaust = f"    torch.empty(2**58 * (sum('Mean' in str(kept.grad_fn) for kept in history) > {room}))\n"
+    exhaust = f"    torch.empty(2**58 * (sum('Mean' in str(kept) for kept in history) > {room}))\n"
     search = searched(script(LEAK + exhaust))
     assert search.lab.first.out_of_memory
     assert not search.best.failure

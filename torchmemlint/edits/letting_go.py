@@ -23,6 +23,8 @@ def candidates_from_the_run(finding: Finding, program: Program) -> list[Candidat
     statements = dict.fromkeys(filter(None, (program.statement_at(*place) for place in places)))
     if evidence.details.get("pattern") == "dead":
         builders = [(_dead, Effect.CUTS_GRAPH if evidence.details["why"] == "graph" else Effect.NONE)]
+    elif finding.code == "TML104":
+        builders = [(_generator_without_grad, Effect.CUTS_GRAPH)]
     elif "stored_at" in evidence.details and not evidence.details["nodes_per_step"]:
         builders = [(builder, Effect.NONE) for builder in (_metric_reset, _figure_closed, _fields_dropped)]
         builders += [(_cycle_without_a_cache, Effect.RECOMPUTES)]
@@ -63,6 +65,7 @@ def _dead(program: Program, judge: Judge, statement: ast.stmt, evidence: Evidenc
     file, why = judge.file, evidence.details["why"]
     if why == "graph":
         yield graph_fixes.under_no_grad(judge, statement)
+        yield from _generator_without_grad(program, judge, statement, evidence)
     elif why == "gradients":
         block = file.block_of(statement)
         yield from (freeing.clear_gradients_after(judge, later) for later in block[block.index(statement) :])
@@ -71,6 +74,17 @@ def _dead(program: Program, judge: Judge, statement: ast.stmt, evidence: Evidenc
     elif why in ("backward", "unread") and _variable(evidence).isidentifier():
         line = statement.lineno if why == "backward" else len(file.lines)
         yield freeing.delete_dead(judge, _variable(evidence), line, statement)
+
+
+def _generator_without_grad(
+    program: Program, judge: Judge, statement: ast.stmt, evidence: Evidence
+) -> Iterator[Offer | None]:
+    """A `with` block would leave grad off for the caller while it waits at a `yield`. torch's decorator does not."""
+    file, function = judge.file, judge.file.function_around(statement)
+    name, margin = file.no_grad_name(), function and file.margin(function)
+    if function and name and margin is not None and any(isinstance(node, ast.Yield) for node in ast.walk(statement)):
+        edits = file.wrap(function, f"@{name}()\n{margin}", "")
+        yield _for_a_run(f"Decorate `{function.name}` with `@{name}()`", [*edits], "its caller may need the graph")
 
 
 def _old_value_dropped(judge: Judge, statement: ast.stmt) -> Offer | None:

@@ -77,12 +77,15 @@ class Fingerprint:
             self._on_threads.append(summary[0].hex()[:16])  # Threads take turns in no fixed order.
 
     def note_use(self, owner: object) -> None:
+        self._used.pop(id(owner), None)
         self._used[id(owner)] = owner
 
     def add_state(self, optimizer: torch.optim.Optimizer | None) -> None:
         """Of the optimizer and the models that it trains: which others are alive may be what a fix changes."""
         owners = list(self._used.values())
-        if optimizer is not None:
+        if optimizer is None:
+            owners = owners[-1:]  # The one that this backward pass is most likely for.
+        else:
             trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
             models = [model for model in owners if not trained.isdisjoint(map(id, parameters_of(model)))]
             owners = [*(models or owners), optimizer]  # A wrapper may train copies of the model's parameters.

@@ -24,6 +24,7 @@ KINDS = ("delete", "no-grad", "free-gradients", "framework", "checkpoint", "offl
 """The cheapest first."""
 _BY_CODE = {"TML104": "no-grad", "TML305": "delete", "TML401": "free-gradients", "TML402": "free-gradients"}
 _MAX_WAYS = 3
+_MAX_NAMED = 12
 _AS_GOOD = 0.85
 _SWITCH_ARGUMENTS = {"gradient_checkpointing_enable": 'gradient_checkpointing_kwargs={"use_reentrant": False}'}
 _NEEDS_PLAIN_MODULES = {"jit", "onnx", "export", "DataParallel"}
@@ -139,6 +140,7 @@ class _Recomputing:
         """Among those that save about as much, a library's switch comes first, and then the user's own call."""
         called = [module for module in self._modules.within(root) if module.calls]
         found = [*self._by_call(root, called), *self._by_type(root, called), *self._chains(root, called)]
+        found = list({option.candidate.fix.edits: option for option in found}.values())
         best = max((option.saving for option in found), default=0)
         found = [*self._switches(root, best), *(option for option in found if option.saving > 0)]
         return sorted(found, key=lambda option: -min(option.saving, best * _AS_GOOD))[:_MAX_WAYS]
@@ -204,18 +206,38 @@ class _Recomputing:
                 yield from self._option(root, file, action, edits, self._saving(blocks))
 
     def _by_type(self, root: Module, called: list[Module]) -> Iterator[Option]:
-        kinds: dict[object, list[Module]] = defaultdict(list)
-        for module in called:
-            parent = self._modules.parent(module)
-            if parent is not None and parent.is_list and self._modules.children(module):
-                kinds[module.type, module.name.count(".")].append(module)
-        for blocks in kinds.values():
-            spelled = self._spelled(blocks) if self._saving(blocks) > 0 else None
+        for blocks in self._groups([module for module in called if module is not root]):
+            spelled = self._spelled(blocks)
             if spelled is not None:
                 file, binding, expression = spelled
-                action = f"Checkpoint the {len(blocks)} `{blocks[0].type}` blocks in `{expression}`"
+                types = " and ".join(dict.fromkeys(f"`{block.type}`" for block in blocks))
+                where = "" if expression.startswith("[") else f" in `{expression}`"
                 edits = self._builder(file, blocks).of_blocks(binding, expression)
+                action = f"Checkpoint the {len(blocks)} {types} blocks{where}"
                 yield from self._option(root, file, action, edits, self._saving(blocks))
+
+    def _groups(self, called: list[Module]) -> list[list[Module]]:
+        """Blocks of one class, the parts of one module, and the best of these together, as in an encoder-decoder."""
+        groups: dict[object, list[Module]] = defaultdict(list)
+        for module in called:
+            if self._modules.children(module) and self._modules.activations(module) > module.inputs * module.calls:
+                groups[module.type, module.name.count(".") if module.is_list else None].append(module)
+                groups[module.parent].append(module)
+        distinct = (self._outermost(blocks) for blocks in groups.values())
+        found = sorted((blocks for blocks in distinct if self._saving(blocks) > 0), key=self._saving, reverse=True)
+        stacks = [blocks for blocks in found if self._modules.all[blocks[0].parent or 0].is_list]
+        return [blocks for blocks in (*stacks, self._together(stacks), *found, self._together(found)) if blocks]
+
+    def _together(self, groups: list[list[Module]]) -> list[Module]:
+        together: list[Module] = []
+        for blocks in groups:
+            if len(self._outermost([*together, *blocks])) == len(together) + len(blocks):
+                together += blocks
+        return sorted(together, key=lambda block: block.number)
+
+    def _outermost(self, blocks: list[Module]) -> list[Module]:
+        inner = {below.number for block in blocks for below in self._modules.within(block) if below is not block}
+        return list({block.number: block for block in blocks if block.number not in inner}.values())
 
     def _spelled(self, blocks: list[Module]) -> tuple[File, ast.stmt, str] | None:
         """An expression for the blocks, such as `model.layers[1:7]` or `(*model.layer1, *model.layer2)`."""
@@ -227,12 +249,16 @@ class _Recomputing:
                 return None
             places.add(variable[:2])
             at = [index for index, sibling in enumerate(siblings) if sibling in blocks]
-            if len(at) == len(siblings):
+            if not parent.is_list:
+                parts += [recomputing.path_to(variable[2], siblings[index].name.split(".")[-1:]) for index in at]
+            elif len(at) == len(siblings):
                 parts.append(f"*{variable[2]}")
             elif len(at) > 1 and at[-1] - at[0] + 1 == len(at):
                 parts.append(f"*{variable[2]}[{at[0] or ''}:{at[-1] + 1}]")
             else:
                 parts += [f"{variable[2]}[{index}]" for index in at]
+        if len(parts) > _MAX_NAMED:
+            return None
         is_one_list = len(parts) == 1 and parts[0].startswith("*")
         return (*places.pop(), parts[0][1:] if is_one_list else f"[{', '.join(parts)}]") if len(places) == 1 else None
 
