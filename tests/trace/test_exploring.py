@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.trace.running import BATCH, PRELUDE, warnings
+from tests.trace.running import BATCH, PRELUDE, trace, warnings
 from torchmemlint.reports.formats import render
 
 TRAINER = (
@@ -274,3 +274,48 @@ for epoch in range(10**9):
     again = explored("\n\n" + body.replace("kept.append({})", "pass"), TRAINER, plans=plans).record
     assert (again.counts, again.moves) == (first.counts, first.moves)
     assert first.counts.optimizer > 50
+
+
+LIGHTNING = """
+import lightning
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.model = model
+    def training_step(self, x, _):
+        return model(torch.ones(128)).mean()
+    def validation_step(self, x, _):
+        kept.append(model(batch(1024)))
+    def configure_optimizers(self):
+        return optimizer
+saver = lightning.pytorch.callbacks.ModelCheckpoint(".", save_last=True, enable_version_counter=False)
+trainer = lightning.Trainer(max_epochs=99, callbacks=[saver], check_val_every_n_epoch=10, enable_progress_bar=False)
+trainer.fit(Module(), *(torch.utils.data.DataLoader(range(n)) for n in (10**6, 5)))
+"""
+HUGGING_FACE = """
+import transformers
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.model = model
+    def forward(self, x, labels):
+        return {"loss": model(x).mean(), "logits": model(x).repeat(1, 64)}
+class Rows:
+    def __init__(self, count): self.count = count
+    def __len__(self): return self.count
+    def __getitem__(self, index): return {"x": torch.ones(128), "labels": 0}
+arguments = transformers.TrainingArguments(".", eval_strategy="steps", eval_steps=5000, report_to=[], use_cpu=True)
+trainer = transformers.Trainer(Model(), arguments, None, Rows(10**5), Rows(80), compute_metrics=lambda _: {})
+trainer.train()
+"""
+
+
+@pytest.mark.stacks
+@pytest.mark.parametrize(("body", "holder"), [(LIGHTNING, "kept"), (HUGGING_FACE, "all_preds")], ids=["pl", "hf"])
+def test_a_frameworks_validation_is_reached_and_its_checkpoint_is_spared(write, body, holder):
+    checkpoint = write("weeks of training", "last.ckpt", prelude="")
+    result = trace(write(body, prelude=TRAINER), explore=True)
+    assert (result.report.errors, result.trace["notes"], result.trace["coverage"]["complete"]) == ([], [], True)
+    assert [holder in finding.evidence.holder for finding in result.alone] == [True]
+    assert checkpoint.read_text() == "weeks of training"
+    assert holder != "kept" or {"path": "last.ckpt", "action": "protected"} in result.trace["writes"]

@@ -93,6 +93,17 @@ for step in range(50):
     assert writes["run/2/last.pt"] == "discarded"
 
 
+def test_another_programs_files_in_a_new_folder_can_be_removed(write, capfd):
+    body = """
+        import os, tempfile
+        with tempfile.TemporaryDirectory(dir=".") as folder:
+            os.system(f"mkdir {folder}/build && touch {folder}/build/kernel.so")
+        print(os.listdir())
+    """
+    write(body, prelude="")
+    assert (trace("train.py").trace["writes"], capfd.readouterr().out) == ([], "['train.py']\n")
+
+
 HALF_WAY = """
 import os, time
 log, half = open("log.txt", "w"), open("half.pt", "w")

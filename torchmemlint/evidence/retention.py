@@ -83,7 +83,7 @@ class Retention:
     @property
     def keeps_models(self) -> bool:
         return any(
-            self.holder.startswith(h.holder) and h.model_bytes * 2 > h.bytes >= self.held for h in self.loop.held
+            self.holder.startswith(h.holder) and h.model_bytes * 2 > max(h.bytes, self.held) for h in self.loop.held
         )
 
     @property

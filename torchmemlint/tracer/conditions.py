@@ -173,15 +173,15 @@ class Conditions:
         self._by_file: dict[str, dict[int, Condition]] = {}
 
     def of_file(self, path: str, hits: dict[int, int] | None, words: tuple[str, ...] = ("",)) -> dict[int, Condition]:
-        """By the line on which each test begins. `words` picks some of a library's."""
+        """By each line of each test. `words` picks some of a library's."""
         if path not in self._by_file:
             branches = (b for b in outline_of(path).branches if any(word in b.text for word in words))
             found = [Condition(path, branch, hits) for branch in branches if hits is not None or branch.modulo]
-            self._by_file[path] = {c.branch.line: c for c in found}
+            self._by_file[path] = {line: c for c in found for line in range(c.branch.line, c.branch.test_end + 1)}
         return self._by_file[path]
 
     def __iter__(self) -> Iterator[Condition]:
-        return (condition for table in list(self._by_file.values()) for condition in table.values() if condition.tested)
+        return iter(dict.fromkeys(c for table in list(self._by_file.values()) for c in table.values() if c.tested))
 
     def capacity_of(self, name: str, length: int, stores: list[tuple[str, int]]) -> int | None:
         """The length at which a test on a counter or a byte budget will stop this container from growing."""

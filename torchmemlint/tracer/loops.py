@@ -105,6 +105,8 @@ class Loops:
             run.work.add(run.kind)
             self.end_iteration(run, frame)
             run.last_step_at = time.time_ns()
+        else:
+            run.iteration += 1
 
     def end_iteration(self, run: Run, frame: FrameType) -> None:
         self._before_training = [other for other in self._before_training if other.parent is not run]

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import hashlib
+import itertools
 import os
 import stat
 import threading
@@ -114,7 +115,9 @@ class Shadow:
         mode = 0 if self._is_free(entry) else mode_of(entry.actual)
         self.journal.refresh()  # After the look, since another process notes a new file before it makes it.
         is_stored = stat.S_ISREG(mode) or stat.S_ISDIR(mode) or stat.S_ISLNK(mode)
-        return is_stored and self.journal.states.get(entry.name) != NEW
+        # What a compiler leaves in a folder that the job has made is new too.
+        names = itertools.accumulate(entry.name.split(os.sep), lambda folder, part: folder + os.sep + part)
+        return is_stored and all(self.journal.states.get(name) != NEW for name in names)
 
     def scratch(self) -> str:
         return os.path.join(self._folder, f"scratch-{os.getpid()}-{threading.get_ident()}")
