@@ -6,8 +6,10 @@ import ast
 import itertools
 from collections.abc import Iterable, Sequence
 
-from torchmemlint.edits.file import File, arguments_of, targets_of
+from torchmemlint.edits.file import FUNCTIONS, File, arguments_of, targets_of
 from torchmemlint.model.findings import Edit
+
+_ADDING = ("add_module", "append", "extend", "insert")
 
 _HELPERS = '''@contextlib.contextmanager
 def {restored}(module):
@@ -133,7 +135,7 @@ def inserted_after(file: File, statement: ast.stmt, lines: Iterable[str]) -> lis
 
 
 def binding_of(file: File, name: str, line: int) -> ast.stmt | None:
-    """The last assignment that ran of a variable such as `model` or `self.net`, as seen from a line."""
+    """The statement after which a model such as `model` or `self.net` is complete, as seen from a line."""
     user = file.statement_at(line)
     if user is None:
         return None
@@ -144,7 +146,21 @@ def binding_of(file: File, name: str, line: int) -> ast.stmt | None:
         if name in map(ast.unparse, targets_of(statement))
         if _share_an_owner(file, statement, user, "." in name)
     ]
-    return max(found, key=lambda statement: statement.lineno, default=None)
+    if not found:
+        return None
+    binding = max(found, key=lambda statement: statement.lineno)
+    later = (other for other in file.block_of(binding) if other.lineno > binding.lineno)
+    before_use = (other for other in later if not binding.lineno < line <= (other.end_lineno or 0))
+    return [binding, *(other for other in before_use if _adds_modules(other, name))][-1]
+
+
+def _adds_modules(statement: ast.stmt, name: str) -> bool:
+    """As `model.append(block)` and `model.head = nn.Linear(8, 2)` do."""
+    nodes = [node for node in ast.walk(statement) if isinstance(node, ast.Attribute | ast.Subscript)]
+    changes = (node for node in nodes if isinstance(node.ctx, ast.Store) or getattr(node, "attr", "") in _ADDING)
+    return not isinstance(statement, (*FUNCTIONS, ast.ClassDef)) and any(
+        ast.unparse(inner) == name for node in changes for inner in ast.walk(node.value) if isinstance(inner, ast.expr)
+    )
 
 
 def _share_an_owner(file: File, statement: ast.stmt, user: ast.stmt, is_attribute: bool) -> bool:
