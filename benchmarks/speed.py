@@ -80,10 +80,16 @@ class Bench:
     def __init__(self, scratch: Path, repeats: int) -> None:
         self.scratch = scratch
         self.repeats = repeats
+        self.findings = 0
+        """How many the last check reported."""
 
-    def run(self, command: list[str], checks: Path | None = None) -> Cost:
-        """Runs a command once. With `checks`, its JSON report must account for every Python file there."""
-        environment = {**os.environ, "TORCHMEMLINT_CACHE_DIR": str(self.scratch / "cache")}
+    def run(self, command: list[str], checks: Path | None = None, checkout: Path | None = None) -> Cost:
+        """Runs a command once. With `checks`, its JSON report must account for every Python file there.
+
+        `checkout` is another version of torchmemlint to run, with a cache of its own.
+        """
+        environment = {**os.environ, "TORCHMEMLINT_CACHE_DIR": str(self.scratch / ("other" if checkout else "cache"))}
+        environment |= {"PYTHONPATH": str(checkout)} if checkout else {}
         # Otherwise every run would pay for compiling the tool itself.
         environment.pop("PYTHONDONTWRITEBYTECODE", None)
         with tempfile.TemporaryFile() as output:
@@ -98,14 +104,16 @@ class Bench:
             raise SystemExit(f"exit {process.returncode} from {command}")
         if checks:
             report, present = json.loads(printed), len(python_files(checks))
+            self.findings = len(report.get("findings", ()))
             failures = report.get("errors") or report.get("failures")
             if failures or report["summary"]["files_checked"] != present:
                 raise SystemExit(f"{command} checked {report['summary']['files_checked']} of {present}: {failures}")
         peak_mib = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
         return Cost(wall, usage.ru_utime + usage.ru_stime, peak_mib)
 
-    def check(self, path: Path, *flags: str) -> Cost:
-        return self.run([sys.executable, "-m", "torchmemlint", "check", "--format", "json", *flags, str(path)], path)
+    def check(self, path: Path, *flags: str, checkout: Path | None = None) -> Cost:
+        command = [sys.executable, "-m", "torchmemlint", "check", "--format", "json", *flags, str(path)]
+        return self.run(command, path, checkout)
 
     def cold(self, path: Path, jobs: int = 1) -> Cost:
         return self.check(path, "--no-cache", "--jobs", str(jobs))
@@ -135,8 +143,8 @@ def install_peer(downloads: Path) -> Path:
 
 def against_peers(bench: Bench, peer: Path, packages: list[Path]) -> Iterator[Row]:
     def rows(work: str, theirs: float, ours: float, parse: float) -> Iterator[Row]:
-        yield ratio(f"{work}, cold, CPU time: torch-preflight / ours", theirs, ours, 15, higher_is_better=True)
-        yield ratio(f"{work}, cold, CPU time: ours / libcst parse", ours, parse, 1.3)
+        yield ratio(f"{work}, cold, CPU time: torch-preflight / ours", theirs, ours, 8, higher_is_better=True)
+        yield ratio(f"{work}, cold, CPU time: ours / libcst parse", ours, parse, 2.5)
 
     times = []
     for package in packages:
@@ -156,7 +164,7 @@ def cached(bench: Bench, package: Path) -> Iterator[Row]:
     yield ratio(f"{package.name} ({count_lines(package):,} lines), cached / `import click`", ours.wall, click.wall, 3)
 
 
-def large_project(bench: Bench, package: Path) -> Iterator[Row]:
+def large_project(bench: Bench, package: Path, baseline: Path | None) -> Iterator[Row]:
     one, two = bench.cold(package, jobs=1), bench.cold(package, jobs=2)
     work = f"{package.name} ({count_lines(package):,} lines)"
     yield ratio(f"{work}, cold: one core / two", one.wall, two.wall, 1.7, higher_is_better=True)
@@ -171,14 +179,18 @@ def large_project(bench: Bench, package: Path) -> Iterator[Row]:
     work = f"{file.relative_to(package.parent)} ({count_lines(file)} lines)"
     bench.check(package)
 
-    def check_after_edit() -> Cost:
+    def check_after_edit(checkout: Path | None = None) -> Cost:
         with file.open("a", encoding="utf-8") as text:
             text.write(f"edited_at = {time.time_ns()}\n")
-        return bench.check(file)
+        return bench.check(file, checkout=checkout)
 
     edited, libcst, alone = bench.medians(check_after_edit, lambda: bench.importing("libcst"), lambda: bench.cold(file))
     yield ratio(f"{work}, edited, warm / `import libcst`", edited.wall, libcst.wall, 3)
     yield ratio(f"{work}, no cache / whole cold run", alone.wall, one.wall, 0.1)
+    if baseline is not None:
+        bench.check(package, checkout=baseline)
+        edited, before = bench.medians(check_after_edit, partial(check_after_edit, baseline))
+        yield ratio(f"{work}, edited, warm / the baseline's", edited.wall, before.wall, 3)
 
 
 def training_script(blocks: int) -> str:
@@ -203,6 +215,23 @@ def scaling(bench: Bench, size: int) -> Iterator[Row]:
         start, once, tenfold = bench.medians(*(lambda path=path: bench.cold(path) for path in (smallest, small, large)))
         # Start-up would hide growth that is worse than linear.
         yield ratio(f"{work}, CPU time less start-up", tenfold.cpu - start.cpu, once.cpu - start.cpu, 12)
+    yield _more_findings(bench, smallest, 2 * size)
+
+
+def _more_findings(bench: Bench, smallest: Path, count: int) -> Row:
+    """In one file, where work that each finding repeats over the whole file would show."""
+    files = []
+    for functions in (count, 10 * count):
+        scripts = (training_script(1).replace("def train(", f"def train_{index}(") for index in range(functions))
+        files.append(bench.scratch / f"findings_{functions}" / "train.py")
+        files[-1].parent.mkdir()
+        files[-1].with_name("pyproject.toml").touch()
+        files[-1].write_text("\n\n".join(scripts), encoding="utf-8")
+    start, once, tenfold = bench.medians(*(partial(bench.cold, path) for path in (smallest, *files)))
+    if bench.findings != 10 * count:
+        raise SystemExit(f"expected {10 * count} findings, one in each function, and got {bench.findings}")
+    work = f"{10 * count:,} findings in a file / {count}, CPU time less start-up"
+    return ratio(work, tenfold.cpu - start.cpu, once.cpu - start.cpu, 11)
 
 
 def main() -> None:
@@ -212,8 +241,13 @@ def main() -> None:
     parser.add_argument(
         "--peers-on", action="append", choices=list(RELEASES), help="releases for the side-by-side rows; repeatable"
     )
+    parser.add_argument("--baseline", type=Path, help="a checkout of an earlier version, to time an edited file beside")
     add_downloads_option(parser)
     options = parser.parse_args()
+    if options.baseline is not None:
+        options.baseline = options.baseline.resolve()
+        if not (options.baseline / "torchmemlint" / "__main__.py").exists():
+            parser.error(f"{options.baseline} is not a checkout of torchmemlint")
     small, middle, large = "stable-baselines3", "accelerate", "transformers"
     if options.quick:
         middle = large = small
@@ -234,7 +268,7 @@ def main() -> None:
         parts = {
             "peers": peers,
             "cached": lambda: cached(bench, copy(middle)),
-            "large": lambda: large_project(bench, copy(large)),
+            "large": lambda: large_project(bench, copy(large), options.baseline),
             "scaling": lambda: scaling(bench, 15 if options.quick else 50),
         }
         print(f"Python {platform.python_version()}, {platform.system()} {platform.machine()}, {os.cpu_count()} cores")

@@ -20,6 +20,19 @@ def invoke(source, *flags):
         return json.loads(result.stdout)["findings"], script.read_text(encoding="utf-8")
 
 
+def check_project(files):
+    """The findings in a project of several files, given by their paths."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in {"pyproject.toml": "", **files}.items():
+            Path(folder, name).parent.mkdir(exist_ok=True)
+            Path(folder, name).write_text(text, encoding="utf-8")
+        result = CliRunner().invoke(
+            main, ["check", "--no-cache", "--jobs", "1", "--format", "json", "--exit-zero", folder]
+        )
+        assert result.exit_code == 0, result.output
+        return json.loads(result.stdout)["findings"]
+
+
 def check(source):
     return invoke(source)[0]
 

@@ -1,7 +1,10 @@
 """Rewrites that leave a program's meaning, and the order of its statements, as they were."""
 
 import ast
+import builtins
 import io
+import random
+import symtable
 import tokenize
 
 import torch
@@ -70,6 +73,18 @@ def alias_imports(source):
     return ast.unparse(tree) + "\n"
 
 
+def comment(source):
+    """Puts long comments, full of the words that training code has, at the top and before random statements."""
+    choose, tree = random.Random(source), ast.parse(ast.unparse(ast.parse(source)))
+    words = ["loss.backward()", "torch.no_grad()", ".detach()", "history.clear()", "import keras", "del model", "\\"]
+    starts = {node.lineno for node in ast.walk(tree) if isinstance(node, ast.stmt)}
+    lines = []
+    for number, line in enumerate(ast.unparse(tree).split("\n"), 1):
+        count = 300 if number == 1 else choose.choice([0, 0, 3]) * (number in starts)
+        lines += [*("# " + " ".join(choose.choices(words, k=12)) for _ in range(count)), line]
+    return "\n".join(lines) + "\n"
+
+
 def statement_at(source, line):
     """The ordinal of the last statement that starts at or before the line."""
     statements = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.stmt)]
@@ -77,4 +92,25 @@ def statement_at(source, line):
     return sum(start <= line for start in starts)
 
 
-REWRITES = [rename, reformat, alias_imports]
+REWRITES = [rename, reformat, alias_imports, comment]
+
+
+def move_helpers(source):
+    """The program and a module `helpers` with those of its definitions that need only imports; None if it has none."""
+    body = ast.parse(source).body
+    imports = [node for node in body if isinstance(node, ast.Import | ast.ImportFrom)]
+    known = {*dir(builtins), *((alias.asname or alias.name).split(".")[0] for node in imports for alias in node.names)}
+    moved = []
+    for node in (node for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef)):
+        tables = [symtable.symtable(ast.unparse(node), "helpers.py", "exec")]
+        for table in tables:
+            tables += table.get_children()
+        needed = {symbol.get_name() for table in tables for symbol in table.get_symbols() if symbol.is_global()}
+        if needed <= known | {node.name}:
+            moved.append(node)
+            known.add(node.name)
+    if not moved:
+        return None
+    rest = [node for node in body if node not in moved and node not in imports]
+    taken = ast.parse(f"from helpers import {', '.join(node.name for node in moved)}").body
+    return tuple("\n".join(map(ast.unparse, nodes)) + "\n" for nodes in ([*imports, *taken, *rest], [*imports, *moved]))

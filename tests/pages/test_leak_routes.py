@@ -1,4 +1,4 @@
-"""One leak, spelled in many ways. The real torch shows that each keeps every step's graph, and `check` has to say so."""
+"""One leak, spelled in many ways. The real torch shows that each keeps its graphs, and `check` has to say so."""
 
 import weakref
 
@@ -64,7 +64,7 @@ ROUTES = {
     "operator": "total = 0\n" + EACH + "total = operator.add(total, score(x))",
     "yield from": "def inner():\n    for x in loader:\n        yield score(x)\ndef outer():\n    yield from inner()\n"
     "kept = list(outer())",
-    "while and next": "batches = iter(loader)\nwhile (x := next(batches, None)) is not None:\n    kept.append(score(x))",
+    "while and next": "rest = iter(loader)\nwhile (x := next(rest, None)) is not None:\n    kept.append(score(x))",
     "match on a dict": EACH
     + "match {'score': score(x)}:\n        case {'score': value}:\n            kept.append(value)",
     "try and finally": EACH + "try:\n        value = score(x)\n    finally:\n        kept.append(value)",

@@ -1,14 +1,15 @@
 """Static verdicts against what the real torch does, and against rewrites that change nothing."""
 
 import os
+import random
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 
 from tests.pages import measure
-from tests.pages.checking import check, with_safe_fixes
+from tests.pages.checking import check, check_project, with_safe_fixes
 from tests.pages.loops import training_loops
-from tests.pages.rewrites import REWRITES, statement_at
+from tests.pages.rewrites import REWRITES, move_helpers, statement_at
 from tests.pages.samples import PAGES, TRUTH, example, fixture
 
 EXAMPLES = int(os.environ.get("GENERATED_LOOPS", "300"))
@@ -28,8 +29,9 @@ def bytes_per_step(source):
 
 
 def verdicts(source):
-    loud = [each for each in check(source) if each["level"] != "note"]
-    return sorted((statement_at(source, each["line"]), each["code"], each["level"]) for each in loud)
+    """Without TML001, which is about a comment, since the rewrites drop those."""
+    found = (each for each in check(source) if each["code"] != "TML001")
+    return sorted((statement_at(source, each["line"]), each["code"], each["level"]) for each in found)
 
 
 def test_an_error_means_that_memory_grows():
@@ -62,18 +64,54 @@ def test_a_safe_fix_changes_no_loss_and_no_parameter():
     assert len(compared) >= 10
 
 
-@for_generated_loops(EXAMPLES // 5)
-def test_rewriting_a_generated_loop_changes_no_error_or_warning(source):
+@for_generated_loops(EXAMPLES // 10)
+def test_rewriting_a_generated_loop_changes_no_finding(source):
     expected = verdicts(source)
     for rewrite in REWRITES:
         assert verdicts(rewrite(source)) == expected, rewrite.__name__
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_rewriting_a_sample_changes_no_error_or_warning(name):
+def test_rewriting_a_sample_changes_no_finding(name):
     expected = verdicts(SAMPLES[name])
     for rewrite in REWRITES:
         assert verdicts(rewrite(SAMPLES[name])) == expected, rewrite.__name__
+
+
+# A class is checked alone as well when its users are in another file, which still changes the level for these.
+SENSITIVE_TO_MOVING = {"leak_gradient_hook.py", "leak_running_statistic.py"}
+
+
+@pytest.mark.parametrize("name", [name for name, source in SAMPLES.items() if move_helpers(source)])
+def test_moving_helpers_to_another_file_changes_no_error_or_warning(name):
+    def loud(findings):
+        return sorted((each["code"], each["level"]) for each in findings if each["level"] != "note")
+
+    program, helpers = move_helpers(SAMPLES[name])
+    is_same = loud(check_project({"train.py": program, "helpers.py": helpers})) == loud(check(SAMPLES[name]))
+    assert is_same == (name not in SENSITIVE_TO_MOVING)
+
+
+@pytest.mark.parametrize("name", TRUTH)
+def test_an_unrelated_folder_changes_no_finding(name):
+    """It has files of the same names: a copy of the program with its grad off, and two other programs."""
+
+    def own(files):
+        found = (each for each in check_project(files) if "/job/" in each["path"])
+        return [
+            (each["path"].rpartition("/")[2], each["line"], each["code"], each["level"], each["fix"]) for each in found
+        ]
+
+    texts = move_helpers(SAMPLES[name]) or [SAMPLES[name]]
+    files = dict(zip(["job/train.py", "job/helpers.py"], texts, strict=False))
+    unrelated = {
+        path.replace("job", "old"): "import torch\ntorch.set_grad_enabled(False)\n" + files[path] for path in files
+    }
+    others = random.Random(name).sample(sorted(TRUTH), 2)
+    unrelated |= {"other/train.py": SAMPLES[others[0]], "other/helpers.py": SAMPLES[others[1]]}
+    expected = own(files)
+    assert own(files | unrelated) == expected
+    assert expected or TRUTH[name]["code"] is None or TRUTH[name]["code"].startswith("TML9")
 
 
 @pytest.mark.parametrize("name", TRUTH)

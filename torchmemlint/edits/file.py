@@ -97,15 +97,19 @@ class File:
         fields = (getattr(node, field, None) for node in self.nodes for field in ("id", "attr", "name", "value"))
         return {field for field in fields if isinstance(field, str)}
 
+    def named(self, name: str) -> list[ast.Name | ast.Attribute]:
+        return self._by_name.get(name, [])
+
     def calls_of(self, name: str) -> list[ast.Call]:
-        return self._calls.get(name, [])
+        parents = ((node, self.parents[node]) for node in self.named(name))
+        return [parent for node, parent in parents if isinstance(parent, ast.Call) and parent.func is node]
 
     @cached_property
-    def _calls(self) -> dict[str | None, list[ast.Call]]:
-        found: dict[str | None, list[ast.Call]] = {}
+    def _by_name(self) -> dict[str | None, list[ast.Name | ast.Attribute]]:
+        found: dict[str | None, list[ast.Name | ast.Attribute]] = {}
         for node in self.nodes:
-            if isinstance(node, ast.Call):
-                found.setdefault(called_name(node), []).append(node)
+            if isinstance(node, ast.Name | ast.Attribute):
+                found.setdefault(last_name(node), []).append(node)
         return found
 
     @property

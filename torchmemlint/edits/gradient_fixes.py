@@ -173,7 +173,7 @@ def set_to_none(judge: Judge, call: ast.Call) -> Offer | None:
         return judge.offer(action, [edit], assumption, against)
     optional = (
         []
-        if by_hand or _is_stateless(judge)
+        if by_hand or _is_stateless(judge, _receiver(call, "zero_grad"))
         else [_optional_parameter(judge, loops[-1] if loops else file.function_around(start))]
     )
     return judge.offer(action, [edit], assumption, optional, _unseen(judge, statement, points), Verdict.SUSPECT)
@@ -240,9 +240,9 @@ def _steps_another(judge: Judge, step: ast.AST, call: ast.Call) -> bool:
 def _kept_gradient(judge: Judge, loop: ast.stmt) -> Use | None:
     """Code that relies on the gradients staying the same tensors: it sets them, or took them before the loop."""
     file = judge.file
-    for node in file.nodes:
-        if last_name(node) in ("CUDAGraph", "make_graphed_callables"):
-            return judge.use(node, "{} relies on the gradients' addresses")
+    for node in (*file.named("CUDAGraph"), *file.named("make_graphed_callables")):
+        return judge.use(node, "{} relies on the gradients' addresses")
+    for node in file.named("grad"):
         if (
             isinstance(node, ast.Attribute)
             and _reads_gradients(node)
@@ -257,20 +257,15 @@ def _kept_gradient(judge: Judge, loop: ast.stmt) -> Use | None:
     return None
 
 
-def _is_stateless(judge: Judge) -> bool:
+def _is_stateless(judge: Judge, optimizer: ast.expr | None) -> bool:
     """Plain SGD does the same with a zero gradient as with none."""
-    made = [
-        node
-        for node, callees in judge.reader.called.items()
-        for callee in callees
-        if callee.label.startswith("torch.optim.") and "scheduler" not in callee.label
-    ]
+    made = [value.site for value in judge.values(optimizer)] if optimizer else []
     return bool(made) and all(
-        isinstance(node, ast.Call)
-        and called_name(node) == "SGD"
-        and len(node.args) < 3
-        and not (is_switched_on(node, "momentum") or is_switched_on(node, "weight_decay"))
-        for node in made
+        isinstance(call, ast.Call)
+        and called_name(call) == "SGD"
+        and len(call.args) < 3
+        and not (is_switched_on(call, "momentum") or is_switched_on(call, "weight_decay"))
+        for call in made
     )
 
 

@@ -176,7 +176,7 @@ def cut_state(judge: Judge, state: ast.expr, is_pair: bool | None) -> Offer | No
     if isinstance(state, ast.Name):
         reads: list[ast.expr] = [*judge.names.reads_after(last, state.id)]
     else:
-        reads = [node for node in file.nodes if isinstance(node, ast.Attribute) and node.attr == state.attr]
+        reads = [node for node in file.named(state.attr) if isinstance(node, ast.Attribute)]
     offer = judge.cut(f"Add `{line}`", [edit], [read for read in reads if read in judge.reader.seen], [How.NEEDS_GRAPH])
     shape = f"`{code}` is {'a tuple of tensors' if is_pair else 'one tensor'} and that "
     return offer if is_known or offer.verdict >= Verdict.SUSPECT else replace(offer, reason=shape + offer.reason)
@@ -251,7 +251,7 @@ def drop_create_graph(judge: Judge, call: ast.Call) -> Offer | None:
     keyword = keyword_of(call, "create_graph")
     if keyword is None or not is_backward(call):
         return None
-    gradients = [node for node in judge.file.nodes if isinstance(node, ast.Attribute) and node.attr == "grad"]
+    gradients = [node for node in judge.file.named("grad") if isinstance(node, ast.Attribute)]
     edit = judge.file.remove_argument(call, keyword)
     read = [node for node in gradients if node in judge.reader.seen]
     offer = judge.cut(f"Remove {judge.file.quoted(keyword)}", [edit], read, [How.NEEDS_GRAPH])

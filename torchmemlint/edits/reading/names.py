@@ -46,6 +46,12 @@ class Names:
         self.bindings = {variable: nodes for variable, nodes in own.items() if variable not in self._declared}
         for scope, name in own.keys() & self._declared.keys():
             self.bindings.setdefault(self.variable(scope, name), []).extend(own[scope, name])
+        for nodes in self.bindings.values():
+            if (
+                nodes[1:]
+                and len({ast.dump(file.parents[node]) if isinstance(node, ast.alias) else node for node in nodes}) == 1
+            ):
+                del nodes[1:]  # The same import again, as in each cell of a notebook.
         self._orders: dict[ast.AST, Order] = {}
         self._reaching: dict[ast.Name, list[ast.AST]] = {}
         self._points: dict[Variable, dict[ast.AST, list[ast.AST]]] = {}
@@ -177,7 +183,7 @@ class Names:
 
     def is_backpropagated(self, read: ast.Name) -> bool:
         """Whether `name.backward()` runs whenever this read does, which shows that the name holds a tensor."""
-        for other in self._backpropagated.get(read.id, ()):
+        for other in self._backpropagated.get((self.runs_in(read), read.id), ()):
             call = self.file.statement_around(other)
             block = self.file.block_of(call)
             here = next((outer for outer in self.file.ancestors(read) if outer in block), None)
@@ -188,8 +194,8 @@ class Names:
         return False
 
     @cached_property
-    def _backpropagated(self) -> dict[str, list[ast.Name]]:
-        found: dict[str, list[ast.Name]] = defaultdict(list)
+    def _backpropagated(self) -> dict[Variable, list[ast.Name]]:
+        found: dict[Variable, list[ast.Name]] = defaultdict(list)
         for statement in self.file.statements:
             call = statement.value if isinstance(statement, ast.Expr) else None
             if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) and call.func.attr == "backward":
@@ -199,7 +205,7 @@ class Names:
                 elif isinstance(loss, ast.Call) and called_name(loss) == "scale" and loss.args:
                     loss = loss.args[0]
                 if isinstance(loss, ast.Name):
-                    found[loss.id].append(loss)
+                    found[self.scope[loss], loss.id].append(loss)
         return found
 
     def statements_in(self, scope: ast.AST) -> list[ast.stmt]:
