@@ -17,6 +17,8 @@ from .objects import attributes_of, is_a, type_name
 from .places import USER, owner_of, path_of, user_stack
 from .tensors import graph_nodes, saved_by, storages_of, tensors_in
 
+_STEPS = 2
+"""Modules are followed only in the warm-up, since that slows a step."""
 _BACKWARD_PASSES = 4
 _FORWARD_PASSES = 16
 _LOOKS_AT_A_LINE = 3
@@ -58,7 +60,7 @@ class Anatomy:
         self.wants_modules = False
 
     def before_forward(self, module: torch.nn.Module | None, frame: FrameType) -> None:
-        trains = torch.is_grad_enabled() and self._backwards < _BACKWARD_PASSES
+        trains = torch.is_grad_enabled() and self._backwards < _BACKWARD_PASSES and self._steps < _STEPS
         self._forwards += trains
         self.wants_modules = trains and self._forwards <= _FORWARD_PASSES and len(self._starts) < _MAX_CALLS
         if module is not None and self._entry(module) is None and len(self._modules) < _MAX_CALLS:
@@ -95,7 +97,7 @@ class Anatomy:
     def before_backward(self, nodes: list[Any], frame: FrameType, hooks_used: bool) -> None:
         self._backwards += 1
         self.wants_modules = False
-        if self._backwards > _BACKWARD_PASSES:
+        if self._backwards > _BACKWARD_PASSES or self._steps >= _STEPS:
             return
         saved: dict[int, int] = {}
         by_owner: collections.Counter[int | None] = collections.Counter()
