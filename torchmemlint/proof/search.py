@@ -63,7 +63,9 @@ class Search:
 
     @property
     def attempts(self) -> list[Attempt]:
-        return [self._judged_at_the_end(attempt) for attempt in self._proved.attempts]
+        left = {finding.code for finding in self.best.report.findings}
+        worth_telling = (each for each in self._proved.attempts if each.status != "no edit" or each.code in left)
+        return [self._judged_at_the_end(attempt) for attempt in worth_telling]
 
     def run(self) -> bool:
         """Returns whether further edits could be proved. Raises Interrupted."""
