@@ -287,7 +287,8 @@ class Module(lightning.LightningModule):
     def validation_step(self, x, _):
         kept.append(model(batch(1024)))
     def configure_optimizers(self):
-        return optimizer
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+kept = []
 saver = lightning.pytorch.callbacks.ModelCheckpoint(".", save_last=True, enable_version_counter=False)
 trainer = lightning.Trainer(max_epochs=99, callbacks=[saver], check_val_every_n_epoch=10, enable_progress_bar=False)
 trainer.fit(Module(), *(torch.utils.data.DataLoader(range(n)) for n in (10**6, 5)))
@@ -314,8 +315,8 @@ trainer.train()
 @pytest.mark.parametrize(("body", "holder"), [(LIGHTNING, "kept"), (HUGGING_FACE, "all_preds")], ids=["pl", "hf"])
 def test_a_frameworks_validation_is_reached_and_its_checkpoint_is_spared(write, body, holder):
     checkpoint = write("weeks of training", "last.ckpt", prelude="")
-    result = trace(write(body, prelude=TRAINER), explore=True)
-    assert (result.report.errors, result.trace["notes"], result.trace["coverage"]["complete"]) == ([], [], True)
+    result = trace(write(body), explore=True)
+    assert (result.report.errors, result.trace["notes"], result.trace["coverage"]["unseen"]) == ([], [], [])
     assert [holder in finding.evidence.holder for finding in result.alone] == [True]
     assert checkpoint.read_text() == "weeks of training"
     assert holder != "kept" or {"path": "last.ckpt", "action": "protected"} in result.trace["writes"]

@@ -253,7 +253,7 @@ def _grows(point: Growth, window: Window, is_garbage: bool) -> bool:
         and _host_agrees(series.heap_bytes, window)
     ):
         return True
-    if point.orphan and not window.is_steady(series.tensors) and not window.is_steady(series.nodes):
+    if point.orphan and max(map(_rises, _counts(point))) < len(window.samples) * 2 // 3:
         return False  # Other threads hold their arguments where no walk can see them.
     if window.grows(series.hooks) or (point.keeps_oldest and any(map(window.grows, _counts(point)))):
         return True

@@ -287,11 +287,11 @@ class Explorer:
         yield from self._await_other_threads(run) if is_last else ()
         if is_last and not (self._has_clock and self._goals()):
             self._end(run, "enough")
-        if not self._make(run, CUT):
-            deadline = time.monotonic() + _A_WHILE
-            while time.monotonic() < deadline if self._has_clock else self._is_short(run):
-                yield
-            self._end(run, "uncut")
+        deadline = time.monotonic() + _A_WHILE
+        while not self._make(run, CUT):  # It takes a few steps to tell which loader a `while` loop draws on.
+            if not (time.monotonic() < deadline if self._has_clock else self._is_short(run)):
+                self._end(run, "uncut")
+            yield
 
     @staticmethod
     def _is_short(run: Run) -> bool:

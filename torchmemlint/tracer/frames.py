@@ -46,6 +46,7 @@ def set_variable(frame: FrameType, name: str, value: object) -> None:
     frame.f_locals[name] = value
     if sys.version_info < (3, 13):
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+    if sys.version_info >= (3, 11):
         variables_of(frame)  # Empties the copy again.
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import linecache
 from collections.abc import Iterator, Mapping, Set
 from typing import NamedTuple
@@ -34,15 +35,10 @@ def cells_beside(ran: Coverage) -> list[str]:
 def unreached(ran: Coverage, workers: Set[str]) -> list[Landmark]:
     """`workers` are the names of the models, and of the functions that have called one."""
     files = {path: dict(hits) for path, hits in list(ran.items())}
-    wanted = {
-        name
-        for path, hits in files.items()
-        for name, uses in outline_of(path).reads.items()
-        if any(not _was_passed_over(path, use.line, hits) for use in uses)
-    }
+    wanted = _callable_names(files)
     found: dict[object, Landmark] = {}
     for path, hits in files.items():
-        for call in _open_calls(path, hits, wanted | _FRAMEWORK_STEPS.keys() | {"<module>"}):
+        for call in _open_calls(path, hits, wanted):
             if call.name in _WORK or call.name in workers or call.scope in _FRAMEWORK_STEPS:
                 loop = call.loop if call.loop and call.loop.header_end + 1 not in hits else None
                 line = loop.line if loop and not has_run(hits, loop.header_end + 1, loop.end) else call.line
@@ -51,6 +47,20 @@ def unreached(ran: Coverage, workers: Set[str]) -> list[Landmark]:
                 found.setdefault((path, key), Landmark(path, line, what))
     cells = (path for path in cells_beside(ran) if path not in files and outline_of(path).reads)
     return sorted([*found.values(), *(Landmark(path, 1, "cell") for path in cells)])
+
+
+def _callable_names(files: Coverage) -> set[str]:
+    """The names that are used by code that has run, or by a function that such code names."""
+    used: dict[str, set[str]] = collections.defaultdict(set)
+    for path, hits in files.items():
+        for name, uses in outline_of(path).reads.items():
+            for use in uses:
+                if use.line in hits or not _was_passed_over(path, use.line, hits):
+                    used["<module>" if use.line in hits else use.scope].add(name)
+    names = ["<module>", *_FRAMEWORK_STEPS]
+    for name in names:
+        names += used.pop(name, ())
+    return set(names)
 
 
 def _open_calls(path: str, hits: dict[int, int], wanted: Set[str]) -> Iterator[Call]:

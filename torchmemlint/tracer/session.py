@@ -158,12 +158,16 @@ class Session:
         return copy
 
     def _unseen(self, thoroughly: bool) -> list[dict[str, Any]]:
-        rare = [
+        rare: list[dict[str, Any]] = [
             {"path": test.path, "line": test.branch.line, "what": f"code under `{test.branch.text}`"}
             for test in self._sampler.conditions
             if test.branch.may_force and test.is_periodic and test.came_true < 2 and owner_of(test.path) is USER
             if test.rare_arms() or not test.branch.arms
         ]
+        for test in self._sampler.conditions:
+            if owner_of(test.path) is not USER and not test.came_true and (test.period or 0) > 1:
+                stack = next((run.stack for run in self.loops.recorded if run.stack), ())
+                rare.append({"path": test.path, "line": test.branch.line, "stack": stack, "what": "validation loop"})
         landmarks = unreached(self._activity.ran, self._activity.names) if thoroughly else []
         return [
             *(mark._asdict() for mark in landmarks),
