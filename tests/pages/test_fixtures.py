@@ -10,7 +10,7 @@ from tests.pages.samples import FIXTURES, PAGES, TRUTH, fixture
 # The first needs no program; the others need a CUDA allocator or a budget.
 WITHOUT_FIXTURE = {"TML001", "TML902", "TML904", "TML907"}
 # These are measured on their pages' examples alone.
-WITHOUT_FIXTURE |= {"TML308", "TML309", "TML310", "TML311", "TML312"}
+WITHOUT_FIXTURE |= {"TML308", "TML309", "TML310", "TML311", "TML312", "TML905", "TML906", "TML908"}
 
 
 def test_truth_covers_every_script_and_every_rule():

@@ -14,7 +14,7 @@ REQUIRED = ["Why", "Bad", "Good", "Levels", "Fix"]
 COSTS_NO_MEMORY = {"TML001", "TML403"}
 # Their examples change the CUDA allocator for the whole process.
 OWN_PROCESS = {"TML902", "TML904"}
-HOST_MEMORY = {"TML311", "TML312"}
+HOST_MEMORY = {"TML311", "TML312", "TML905", "TML906"}
 MEASURED = sorted(PAGES.keys() - COSTS_NO_MEMORY - OWN_PROCESS - HOST_MEMORY)
 MIB = 2**20
 

@@ -1,9 +1,12 @@
 """Memory that is not a growing tensor: on the host, in loader workers, dead, or kept by a notebook."""
 
+import functools
 import json
 
 import pytest
 
+from tests.pages.samples import example
+from tests.trace.forking import forked
 from tests.trace.running import json_report, trace, warnings
 from tests.trace.test_exploring import TRAINER
 
@@ -162,3 +165,10 @@ def test_a_notebook(write):
     assert found == {("book/train.ipynb", 4, 4, "TML908", "Out[3]"), ("book/train.ipynb", 5, 2, "TML101", "kept")}
     assert (result.returncode, report["trace"]["coverage"]["complete"]) == (1, True)
     assert json_report("report", "run.json")[1] == report
+
+
+@pytest.mark.parametrize("code", ["TML905", "TML906", "TML908"])
+def test_a_rule_pages_examples(write, code):
+    run = functools.partial(trace, explore=True) if code == "TML906" else forked  # Workers report to the launcher.
+    bad, good = (run(write(example(code, heading), prelude="")) for heading in ("Bad", "Good"))
+    assert (bad.leak.code, warnings(good.alone)) == (code, [])

@@ -209,7 +209,7 @@ class Explorer:
     def _tested_in(self, run: Run) -> list[Condition]:
         return [c for c in self._conditions if c.tested - run.tested_before.get(c, 0) >= OFTEN_ENOUGH - 1]
 
-    def _force_rare_code(self, run: Run) -> Tour:
+    def _tests_to_force(self, run: Run) -> list[str]:
         left = run.length - run.iteration if run.length and self._is_outermost(run) else None
         tests = []
         for condition in self._tested_in(run):
@@ -218,14 +218,23 @@ class Explorer:
             if condition.branch.may_force and condition.came_true < OFTEN_ENOUGH and is_ahead:
                 is_mark = to_go is not None and self._has_clock and self._hides_a_goal(condition)
                 tests += [condition.branch.text] * (condition.is_periodic or is_mark)
-        if not tests and (self._has_clock or not self._trains(run)):
-            return
-        self._make(run, FORCE, tests)
-        self._make(run, SPLIT)
-        for _ in range(_LATER_SAMPLES):
-            yield
-            self._make(run, SAMPLE)
-        self._make(run, FORCE, [])
+        return tests
+
+    def _force_rare_code(self, run: Run) -> Tour:
+        """A second round is for a test that is reached only once another has come true."""
+        forced: list[str] = []
+        for is_first in (True, False):
+            tests = [test for test in self._tests_to_force(run) if test not in forced]
+            if not (tests if self._has_clock else is_first and self._trains(run)):
+                break
+            forced = forced + tests
+            self._make(run, FORCE, forced)
+            self._make(run, SPLIT)
+            for _ in range(_LATER_SAMPLES):
+                yield
+                self._make(run, SAMPLE)
+        if forced:
+            self._make(run, FORCE, [])
 
     def _hides_a_goal(self, condition: Condition) -> bool:
         arms = condition.rare_arms()
