@@ -143,7 +143,10 @@ def test_an_encoder_and_a_decoder_are_checkpointed_together(script):
 
 
 def test_two_peaks_get_two_edits_and_no_third(script):
-    evaluation = "model.eval()\nprint(model(torch.randn(400, 64)).mean().item())\n"
+    evaluation = (
+        "critic = nn.Sequential(nn.Linear(64, 64), *[nn.GELU() for _ in range(40)])\n"
+        "print(critic(torch.randn(256, 64)).mean().item())\n"
+    )
     diff = made_to_fit(script(BLOCKS + TRAINING + evaluation), 0.6).trace["fix"]["diff"]
     assert (diff.count("no_grad()"), diff.count("checkpoint("), diff.count(" del ")) == (1, 1, 0)
 

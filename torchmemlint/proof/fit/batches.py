@@ -22,6 +22,7 @@ _CLOSE_ENOUGH = 1.2
 _WORTH_A_RUN = 1.05
 _LONGEST_STRIDE = 8
 _BELOW_A_FAILURE = 0.9
+_AIM = 0.99
 _MARGIN = 0.97
 _AFFORDABLE = 2 * GIB
 
@@ -125,9 +126,9 @@ class _Search:
         low, high = max(self._fitting, default=0), min(self._too_large, default=None)
         if high is not None and high <= max(low + 1, low * _CLOSE_ENOUGH):
             return None
-        if high is not None and not low and (not self._peaks or len(self._too_large) > 2):
+        if high is not None and not low and (not self._peaks or len(self._too_large - set(self._peaks)) > 1):
             return high // 2
-        guess = self._size_for(min(self._budget, self._affordable))
+        guess = self._size_for(int(min(self._budget, self._affordable) * _AIM))
         if high is None and self._budget > self._affordable:
             if len(self._peaks) == 1:
                 return min(max(guess, low * 2), low * _LONGEST_STRIDE) if guess > low or low == 1 else low // 2
@@ -137,7 +138,7 @@ class _Search:
         if high is None:
             return max(min(guess, low * _LONGEST_STRIDE), low + 1)
         failed_below_budget = self._peaks.get(high, 0) <= self._budget
-        return max(min(guess, int(high * _BELOW_A_FAILURE) if failed_below_budget else high - 1), low + 1)
+        return max(min(guess, int(high * _BELOW_A_FAILURE) if failed_below_budget else int(high * _MARGIN)), low + 1)
 
     def _size_for(self, peak: int) -> int:
         """On the line through the two measurements that are nearest to that peak."""
@@ -147,7 +148,9 @@ class _Search:
         most = (peak - state + modules.trained) * self._knob.size // saved if saved else sys.maxsize
         most = most if not self._too_large and most > max(self._peaks) else sys.maxsize
         points = self._peaks if len(self._peaks) > 1 else {0: min(state, min(self._peaks.values()) - 1), **self._peaks}
-        (one, at_one), (other, at_other) = sorted(points.items(), key=lambda point: abs(point[1] - peak))[:2]
+        (one, at_one), *others = sorted(points.items(), key=lambda point: abs(point[1] - peak))
+        # Between two sizes that are close, a loader's timing outweighs the slope.
+        other, at_other = next((point for point in others if abs(point[0] - one) * 10 >= one), others[-1])
         slope = (at_other - at_one) / (other - one)
         if slope <= 0:  # The peak lies where the batch does not matter.
             return min(max(points) * _LONGEST_STRIDE, most) if at_one <= peak else 1
