@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from torchmemlint.checks.candidates import (
     by_route,
+    frames_of,
 )
 from torchmemlint.flow.state.events import (
     Carry,
@@ -51,7 +52,8 @@ def is_reset(run: Run, carry: Carry) -> bool:
         writers = (
             owner.cls.writers(name, in_setup=False) if isinstance(owner, Instance) and isinstance(name, str) else []
         )
-        return bool(resets) or any(method is not carry.place.function for _, method in writers)
+        under_way = {frame.function for frame in frames_of(carry.place)}
+        return bool(resets) or any(method not in under_way for _, method in writers)
     return any(reset.within(carry.loop) for reset in resets)
 
 

@@ -133,14 +133,7 @@ class _FileCheck:
                 is_answered = True
                 found = [verdict for verdict in checks.check_run(outer) if verdict.site in open_sites]
                 if outer.budget.unfollowed and root in outer.events.called_with_grad:
-                    # Its work gave out on the way, but not before it had shown the grad mode.
-                    found += [
-                        each
-                        for each in verdicts
-                        if isinstance(each, Candidate)
-                        and each.asks_only_for_grad
-                        and each.site not in outer.events.seen
-                    ]
+                    found += _not_refuted(verdicts, outer, found)
                 answers += self._settled(outer, found, (*chain, outer.start.root))
         if not is_answered:
             return verdicts
@@ -149,6 +142,17 @@ class _FileCheck:
         return (
             settled + answers + [_refuted(run, each) for each in verdicts if each.ask_callers and each.site in refuted]
         )
+
+
+def _not_refuted(own: list[Verdict], outer: Run, found: list[Verdict]) -> list[Verdict]:
+    """A caller's run that gave out on the way has still shown that grad is on. What it lost track of proves nothing."""
+    decided = {each.site for each in found if isinstance(each, Candidate) or each.graph_is_needed}
+    return [
+        each
+        for each in own
+        if isinstance(each, Candidate) and each.ask_callers and each.site not in decided
+        if (each.asks_only_for_grad and each.site not in outer.events.seen) or outer.budget.lost_results
+    ]
 
 
 def _refuted(run: Run, verdict: Verdict) -> Dismissed:

@@ -15,7 +15,7 @@ USUAL = 1 / 4
 """For one that does. It is run again with the whole only if a step's tensors went into a call that this left out."""
 CALLER = 1 / 48
 """For the way from a caller to the function that it is looked at for."""
-SOUGHT = 1 / 16
+SOUGHT = 1 / 8
 """For that function."""
 WORKING_CALL = 3 / 4
 SETUP_CALL = 1 / 12
