@@ -6,6 +6,7 @@ import pytest
 
 from torchmemlint.evidence.capture import load
 from torchmemlint.proof.result import conclusion
+from torchmemlint.proof.lab import Lab
 from torchmemlint.proof.search import Search
 from torchmemlint.reports.formats import render
 
@@ -29,7 +30,7 @@ def capture(name, folder=CAPTURES, **allocator):
 
 def tried(first, second):
     environments = []
-    search = Search(first, lambda purpose, overlay, environment: environments.append(environment) or second)
+    search = Search(Lab(first, lambda purpose, request: environments.append(request.environment) or second))
     search.run()
     return search, environments
 
