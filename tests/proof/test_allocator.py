@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from torchmemlint.evidence.capture import load
-from torchmemlint.proof.result import conclusion
 from torchmemlint.proof.lab import Lab
+from torchmemlint.proof.result import Result, conclusion
 from torchmemlint.proof.search import Search
 from torchmemlint.reports.formats import render
 
@@ -37,7 +37,7 @@ def tried(first, second):
 
 def test_a_failure_by_fragmentation_goes_away():
     search, environments = tried(capture("fragmentation"), capture("fragmentation_expandable", Path(__file__).parent))
-    report, sources = conclusion(search, written=True)
+    report, sources = conclusion(Result(search), written=True)
     assert environments == [{"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}]
     assert "expandable_segments:True helps: no longer out of memory" in render(report, "text", sources=sources)
     assert "no longer out of memory" in render(report, "html", sources=sources)
