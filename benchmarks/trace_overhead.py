@@ -74,7 +74,7 @@ def run(script: Path, traced: bool, *arguments: object) -> tuple[list[str], Any]
 
 def steps(script: Path, rounds: int) -> None:
     script.write_text(TRAINING)
-    for batch in (4, 1):
+    for batch in (8, 1):  # With the second, the GPU waits for Python, and the tracer's cost shows in full.
         runs = [[run(script, traced, WARMUP + STEPS, batch) for traced in (False, True)] for _ in range(rounds)]
         plain, slowed = (
             statistics.median(float(seconds) for lines, _ in side for seconds in lines[1 + WARMUP :])

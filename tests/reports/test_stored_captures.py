@@ -1,4 +1,4 @@
-"""The captures in fixtures/captures were written by the first release, and must keep opening whole."""
+"""Most of the captures in fixtures/captures were written by the first release. All must keep opening whole."""
 
 import json
 from pathlib import Path

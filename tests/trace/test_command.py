@@ -123,6 +123,23 @@ def test_a_crash_gives_the_report_so_far(write, ending, message):
     assert "kept" in [finding["evidence"]["holder"] for finding in report["findings"]]
 
 
+@pytest.mark.parametrize("handler", ["print('saved')", "raise SystemExit(130)"])
+def test_a_keyboard_interrupt_that_the_program_handles_is_no_failure(write, handler):
+    body = f"""
+        import os, signal, time
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            for step in range(50):
+                descend(model(batch()).mean())
+                if step == 4:
+                    os.kill(os.getpid(), signal.SIGINT), time.sleep(60)
+        except KeyboardInterrupt:
+            {handler}
+    """
+    report = trace(write(body), explore=True).report
+    assert (report.errors, report.trace["steps"]) == ([], 4)
+
+
 def test_a_program_with_no_step_is_never_called_clean(write):
     write("print('nothing to do')")
     result = command("trace", "train.py")

@@ -98,6 +98,18 @@ def test_variable_lengths_are_no_leak_and_the_peak_adds_up(run):
     assert 0 < peak["parts"]["workspace"] < 128 * MIB
 
 
+@pytest.mark.parametrize(
+    ("name", "holder"),
+    [("folds", "records"), ("threaded_service", "service.answers"), ("trainer_evaluation", "all_preds")],
+)
+def test_a_cause_beyond_the_first_loop(run, name, holder):
+    findings = warnings(run(name, explore=True).report.findings)
+    (growth,) = (finding for finding in findings if finding.evidence.bytes_per_step)
+    assert ({growth.line}, holder in growth.evidence.holder) == (marked(FAILURES / f"{name}.py", "# CAUSE"), True)
+    for failure in (finding for finding in findings if finding is not growth):
+        assert (failure.code, failure.evidence.holder) == ("TML904", growth.evidence.holder)
+
+
 @pytest.mark.gpu
 def test_the_snapshot_opens_in_pytorchs_viewer(tmp_path):
     from torch.cuda import _memory_viz

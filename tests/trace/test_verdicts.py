@@ -209,3 +209,11 @@ def test_a_retry_that_fails_inside_the_handler(traced):
     finding, (failure,) = judged(result, "TML306", "attempt(128)")
     assert finding.evidence.bytes_held == 3 * 32 * BATCH
     assert (failure.level, "inside the handler" in failure.evidence.summary) == ("error", True)
+
+
+def test_a_rule_with_no_measurement_is_not_cleared_and_a_bare_zero_grad_is(traced):
+    result = traced("for i in range(20):\n    descend(model(batch()).mean())\nmodel.zero_grad( )\n")
+    finding, _ = judged(result, "TML399", "descend(model")
+    assert (finding.evidence.verdict, finding.level) == ("not-run", "error")
+    finding, _ = judged(result, "TML401", "zero_grad( )")
+    assert (finding.evidence.verdict, finding.level) == ("not-observed", "note")

@@ -92,6 +92,7 @@ class Sampler:
         scale = self.scale if len(run.stretches) > 1 else None
         if scale is not None:
             gc.collect()  # Closed figures and the like are garbage, not growth.
+        self.memory.refresh()  # Empties the CUDA allocator's history, which is on the heap and is no growth.
         host = self._host_figures()
         census = self.census(frames, run.started)
         census.note_lengths([*open_figures(), *(library_containers() if scale else ())])

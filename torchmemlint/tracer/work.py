@@ -89,17 +89,18 @@ class Work:
         return self._lines.runs_at(frame)
 
     def _enter(self, phase: str, frame: FrameType, begin: Callable[[FrameType], End | None]) -> Any:
+        if self._sampler.scale is not None:
+            self._weigh(user_stack(frame))
         end = self._guard.run(begin, frame) if self._prepare_thread(frame) else None
         if end is None:
             return None
         self._activity.counts[phase] += 1
-        self._weigh(user_stack(frame))
         self._phases.begin(phase, user_stack(frame) if phase == BACKWARD else ())
 
         def leave(frame: FrameType, result: Any) -> None:
             self._phases.end(phase)
-            self._weigh(())  # torch's own caches fill for a while with each new shape.
             self._guard.run(end, frame, result)
+            self._weigh(())  # torch's own caches fill for a while with each new shape.
 
         return on_return(frame, leave)
 
