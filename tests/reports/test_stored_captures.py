@@ -9,7 +9,7 @@ import pytest
 from torchmemlint.evidence.capture import load
 
 CAPTURES = sorted((Path(__file__).parents[2] / "fixtures" / "captures").rglob("*.json"))
-OPEN_TABLES = {"sources", "ran", "repeated", "collected", "parts", "fingerprint", "details"}
+OPEN_TABLES = {"sources", "ran", "repeated", "collected", "parts", "fingerprint", "details", "observed"}
 
 
 def lost(stored, decoded, where="$"):
