@@ -134,10 +134,7 @@ ROUTES = {
 }
 
 
-MISSED = {
-    *("dict update by keyword", "dict from zip", "reduce", "recursion", "registry", "stored closure", "decorator"),
-    *("mutable default", "function attribute", "context manager", "property setter"),
-}
+MISSED = {"reduce", "recursion", "context manager"}
 """The routes that `check` does not follow yet. Take one out once it does."""
 
 

@@ -79,7 +79,7 @@ def test_rewriting_a_sample_changes_no_finding(name):
 
 
 # A class is checked alone as well when its users are in another file, which still changes the level for these.
-SENSITIVE_TO_MOVING = {"leak_gradient_hook.py", "leak_running_statistic.py"}
+SENSITIVE_TO_MOVING = {"leak_running_statistic.py"}
 
 
 @pytest.mark.parametrize("name", [name for name, source in SAMPLES.items() if move_helpers(source)])

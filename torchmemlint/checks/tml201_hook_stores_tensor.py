@@ -145,4 +145,7 @@ def _report(
         edits.append(wish("remove_hook", hook.place.statement))
     flow = [step(hook.place, "the hook is registered here")]
     flow += [step(place, "it keeps the tensor here")] if place.node is not hook.place.node else []
-    yield Candidate(place.node, finding("TML201", level, at.module, span_of(at), message, cost, _ADVICE, flow), edits)
+    found = finding("TML201", level, at.module, span_of(at), message, cost, _ADVICE, flow)
+    # Only a caller shows whether a tensor that was handed in is a weight, whose hook fires on every step.
+    is_on_given = hook.kind == "tensor" and any(hook.target is given for given in run.events.parameters.values())
+    yield Candidate(place.node, found, edits, ask_callers=is_on_given and level == "note")

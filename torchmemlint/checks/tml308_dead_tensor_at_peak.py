@@ -63,7 +63,9 @@ def _sequence_loss(run: Run, binding: Binding) -> OutsideCall | None:
         if call.place.time < data.made.time:
             break
         given = options_of(call.arguments.get(0, "input") or PLAIN) if call.place.time < binding.place.time else ()
-        scores = [each for each in given if isinstance(each, Data) and each.is_flattened]
+        # What a model returns as `.view(-1, classes)` is a classifier's; a sequence is flattened beside its loss.
+        flat = [each for each in given if isinstance(each, Data) and each.is_flattened]
+        scores = [each for each in flat if each.made.function is call.place.function]
         if scores and _takes_scores(call) and any(data.node in _views_behind(each) for each in scores):
             return call
     return None

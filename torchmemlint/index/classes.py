@@ -51,6 +51,13 @@ class ClassInfo:
                 return Defined(ancestor.module, ancestor.definition.members[name])
         return None
 
+    def setter(self, name: str) -> Defined | None:
+        """The method that an assignment to a property calls."""
+        getter = self.method(name)
+        siblings = getter.definition.parent.children if getter and getter.definition.parent else []
+        found = next((each for each in siblings if f"{name}.setter" in each.decorators), None)
+        return Defined(getter.module, found) if getter and found else None
+
     def methods(self) -> Iterator[Defined]:
         for ancestor in self.lineage:
             for member in ancestor.definition.members.values():

@@ -92,8 +92,8 @@ class Index:
         cls = self.class_of(home, function)
         if cls is not None and not function.name.startswith("__"):
             yield from self._method_callers(cls, function)
-        elif cls is None:
-            yield from self._function_callers(Defined(home, function))
+        elif cls is None or function.name == "__init__":
+            yield from self._function_callers(Defined(home, cls.definition if cls else function))
 
     def attribute_users(self, attribute: str, home: Module) -> Iterator[Site]:
         """What uses an attribute of this name on something other than its own object."""

@@ -51,9 +51,13 @@ def _parse(text: str) -> ast.Module:
 def _statement_lines(tree: ast.Module) -> list[tuple[int, int]]:
     """Statements that share a line, as in `a = 1; b = 2`, share a range."""
     ranges: list[tuple[int, int, bool]] = []
+    functions = {statement.name for statement in tree.body if isinstance(statement, _Function)}
     for statement in tree.body:
         is_string = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
         first, matters = statement.lineno, not (is_string or isinstance(statement, _NO_EFFECT))
+        if isinstance(statement, _Function) and not functions.isdisjoint(map(_spelled, statement.decorator_list)):
+            # The file's own decorator may put it in a registry.
+            first, matters = statement.decorator_list[0].lineno, True
         if ranges and ranges[-1][1] == first:
             first, _, mattered = ranges.pop()
             matters |= mattered

@@ -125,6 +125,8 @@ def execute_augmented(run: Run, statement: ir.AugmentedAssign) -> bool:
     if isinstance(old, Instance) and statement.operator == "Add" and old.cls.method("__iadd__"):
         run.call_method(old, "__iadd__", Arguments(statement, [operand], sources=[(statement.value, operand)]))
         return True
+    if isinstance(old, Data) and old.is_tensor and old.node and not old.forward and run.heap.grad is False:
+        return True  # `weights -= step` under `no_grad` is in place, so they still require grad.
     new = operators.combine(run, statement.operator, old, operand, statement)
     if isinstance(new, Plain) and run.stack.iterations:
         new = replace(new, varies=new.varies | {loop for loop in run.stack.loops if loop.is_long}, count=None)

@@ -63,6 +63,8 @@ def read(run: Run, value: Value, name: str, at: ir.Node) -> Value:
 def _of_namespace(run: Run, value: Value, name: str, at: ir.Node) -> Value | None:
     if isinstance(value, Box) and name in ADDING:
         return Partial(External(f"builtins.list.{name}"), [value], {})
+    if isinstance(value, Func) and value.receiver is None:
+        return _attributes_of(run, value).fields.get(name)
     if isinstance(value, Package):
         member = run.index.symbols.member(symbols.Package(value.stem), name)
         return member and names.value_of(run, member, at)
@@ -72,6 +74,14 @@ def _of_namespace(run: Run, value: Value, name: str, at: ir.Node) -> Value | Non
     if isinstance(value, Super) and (method := value.receiver.cls.method(name, after=value.after)):
         return _member(run, method, value.receiver)
     return None
+
+
+def _attributes_of(run: Run, function: Func) -> Holder:
+    """What is set on a function, as in `log.rows = []`."""
+    top = run.heap.globals_of(function.module)
+    found = top.fields.setdefault(function.source, Holder(time=top.time, born=top.born))
+    assert isinstance(found, Holder)
+    return found
 
 
 def _member(run: Run, member: symbols.Defined, through: Instance | ClassRef) -> Value:
@@ -209,7 +219,11 @@ def _attach(value: Holder, owner: Holder, name: str) -> None:
 
 def write(run: Run, receiver: Value, target: ir.Attribute, value: Value, source: ir.Expr | None) -> None:
     for holder in options_of(receiver):
-        if isinstance(holder, Holder):
+        if isinstance(holder, Instance) and (setter := holder.cls.setter(target.name)):
+            run.call(kinds.bound(setter, holder), Arguments(target, [value], sources=[(source, value)]))
+        elif isinstance(holder, Func) and holder.receiver is None and isinstance(value, Box):
+            _write(run, _attributes_of(run, holder), target, value, source)
+        elif isinstance(holder, Holder):
             is_guessed = isinstance(holder, Data) and holder.acts_as is not None and not holder.is_module
             _write(
                 run,

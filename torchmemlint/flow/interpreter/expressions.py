@@ -16,8 +16,10 @@ from torchmemlint.flow.state.values import (
     Const,
     Func,
     Generator,
+    Partial,
     Plain,
     Value,
+    contents,
     options_of,
     slot_for,
     truth,
@@ -139,6 +141,14 @@ def _dict(run: Run, expr: ir.DictDisplay) -> Value:
     return box
 
 
+def _lambda(run: Run, expr: ir.Function) -> Value:
+    """`lambda value=loss: ...` holds the loss from now on, as a partial would."""
+    function = Func(run.stack.frame.module, expr, run.stack.frame)
+    defaults = {each.name: evaluate(run, each.default) for each in expr.parameters if each.default is not None}
+    results = {name: value for name, value in defaults.items() if any(data.forward for data in contents(value))}
+    return Partial(function, [], results) if results else function
+
+
 def _walrus(run: Run, expr: ir.Walrus) -> Value:
     value = evaluate(run, expr.value)
     assignments.assign(run, expr.target, value, expr.value)
@@ -166,7 +176,7 @@ _EVALUATORS: dict[type, Callable[[Run, Any], Value]] = {
     ir.DictDisplay: _dict,
     ir.Starred: lambda run, expr: evaluate(run, expr.value),
     ir.Comprehension: loops.comprehension,
-    ir.Function: lambda run, expr: Func(run.stack.frame.module, expr, run.stack.frame),
+    ir.Function: _lambda,
     ir.Walrus: _walrus,
     ir.Yield: _yield,
 }

@@ -265,8 +265,11 @@ def _not_given(run: Run, function: Func, parameter: ir.Parameter, arguments: Arg
     definition = function.source if isinstance(function.source, Definition) else None
     value = evidence.unknown_parameter(run, function.module, definition, parameter.name, body_of(function))
     if isinstance(parameter.default, ir.Display | ir.DictDisplay) and isinstance(value, Holder):
+        if not parameter.default.items and not arguments.spread:
+            value = run.box("dict" if isinstance(parameter.default, ir.DictDisplay) else "list", is_open=True)
         value.time, value.born = -1, ()  # One default list serves every call.
-    elif isinstance(value, Data):
+        return run.heap.globals_of(function.module).fields.setdefault(parameter.default, value)
+    if isinstance(value, Data):
         value.varies = varying(arguments.spread)
         value.born = () if not run.stack.calls and not value.is_tensor else value.born
     if any(data.forward for spread in arguments.spread for data in contents(spread)):

@@ -130,6 +130,7 @@ def _define(run: Run, statement: ir.Define) -> bool:
     if isinstance(defined, Func):
         defined.closure = run.stack.frame
         _register_by_decorator(run, defined, statement.definition)
+        defined = names.decorated(run, defined)
     run.heap.write(run.stack.frame, statement.definition.name, defined)
     return True
 

@@ -171,11 +171,16 @@ def extend(
 
     if isinstance(source, ir.Display) and len(source.items) == 1:
         source = source.items[0]
-    if isinstance(value, Generator):
+    if is_lazy(value):
         run.iterate(value, at, add)
     else:
         is_batch = isinstance(value, Data) and value.forward is not None
         add(tensors.view(run, value, at) if is_batch and isinstance(value, Data) else items.any_element(run, value, at))
+
+
+def is_lazy(value: Value | None) -> bool:
+    """Whether its elements are made as they are asked for: a generator, or one inside `zip` or `enumerate`."""
+    return isinstance(value, Generator) or (isinstance(value, Zipped) and any(map(is_lazy, value.parts)))
 
 
 def collect(run: Run, iterable: Value, at: ir.Node, kind: str = "list") -> Box:
@@ -257,7 +262,7 @@ def call_method(run: Run, container: Holder, name: str, arguments: Arguments) ->
     if name in ("items", "values", "keys"):
         return Zipped([container], name)
     if name == "update":
-        for other in arguments.positional:
+        for other in (*arguments.positional, *arguments.spread):
             update(run, container, other, at, target)
         for keyword, value in arguments.keywords.items():
             run.heap.write(container, (ITEM, keyword), value)

@@ -88,7 +88,7 @@ def _sequence(run: Run, name: str, arguments: Arguments) -> Value:
     first = None if name.endswith("Queue") else arguments.get(0, "iterable")
     kind = name if name in ("tuple", "set") else "list"
     capacity = arguments.get(1, "maxlen") if name == "deque" else arguments.get(0, "maxsize") if first is None else None
-    if isinstance(first, Generator) and capacity is None:
+    if first is not None and containers.is_lazy(first) and capacity is None:
         return containers.collect(run, first, arguments.call, kind)
     if (isinstance(first, Zipped) or (isinstance(first, Data) and not is_computed(first))) and name != "deque":
         return first
@@ -109,7 +109,7 @@ def _mapping(run: Run, name: str, arguments: Arguments) -> Value:
     if name == "defaultdict" and sources:
         box.factory = sources.pop(0)
     for position, source in enumerate(sources):
-        source = containers.collect(run, source, at) if isinstance(source, Generator) else source
+        source = containers.collect(run, source, at) if containers.is_lazy(source) else source
         is_named = isinstance(source, Data) and (source.attribute or "").startswith("named_")
         if isinstance(source, Zipped) or (isinstance(source, Box) and source.kind != "dict") or is_named:
             box.is_open = True

@@ -92,7 +92,7 @@ def arithmetic(run: Run, operator: str, operands: list[Value], at: ir.Node) -> V
     is_text = any(isinstance(option, Plain) and option.is_text for option in options)
     if is_text or not any(isinstance(option, Data) for option in options):
         return Plain(varies=varying(operands), is_text=is_text)
-    if operator in operations.PRODUCTS and any(map(is_computed, options)):
+    if operator == "MatrixMultiply" and any(map(is_computed, options)):
         return product(run, operands, at)
     # Scaling by a number saves nothing.
     weighty = [operand for operand in operands if any(map(_is_weighty, options_of(operand)))]
