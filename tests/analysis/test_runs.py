@@ -217,10 +217,10 @@ for x in range(99):
 
 @pytest.mark.parametrize("body", ["out = net(x); set_up(net)", "set_up(net); out = net(x)"])
 def test_a_loop_that_is_only_guessed_to_run_a_model_is_followed_in_full_once_it_does(tmp_path, body):
-    longer_than_the_trial = "    size = len(str(1 + 2 + 3))\n" * 200
+    longer_than_a_first_look = "    size = len(str(1 + 2 + 3))\n" * 200
     text = f"""import torch
 def prepare(model):
-{longer_than_the_trial}
+{longer_than_a_first_look}
 def set_up(model):
     prepare(model)
 def add(where, what):
@@ -239,10 +239,10 @@ def collect(loader: torch.utils.data.DataLoader):
 
 
 def test_an_annotation_is_evidence_enough_for_the_full_effort(tmp_path):
-    longer_than_the_trial = "    size = len(str(1 + 2 + 3))\n" * 200
+    longer_than_a_first_look = "    size = len(str(1 + 2 + 3))\n" * 200
     text = f"""import torch
 def prepare(model):
-{longer_than_the_trial}
+{longer_than_a_first_look}
 def set_up(model):
     prepare(model)
 def inner(layer, x):

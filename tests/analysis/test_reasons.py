@@ -1,0 +1,100 @@
+"""Silence has a reason: each look-alike is dropped for the right one, and a spent budget is reported."""
+
+import pytest
+
+from torchmemlint.flow.state import budget
+
+SETUP = """\
+import torch
+import torch.nn.functional as F
+net = torch.nn.Linear(2, 2)
+loader = torch.utils.data.DataLoader([])
+kept = []
+"""
+DROPPED = {
+    "backpropagated": (
+        "for x in loader:\n    kept.append(net(x).sum())  # here\nsum(kept).backward()",
+        "TML101",
+        "backpropagated at",
+    ),
+    "no graph": (
+        "for x in loader:\n    with torch.no_grad():\n        kept.append(net(x).sum())  # here",
+        "TML101",
+        "has no graph",
+    ),
+    "few": ("for x in (1, 2):\n    kept.append(net(x))  # here", "TML101", "a few things"),
+    "summed for backward": (
+        "total = 0\nfor x in loader:\n    total = total + net(x).sum()  # here\ntotal.backward()",
+        "TML102",
+        "backpropagated at",
+    ),
+    "once": ("print(net(torch.ones(2)).sum().item())  # here", "TML104", "it runs once"),
+    "no retry": (
+        "try:\n    net(torch.ones(2))\nexcept torch.OutOfMemoryError:  # here\n    print('skipped')",
+        "TML306",
+        "does not try the work again",
+    ),
+    "scores read again": (
+        "for x, y in loader:\n    scores = net(x)\n    loss = F.cross_entropy(scores.view(-1, 2), y)\n"
+        "    loss.backward()  # here\n    print(scores.argmax())",
+        "TML308",
+        "`scores` is read again",
+    ),
+    "cache emptied once": ("net(torch.ones(2))\ntorch.cuda.empty_cache()  # here", "TML403", "not run on every batch"),
+}
+
+
+@pytest.mark.parametrize(("text", "code", "reason"), DROPPED.values(), ids=DROPPED)
+def test_verbose_says_why_a_candidate_was_dropped(workspace, text, code, reason):
+    text = f"{SETUP}{text}\n"
+    workspace.write("train.py", text)
+    line = text[: text.index("# here")].count("\n") + 1
+    printed = workspace.run("check", "--verbose").out.splitlines()
+    assert any(each.startswith(f"train.py:{line}: {code} dismissed") and reason in each for each in printed), printed
+    assert "dismissed" not in workspace.run("check").out
+
+
+@pytest.mark.parametrize("is_enough", [True, False])
+def test_reaching_the_work_budget_is_reported(workspace, monkeypatch, is_enough):
+    long_helper = "def add(value):\n" + "    print(len(str(1 + 2)))\n" * 100 + "    kept.append(value)\n"
+    workspace.write(
+        "train.py", f"{SETUP}{long_helper}def log(value):\n    add(value)\nfor x in loader:\n    log(net(x))\n"
+    )
+    if not is_enough:
+        monkeypatch.setattr(budget, "WORK_BUDGET", 200)
+    report = workspace.report()
+    assert any(each["code"] == "TML101" for each in report["findings"]) is is_enough
+    assert bool(report["summary"].get("budget_reached")) is not is_enough
+    assert ("work budget ran out" in workspace.run("check", "--verbose").out) is not is_enough
+
+
+def test_a_classifier_that_flattens_its_own_scores_is_no_language_model(workspace):
+    text = f"""{SETUP}
+def scores_of(x):
+    return net(x).view(-1, 5)
+for x, y in loader:
+    scores = scores_of(x)
+    loss = F.cross_entropy(scores, y)
+    loss.backward()
+"""
+    workspace.write("train.py", text)
+    assert workspace.found("--select", "TML308") == []
+    workspace.write(
+        "train.py", text.replace("net(x).view(-1, 5)", "net(x)").replace("(scores, y", "(scores.view(-1, 5), y")
+    )
+    assert [code for _, _, code in workspace.found("--select", "TML308")] == ["TML308"]
+
+
+def test_weights_that_are_only_tensors_keep_their_graph_through_an_update_in_place(workspace):
+    workspace.write(
+        "train.py",
+        f"""{SETUP}weights = torch.randn(2, 2, requires_grad=True)
+for x, y in loader:
+    cost = F.cross_entropy(x @ weights, y)
+    cost.backward()
+    with torch.no_grad():
+        weights -= 0.1 * weights.grad
+    kept.append(cost)
+""",
+    )
+    assert workspace.found() == [("train.py", 12, "TML101")]
