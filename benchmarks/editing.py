@@ -1,10 +1,11 @@
 """Times the language server's answer to an edit in a large project, beside a warm `check` of the same file.
 
-In each of the largest files that define a module and have a loop, a leak is typed and removed in turn. An edit counts
-as answered when the diagnostics of that version arrive, and they must be the right ones.
+In each of the largest files that define a module and have a loop, each edit changes the longest function, and adds or
+removes a function with a leak. It counts as answered when the right diagnostics of that version arrive.
 """
 
 import argparse
+import ast
 import asyncio
 import statistics
 import subprocess
@@ -33,6 +34,14 @@ def fit_for_benchmark(loader):
 """
 
 
+def with_longest_function_changed(text: str, version: int) -> str:
+    functions = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.FunctionDef))
+    first = max(functions, key=lambda function: function.end_lineno - function.lineno).body[0]
+    lines = text.split("\n")
+    lines.insert(first.end_lineno, f"{' ' * first.col_offset}edit_number = {version}")
+    return "\n".join(lines)
+
+
 class Editor:
     def __init__(self) -> None:
         self.client = LanguageClient("benchmark", "1")
@@ -42,7 +51,7 @@ class Editor:
     async def show(self, file: Path, version: int) -> float:
         """Opens the file at version 0. Odd versions have the leak. Returns the seconds until the answer."""
         uri, leaks = file.as_uri(), version % 2 == 1
-        text = file.read_text("utf-8") + (LEAK if leaks else "") + f"# {version}\n"
+        text = with_longest_function_changed(file.read_text("utf-8"), version) + (LEAK if leaks else "")
         start = time.perf_counter()
         if version == 0:
             item = types.TextDocumentItem(uri, "python", version, text)
@@ -103,6 +112,7 @@ def main() -> None:
     answers = [seconds for of_file in times.values() for seconds in of_file[1:]]
     median = statistics.median(answers)
     print(f"first file opened, with no cache: {times[files[0]][0]:.2f} s")
+    print(f"each later file opened: median {statistics.median(times[file][0] for file in files[1:] or files):.2f} s")
     print(f"an edit: median {median:.2f} s, slowest of {len(answers)} {max(answers):.2f} s")
     print(f"`check --stdin-filename` / an edit: {commands:.2f} s / {median:.2f} s = {commands / median:.1f}x")
 

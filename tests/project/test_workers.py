@@ -62,7 +62,7 @@ def test_an_exception_in_the_analysis_costs_one_file_and_is_not_cached(workspace
         def __repr__(self):
             raise AssertionError("printing a syntax tree can hang")
 
-    def check(self, path, text, real=Analyzer.check):
+    def check(self, path, text, drafts, real=Analyzer.check):
         if path.name == "a.py":
             raise KeyError(Node())
         return real(self, path, text)

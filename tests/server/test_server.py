@@ -9,6 +9,23 @@ from tests.server.editing import COMMAND, Editor, at, edited
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 LEAKS = [(LEAK_LINE, "TML101")]
+SILENT = """\
+import torch
+plain = float
+history = []
+
+
+def score(loss):
+    return plain(loss)
+
+
+def train(loader):
+    model = torch.nn.Linear(4, 1)
+    for batch in loader:
+        loss = model(batch).sum()
+        loss.backward()
+        history.append(score(loss))
+"""
 CALLS_HELPER = "from helper import score\n" + LEAK.replace("history.append(loss)", "history.append(score(loss))")
 
 
@@ -167,6 +184,17 @@ async def test_an_unsaved_helper_counts_until_it_is_closed(editor, workspace):
     assert await editor.found(uri) == []
     editor.close(helper.as_uri())
     assert await editor.found(uri) == [(LEAK_LINE + 1, "TML101")]
+
+
+@pytest.mark.parametrize(("line", "start", "end", "typed"), [(7, 11, 16, ""), (2, 8, 13, "torch.sqrt")])
+async def test_an_edit_to_a_callee_or_a_constant_reaches_a_run_that_was_silent(
+    editor, workspace, line, start, end, typed
+):
+    uri = editor.open(uri_of(workspace), SILENT)
+    assert await editor.found(uri) == []
+    editor.type(uri, at(line, start), typed, at(line, end))
+    expected = [found[1:] for found in workspace.found("-", stdin=editor.texts[uri].encode())]
+    assert await editor.found(uri) == expected != []
 
 
 async def test_a_buffer_that_was_never_saved(editor):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from torchmemlint import checks
 from torchmemlint.checks.candidates import Candidate, Dismissed, Verdict, in_checked_file
+from torchmemlint.engine.drafts import Drafts
 from torchmemlint.engine.merging import merged
 from torchmemlint.flow.interpreter.runs import interpret
 from torchmemlint.flow.interpreter.starts import Starts
@@ -27,7 +28,7 @@ class Analyzer:
         self._options = options
         self._workspace = workspace or Workspace()
 
-    def check(self, path: Path, text: str) -> FileResult:
+    def check(self, path: Path, text: str, drafts: Drafts | None = None) -> FileResult:
         """Raises UnanalysableSource."""
         result = FileResult()
         # A run makes many small objects that all live until it ends, so collecting on the way only costs time.
@@ -36,7 +37,7 @@ class Analyzer:
         try:
             with limits.deep_recursion():
                 index = Index(self._workspace, self._workspace.with_text(path, text), result)
-                _FileCheck(index, self._options, result).run()
+                _FileCheck(index, self._options, result).run(drafts)
         finally:
             if was_collecting:
                 gc.enable()
@@ -51,12 +52,17 @@ class _FileCheck:
         self._left_for_callers: float = 0
         self._gave_up: dict[int, str] = {}
 
-    def run(self) -> None:
+    def run(self, drafts: Drafts | None) -> None:
         module = self._index.checked
+        if drafts:
+            drafts.begin(module)
         verdicts = list(checks.check_outline(self._index))
         done: set[Definition] = set()
         for start in self._starts.own():
             if start.root in done:
+                continue
+            if drafts and (completed := drafts.completed_in_silence(start.root)) is not None:
+                done |= completed
                 continue
             try:
                 run = self._own_run(start)
@@ -66,12 +72,16 @@ class _FileCheck:
             done |= run.events.completed
             self._left_for_callers = WORK_BUDGET * USUAL
             self._note_unfollowed(run)
-            verdicts += self._settled(run, list(checks.check_run(run)), (start.root,))
+            found = list(checks.check_run(run))
+            verdicts += self._settled(run, found, (start.root,))
             if run.events.met_abstract_method and run.events.backwards:
                 verdicts += self._from_elsewhere(self._starts.subclasses(start), start.root)
+            elif drafts and _is_silent(start, found):
+                drafts.note_silence(start.root, run.events.visited, run.events.completed)
         self._left_for_callers = WORK_BUDGET * USUAL
         verdicts += self._from_elsewhere(self._starts.training_loops(), None)
-        self._result.findings, self._result.dismissed = merged(self._index, verdicts)
+        with_fixes = not (drafts and drafts.is_draft)
+        self._result.findings, self._result.dismissed = merged(self._index, verdicts, with_fixes)
         self._result.gave_up = [Remark(str(module.path), line, "", why) for line, why in sorted(self._gave_up.items())]
 
     def _own_run(self, start: Start) -> Run:
@@ -142,6 +152,12 @@ class _FileCheck:
         return (
             settled + answers + [_refuted(run, each) for each in verdicts if each.ask_callers and each.site in refuted]
         )
+
+
+def _is_silent(start: Start, found: list[Verdict]) -> bool:
+    """What a method's run dismisses may rest on other methods, such as one that clears the list."""
+    is_method = start.root is not None and start.root.receiver is not None
+    return not any(is_method or isinstance(each, Candidate) or each.ask_callers for each in found)
 
 
 def _not_refuted(own: list[Verdict], outer: Run, found: list[Verdict]) -> list[Verdict]:

@@ -48,7 +48,7 @@ class Checker:
         self, files: Sequence[str], run: Configuration, on_progress: Callable[[int, int], None] | None = None
     ) -> dict[str, Outcome]:
         """Outcomes in the order of the files. Each is cached as it comes, so an interrupted run is not wasted."""
-        tasks = [Task(path, self.settings.profile(path), self.contents.get(path)) for path in files]
+        tasks = [self.task(path) for path in files]
         self.forget(path for path in files if path not in self.contents)
         store = self._workspace.store = self._store(run)
         self._workspace.lay_over(dict(self._unsaved_modules()))
@@ -67,6 +67,9 @@ class Checker:
                 if on_progress:
                     on_progress(len(outcomes), len(tasks))
         return {path: outcomes[path] for path in files}
+
+    def task(self, path: str) -> Task:
+        return Task(path, self.settings.profile(path), self.contents.get(path))
 
     def forget(self, paths: Iterable[str]) -> None:
         """Call it when these files have changed on disk, or have been made or removed."""

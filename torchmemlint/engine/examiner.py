@@ -48,7 +48,8 @@ def _examine(workspace: Workspace, task: Task, document: Document) -> Outcome:
         text = document.text if program is None else program.text
         if problems and not text:
             raise UnanalysableSource(problems[0])
-        result = Analyzer(_options(task.profile), workspace).check(Path(task.path), text) if text else FileResult()
+        analyzer = Analyzer(_options(task.profile), workspace)
+        result = analyzer.check(Path(task.path), text, task.drafts) if text else FileResult()
     except UnanalysableSource as error:
         where = program.locate(error.line) if program and error.line else None
         return Outcome(error=None if suppressions.cover_everything else _describe(error, where))

@@ -28,25 +28,25 @@ class _OtherFiles:
         return (str(found.path), found.text) if found else None
 
 
-def merged(index: Index, verdicts: list[Verdict]) -> tuple[list[Finding], list[Remark]]:
+def merged(index: Index, verdicts: list[Verdict], with_fixes: bool = True) -> tuple[list[Finding], list[Remark]]:
     dismissals = [verdict for verdict in verdicts if isinstance(verdict, Dismissed)]
     needed = {dismissal.site for dismissal in dismissals if dismissal.graph_is_needed}
     groups: dict[tuple[int, int, str], list[Candidate]] = {}
     for verdict in verdicts:
         if isinstance(verdict, Candidate):
             groups.setdefault((verdict.finding.line, verdict.finding.column, verdict.finding.code), []).append(verdict)
-    remedies = Remedies(str(index.checked.path), index.checked.text, _OtherFiles(index))
+    remedies = Remedies(str(index.checked.path), index.checked.text, _OtherFiles(index)) if with_fixes else None
     findings = [_worst(remedies, group, needed) for _, group in sorted(groups.items())]
     return findings, _reasons(index, dismissals, {(finding.line, finding.code) for finding in findings})
 
 
-def _worst(remedies: Remedies, group: list[Candidate], needed: set[ir.Node]) -> Finding:
+def _worst(remedies: Remedies | None, group: list[Candidate], needed: set[ir.Node]) -> Finding:
     """What one route needs, or is unsure of, is in doubt on all of them."""
     worst = max(group, key=lambda candidate: SEVERITY[candidate.finding.level])
     wished = [wish for wish in worst.wishes if wish is not None]
     if worst.site in needed or any(wish not in other.wishes for wish in wished[:1] for other in group):
         wished = [wish._replace(kind="detach_unsure") if wish.kind == "detach" else wish for wish in wished]
-    return remedies.offer(worst.finding, wished)
+    return remedies.offer(worst.finding, wished) if remedies else worst.finding
 
 
 def _reasons(index: Index, dismissals: list[Dismissed], reported: set[tuple[int, str]]) -> list[Remark]:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from torchmemlint.model.findings import Finding, Remark
 from torchmemlint.model.options import Profile
+
+if TYPE_CHECKING:
+    from torchmemlint.engine.drafts import Drafts
 
 
 class Task(NamedTuple):
@@ -16,6 +19,8 @@ class Task(NamedTuple):
     store: str | None = None
     """The folder through which a worker shares the index."""
     outline_only: bool = False
+    drafts: Drafts | None = None
+    """For a buffer in an editor."""
 
 
 class Outcome(NamedTuple):

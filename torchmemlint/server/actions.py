@@ -19,21 +19,31 @@ QUICK_FIX = types.CodeActionKind.QuickFix.value
 FIX_ALL = "source.fixAll.torchmemlint"
 
 
+def has_actions(checked: Checked, request: types.CodeActionParams) -> bool:
+    """Editors ask at every move of the cursor, and fixes take time to judge."""
+    return bool(_wanting_quick_fixes(checked, request)) or _wants_all_fixed(request)
+
+
 def code_actions(checked: Checked, request: types.CodeActionParams) -> list[types.CodeAction]:
-    """Quick fixes for the lines of the range. All safe fixes at once only if asked for, as an editor does on saving."""
-    only = request.context.only
-    actions: list[types.CodeAction] = []
-    if not only or _is_among(QUICK_FIX, only):
-        lines = types.Range(
-            types.Position(request.range.start.line, 0), types.Position(request.range.end.line, 2**31 - 1)
-        )
-        for finding in findings_at(checked, request.text_document.uri, lines):
-            actions += _quick_fixes(checked.buffer, finding)
-    if only and _is_among(FIX_ALL, only):
+    findings = _wanting_quick_fixes(checked, request)
+    actions = [action for finding in findings for action in _quick_fixes(checked.buffer, finding)]
+    if _wants_all_fixed(request):
         fixes = _applicable(checked.buffer, (found.fix for found in checked.findings if found.fix and found.fix.safe))
         edit = checked.buffer.workspace_edit(edit for fix in dict.fromkeys(fixes) for edit in fix.edits)
         actions += [types.CodeAction("Apply torchmemlint's safe fixes", FIX_ALL, edit=edit)] if fixes else []
     return actions
+
+
+def _wanting_quick_fixes(checked: Checked, request: types.CodeActionParams) -> list[Finding]:
+    """Those on the lines of the range."""
+    lines = types.Range(types.Position(request.range.start.line, 0), types.Position(request.range.end.line, 2**31 - 1))
+    is_wanted = _is_among(QUICK_FIX, request.context.only or [QUICK_FIX])
+    return findings_at(checked, request.text_document.uri, lines) if is_wanted else []
+
+
+def _wants_all_fixed(request: types.CodeActionParams) -> bool:
+    """Only if it says so, as an editor does on saving."""
+    return _is_among(FIX_ALL, request.context.only or [])
 
 
 def _quick_fixes(buffer: Buffer, finding: Finding) -> Iterator[types.CodeAction]:

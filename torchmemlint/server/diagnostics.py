@@ -46,7 +46,7 @@ def diagnostic(buffer: Buffer, finding: Finding) -> types.Diagnostic:
     steps = [step for step in finding.flow if (step.path, step.cell, step.line) != own_place]
     return types.Diagnostic(
         range=buffer.parts[finding.cell].range_of(finding),
-        message="\n".join(filter(None, (finding.message, finding.cost, finding.advice))),
+        message="\n".join(filter(None, (finding.message, finding.cost))),
         severity=_SEVERITIES[finding.level],
         code=finding.code,
         source=SOURCE,

@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterable
+from enum import IntEnum
 from pathlib import Path
 from typing import NamedTuple
 
 from torchmemlint.config.settings import Overrides, Settings
 from torchmemlint.engine.checker import Checker
 from torchmemlint.engine.discovery import is_excluded_anywhere
+from torchmemlint.engine.drafts import Drafts
+from torchmemlint.engine.tasks import Task
 from torchmemlint.model.errors import ConfigurationError
 from torchmemlint.model.findings import Finding
 from torchmemlint.server.buffers import Buffer
@@ -21,6 +24,14 @@ _MAX_ENTRIES = 100_000
 """Of a walk for changes, since an editor may be opened on a home folder."""
 
 
+class Effort(IntEnum):
+    DRAFT = 1
+    """Only the buffer's own text has changed, and no fix is asked for yet."""
+    WHOLE = 2
+    WHOLE_FROM_DISK = 3
+    """Other files may have changed too."""
+
+
 class Checked(NamedTuple):
     buffer: Buffer
     findings: tuple[Finding, ...] = ()
@@ -29,6 +40,7 @@ class Checked(NamedTuple):
     read: frozenset[str] = frozenset()
     """The other files that the findings depend on."""
     wrong_configuration: str | None = None
+    is_draft: bool = False
 
 
 class Linter(Checker):
@@ -37,18 +49,23 @@ class Linter(Checker):
     def __init__(self, overrides: Overrides) -> None:
         super().__init__(overrides._replace(verbose=True))
         self._stamps: dict[Path, set[tuple[str, int, int]]] = {}
+        self._drafts: dict[str, Drafts] = {}
 
-    def lint(self, buffer: Buffer, all_open: Iterable[Buffer], look_at_disk: bool) -> Checked:
+    def task(self, path: str) -> Task:
+        return super().task(path)._replace(drafts=self._drafts[path])
+
+    def lint(self, buffer: Buffer, all_open: Iterable[Buffer], effort: Effort) -> Checked:
         self._take_in(all_open)
+        self._drafts[buffer.path].is_draft = effort is Effort.DRAFT
         try:
             # Settings and baselines are small, and reading them every time needs no help from the editor.
             self.settings = Settings(self.settings.overrides)
             self._baselines.clear()
             if is_excluded_anywhere(buffer.path, self.settings):
                 return Checked(buffer)
-            if look_at_disk:
+            if effort is Effort.WHOLE_FROM_DISK:
                 self._notice_changes(search_root(Path(buffer.path)))
-            return self._check(buffer)
+            return self._check(buffer)._replace(is_draft=effort is Effort.DRAFT)
         except ConfigurationError as error:
             return Checked(buffer, unchecked=(str(error),), wrong_configuration=str(error))
 
@@ -67,6 +84,7 @@ class Linter(Checker):
         closed = self.contents.keys() - contents.keys()
         self.contents.clear()
         self.contents.update(contents)
+        self._drafts = {path: self._drafts.get(path) or Drafts() for path in contents}
         self.forget(closed)
 
     def _notice_changes(self, root: Path) -> None:

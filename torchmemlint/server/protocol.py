@@ -13,9 +13,10 @@ from pygls.uris import to_fs_path
 from pygls.workspace import TextDocument
 
 from torchmemlint.config.settings import Overrides
-from torchmemlint.server.actions import FIX_ALL, QUICK_FIX, code_actions
+from torchmemlint.server.actions import FIX_ALL, QUICK_FIX, code_actions, has_actions
 from torchmemlint.server.buffers import split_lines
 from torchmemlint.server.diagnostics import SOURCE, findings_at, rule_pages
+from torchmemlint.server.linter import Effort
 from torchmemlint.server.session import Session
 from torchmemlint.version import __version__
 
@@ -78,7 +79,7 @@ def shut_down(_: None) -> None:
 
 @server.feature(types.TEXT_DOCUMENT_DID_OPEN)
 def module_opened(params: types.DidOpenTextDocumentParams) -> None:
-    server.session.edited(params.text_document.uri, look_at_disk=True)
+    server.session.edited(params.text_document.uri, Effort.WHOLE_FROM_DISK)
 
 
 @server.feature(types.TEXT_DOCUMENT_DID_CHANGE)
@@ -93,7 +94,7 @@ def module_closed(params: types.DidCloseTextDocumentParams) -> None:
 
 @server.feature(types.NOTEBOOK_DOCUMENT_DID_OPEN)
 def notebook_opened(params: types.DidOpenNotebookDocumentParams) -> None:
-    server.session.edited(params.notebook_document.uri, look_at_disk=True)
+    server.session.edited(params.notebook_document.uri, Effort.WHOLE_FROM_DISK)
 
 
 @server.feature(types.NOTEBOOK_DOCUMENT_DID_CHANGE)
@@ -117,6 +118,9 @@ def disk_changed(_: Any) -> None:
 @server.feature(types.TEXT_DOCUMENT_CODE_ACTION, types.CodeActionOptions([QUICK_FIX, FIX_ALL]))
 async def offer_actions(params: types.CodeActionParams) -> list[types.CodeAction]:
     checked = await server.session.current(params.text_document.uri)
+    if checked is None or not has_actions(checked, params):
+        return []
+    checked = await server.session.current(params.text_document.uri, with_fixes=True)
     return await server.session.in_background(lambda: code_actions(checked, params)) if checked else []
 
 

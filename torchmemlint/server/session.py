@@ -14,7 +14,7 @@ from pygls.lsp.server import LanguageServer
 from torchmemlint.config.settings import Overrides
 from torchmemlint.server.buffers import open_buffers, path_of
 from torchmemlint.server.diagnostics import diagnostics
-from torchmemlint.server.linter import Checked, Linter
+from torchmemlint.server.linter import Checked, Effort, Linter
 
 _Result = TypeVar("_Result")
 
@@ -30,63 +30,72 @@ class Session:
         self._linter = Linter(overrides)
         self._thread = ThreadPoolExecutor(1)
         self._checked: dict[str, Checked] = {}
-        self._stale: dict[str, bool] = {}
-        """The buffers that wait for a check, the most urgent last, and whether files may have changed on disk."""
+        self._stale: dict[str, Effort] = {}
+        """The buffers that wait for a check, the most urgent last."""
         self._in_hand: str | None = None
         self._progress = asyncio.Condition()
         self._work: asyncio.Task[None] | None = None
         self._last_complaint: str | None = None
 
-    def edited(self, uri: str, look_at_disk: bool = False) -> None:
+    def edited(self, uri: str, effort: Effort = Effort.DRAFT) -> None:
         """Checks this buffer, and then the open ones whose findings depend on it."""
         path = path_of(uri)
         dependents = [other for other, checked in self._checked.items() if path in checked.read]
-        self._schedule([*dependents, uri], look_at_disk)
+        self._schedule(dependents, Effort.WHOLE)
+        self._schedule([uri], effort)
 
     def disk_changed(self) -> None:
-        self._schedule(open_buffers(self._server.workspace), look_at_disk=True)
+        self._schedule(open_buffers(self._server.workspace), Effort.WHOLE_FROM_DISK)
 
     def closed(self, uri: str) -> None:
         self.edited(uri)
         self._withdraw(self._checked.pop(uri, None), keep=())
 
-    async def current(self, document_uri: str) -> Checked | None:
+    async def current(self, document_uri: str, with_fixes: bool = False) -> Checked | None:
         """The findings for the present text of a module, or of the notebook that a cell is in."""
         notebook = self._server.workspace.get_notebook_document(cell_uri=document_uri)
         uri = notebook.uri if notebook else document_uri
-        async with self._progress:
-            await self._progress.wait_for(lambda: uri not in self._stale and uri != self._in_hand)
-        return self._checked.get(uri)
+        while True:
+            async with self._progress:
+                await self._progress.wait_for(lambda: uri not in self._stale and uri != self._in_hand)
+            checked = self._checked.get(uri)
+            if not (with_fixes and checked and checked.is_draft):
+                return checked
+            self._schedule([uri], Effort.WHOLE)
 
     async def in_background(self, work: Callable[[], _Result]) -> _Result:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
-    def _schedule(self, uris: Iterable[str], look_at_disk: bool) -> None:
+    def _schedule(self, uris: Iterable[str], effort: Effort) -> None:
         for uri in uris:
-            self._stale[uri] = self._stale.pop(uri, False) or look_at_disk
+            self._stale[uri] = max(self._stale.pop(uri, effort), effort)
         if self._work is None or self._work.done():
             self._work = asyncio.create_task(self._check_stale())
 
     async def _check_stale(self) -> None:
         while self._stale:
             await asyncio.sleep(_PAUSE_SECONDS)
-            self._in_hand, look_at_disk = self._stale.popitem()
+            self._in_hand, effort = self._stale.popitem()
             try:
-                await self._check(self._in_hand, look_at_disk)
+                await self._check(self._in_hand, effort)
             except Exception:
+                self._withdraw(self._checked.pop(self._in_hand, None), keep=())
                 self._complain(f"a bug, please report it: {traceback.format_exc()}")
             self._in_hand = None
             async with self._progress:
                 self._progress.notify_all()
 
-    async def _check(self, uri: str, look_at_disk: bool) -> None:
+    async def _check(self, uri: str, effort: Effort) -> None:
         buffers = open_buffers(self._server.workspace)
         if uri not in buffers:
+            self._withdraw(self._checked.pop(uri, None), keep=())
             return
         before = self._checked.get(uri)
-        checked = await self.in_background(lambda: self._linter.lint(buffers[uri], buffers.values(), look_at_disk))
+        checked = await self.in_background(lambda: self._linter.lint(buffers[uri], buffers.values(), effort))
         if uri in self._stale:  # It was edited or closed meanwhile, so these positions may be wrong already.
             return
+        if before and checked.is_draft:  # The runs that it skipped still depend on what they read.
+            checked = checked._replace(read=checked.read | before.read)
         self._checked[uri] = checked
         self._complain(checked.wrong_configuration)
         self._withdraw(before, keep=[part.uri for part in checked.buffer.parts.values()])
