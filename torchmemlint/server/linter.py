@@ -27,8 +27,10 @@ _MAX_ENTRIES = 100_000
 class Effort(IntEnum):
     DRAFT = 1
     """Only the buffer's own text has changed, and no fix is asked for yet."""
-    WHOLE = 2
-    WHOLE_FROM_DISK = 3
+    WHOLE_IN_A_PAUSE = 2
+    """Another buffer is being typed in, and comes first."""
+    WHOLE = 3
+    WHOLE_FROM_DISK = 4
     """Other files may have changed too."""
 
 

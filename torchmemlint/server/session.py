@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 import traceback
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,7 @@ _Result = TypeVar("_Result")
 
 _PAUSE_SECONDS = 0.05
 """Keys that are pressed within this time of each other cost one analysis."""
+_TYPING_SECONDS = 1.0
 
 
 class Session:
@@ -32,6 +34,7 @@ class Session:
         self._checked: dict[str, Checked] = {}
         self._stale: dict[str, Effort] = {}
         """The buffers that wait for a check, the most urgent last."""
+        self._last_edit = 0.0
         self._in_hand: str | None = None
         self._progress = asyncio.Condition()
         self._work: asyncio.Task[None] | None = None
@@ -40,8 +43,9 @@ class Session:
     def edited(self, uri: str, effort: Effort = Effort.DRAFT) -> None:
         """Checks this buffer, and then the open ones whose findings depend on it."""
         path = path_of(uri)
-        dependents = [other for other, checked in self._checked.items() if path in checked.read]
-        self._schedule(dependents, Effort.WHOLE)
+        dependents = [other for other, checked in self._checked.items() if other != uri and path in checked.read]
+        self._last_edit = time.monotonic()
+        self._schedule(dependents, Effort.WHOLE_IN_A_PAUSE)
         self._schedule([uri], effort)
 
     def disk_changed(self) -> None:
@@ -75,7 +79,11 @@ class Session:
     async def _check_stale(self) -> None:
         while self._stale:
             await asyncio.sleep(_PAUSE_SECONDS)
-            self._in_hand, effort = self._stale.popitem()
+            is_typing = time.monotonic() < self._last_edit + _TYPING_SECONDS
+            due = [uri for uri, effort in self._stale.items() if not (is_typing and effort is Effort.WHOLE_IN_A_PAUSE)]
+            if not due:
+                continue
+            self._in_hand, effort = due[-1], self._stale.pop(due[-1])
             try:
                 await self._check(self._in_hand, effort)
             except Exception:
@@ -88,7 +96,7 @@ class Session:
     async def _check(self, uri: str, effort: Effort) -> None:
         buffers = open_buffers(self._server.workspace)
         if uri not in buffers:
-            self._withdraw(self._checked.pop(uri, None), keep=())
+            self._checked.pop(uri, None)
             return
         before = self._checked.get(uri)
         checked = await self.in_background(lambda: self._linter.lint(buffers[uri], buffers.values(), effort))
