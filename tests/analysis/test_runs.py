@@ -265,3 +265,11 @@ def test_unsaved_text_is_not_what_an_importer_sees(tmp_path):
     analyzer.check(tmp_path / "log.py", "def remember(where, what):\n    where.append(what.item())\n")
     text = SETUP + "from log import remember\nfor step in range(99):\n    remember(kept, net(step))\n"
     assert [finding.code for finding in analyzer.check(tmp_path / "train.py", text).findings] == ["TML101"]
+
+
+def test_a_store_in_another_file_is_fixed_at_the_call(workspace):
+    workspace.write("meters.py", "kept = []\ndef add(value):\n    kept.append(value)\n")
+    loop = "for x in range(99):\n    loss = net(x).sum()\n    loss.backward()\n    add(loss)\n"
+    path = workspace.write("train.py", f"from meters import add\n{SETUP}{loop}")
+    workspace.run("check", "--fix", "--unsafe-fixes")
+    assert path.read_text().endswith("add(loss.detach())\n")

@@ -92,18 +92,22 @@ def _takes_scores(call: OutsideCall) -> bool:
 
 
 def _bound_through_backward(binding: Binding, loss: OutsideCall) -> Candidate:
-    place = loss.place if loss.place.function is binding.place.function else binding.place
+    place = binding.place
     is_sure = loss.name != "__call__" or bool(getattr(loss.receiver, "origin", ""))
     found = finding(
         "TML308",
         "warning" if is_sure else "note",
         place.module,
         place.statement,
-        f"`{binding.name}` is not read after this loss, but stays bound through the backward pass.",
+        f"`{binding.name}` is not read after the loss, but stays bound through this backward pass.",
         "The scores of every position stay while their gradient is made, which is where a language model's "
         "memory peaks.",
         f"Add `del {binding.name}` before the backward pass.",
-        [step(binding.data.forward or loss.place, "it is made here"), step(binding.place, "it is still held here")],
+        [
+            step(binding.data.forward or loss.place, "it is made here"),
+            step(loss.place, "it is last read here"),
+            step(place, "it is still held here"),
+        ],
     )
     return Candidate(place.node, found, [wish("delete_before", binding.place.statement, name=binding.name)])
 

@@ -40,6 +40,7 @@ def detach(run: Run, place: Place, source: ir.Expr | None, nodes: list[Node]) ->
     """At the store or, if that is in another file, at the call that leads there. `nodes` stand for the value."""
     seen = run.events.seen
     may_be_needed = any(node.backwards or node.escapes or node.returned for node in nodes)
+    of_this_pass = min(nodes, key=lambda node: abs(node.place.time - place.time))
     for call in (*reversed(place.calls), None):
         parts = tensor_parts(run, source) if place.module is run.index.checked else []
         parts = [part for part in parts if any(node.certainty for node in nodes_in(seen[part]))]
@@ -47,7 +48,7 @@ def detach(run: Run, place: Place, source: ir.Expr | None, nodes: list[Node]) ->
             options = [option for part in parts for value in seen[part] for option in options_of(value)]
             is_tensor = all(isinstance(option, Data) and option.is_tensor for option in options)
             return wish("detach_unsure" if may_be_needed else "detach", *parts, is_tensor=is_tensor)
-        if call is None or (source := passed_in(call, nodes[-1])) is None:
+        if call is None or (source := passed_in(call, of_this_pass)) is None:
             break
         place = call.caller
     return None
