@@ -16,13 +16,13 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "torchmemlint.tracer.session", __name__])
 
 
-def _child(script, settings, environment, directory, destination):
+def _child(script, flags, settings, environment, directory, destination):
     from torchmemlint.tracer import places
     from torchmemlint.tracer.session import Session
 
     os.chdir(directory)
     os.environ.update(environment, CUDA_VISIBLE_DEVICES="")
-    sys.argv, sys.path[0] = [script], os.path.dirname(script)
+    sys.argv, sys.path[0] = [script, *flags], os.path.dirname(script)
     places._owners[__file__], places._paths[__file__] = places.FOREIGN, __file__  # This file is not the program's.
 
     def finish(outcome, error=None):
@@ -44,13 +44,20 @@ def _child(script, settings, environment, directory, destination):
     finish("finished", failure)
 
 
-def forked(script, **settings):
+def forked(script, *flags, **settings):
     """As `trace` with no flags, unless `settings` say otherwise."""
     with tempfile.NamedTemporaryFile("r") as file:
-        arguments = str(script), Settings(**{"explore": True, **settings}), dict(os.environ), os.getcwd(), file.name
+        arguments = (
+            str(script),
+            flags,
+            Settings(**{"explore": True, **settings}),
+            dict(os.environ),
+            os.getcwd(),
+            file.name,
+        )
         process = _context.Process(target=_child, args=arguments)
         process.start()
         process.join()
         result = Traced(complete(json.load(file)))
-    assert result.record.problems == []
+    assert result.record.problems == [], result.record.problems
     return result

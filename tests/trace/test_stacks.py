@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.trace.forking import forked
 from tests.trace.running import COMMAND, CPU_ONLY, FIXTURES, json_report, marked, trace, warnings
 
 pytest.importorskip("torch")
@@ -71,7 +72,11 @@ def library(name, *values):
 def test_in_one_process(name, needs, holder, size, flags, device):
     need(needs)
     script = STACKS / f"{name}_job.py"
-    check(trace(script, *flags, environment=environment(device)), script, flags, device, holder, size)
+    if device == "cpu" and needs == "torch":
+        result = forked(script, *flags, explore=False)
+    else:
+        result = trace(script, *flags, environment=environment(device))
+    check(result, script, flags, device, holder, size)
 
 
 def need(package):
@@ -90,6 +95,30 @@ def test_ranks(sharded, flags, device):
     result = trace(*launcher, *options, script, *flags, *["--fsdp"] * sharded, environment=environment(device))
     assert result.trace["ranks"] == list(range(count))
     check(result, script, flags, device, "spreads", PREDICTION, ranks=(count - 1,))
+
+
+RANKS = """
+torch.distributed.init_process_group("gloo")
+net = nn.parallel.DistributedDataParallel(model)
+optimizer, kept = torch.optim.SGD(net.parameters(), lr=0.01), []
+for epoch in range(10**6):
+    for step in range(1, 10**6):
+        descend(net(batch()).mean())
+        optimizer.step()
+        if torch.distributed.get_rank() == 0:
+            if step % 1000 == 0:
+                kept.append(model(batch()).mean())
+    for _ in range(10**6):
+        with torch.no_grad():
+            torch.distributed.all_reduce(model(batch(1)))
+"""
+
+
+def test_ranks_that_do_different_things_are_explored_in_step(write):
+    options = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--nproc-per-node", 2]
+    result = trace("torchrun", *options, write(RANKS), environment=environment("cpu"), explore=True)
+    assert (result.leak.evidence.holder, result.leak.evidence.ranks, result.report.errors) == ("kept", (0,), [])
+    assert [(record.outcome, record.counts.optimizer) for record in result.capture.processes] == [("enough", 27)] * 2
 
 
 @pytest.mark.stacks

@@ -35,6 +35,7 @@ _WEIGHINGS, _STEPS_A_WEIGHING = 6, 3
 _BRIEFLY, _A_WHILE, _LONG = 3, 8, 15
 """Seconds to wait for a branch, for a goal or a pass without training, and for training to begin."""
 _STEPS_WITHOUT_A_CLOCK = 32
+_TIME_STEPS_WITHOUT_A_CLOCK = 2048
 _ENDED = -1
 
 Suspects = Callable[[list[str]], list[tuple[str, int, int]]]
@@ -304,7 +305,7 @@ class Explorer:
 
     @staticmethod
     def _is_short(run: Run) -> bool:
-        return run.steps < _STEPS_WITHOUT_A_CLOCK or run.is_part_of_a_step
+        return run.steps < (_TIME_STEPS_WITHOUT_A_CLOCK if run.is_part_of_a_step else _STEPS_WITHOUT_A_CLOCK)
 
     def _await_other_threads(self, run: Run) -> Tour:
         deadline = time.monotonic() + _BRIEFLY

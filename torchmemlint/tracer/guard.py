@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .settings import TRACER_FAILED
-from .tensors import unobserved
+from .tensors import never_compile, unobserved
 
 _MAX_PROBLEMS = 5
 
@@ -53,3 +53,7 @@ class Guard:
                 self._pausing.pop()
                 if not self._pausing:
                     self.pause_seconds += time.perf_counter() - started
+
+
+never_compile(Guard.run)
+never_compile(Guard.pause)

@@ -41,6 +41,9 @@ class TraceFunction:
 
         self._on_call = on_call
 
+    def entry_points(self) -> list[Callable[..., Any]]:
+        return [self._on_call]
+
     def start(self) -> None:
         self.missed = sys._current_frames().keys() - {threading.get_ident()}
         self._previous, self._previous_for_threads = sys.gettrace(), threading.gettrace()
@@ -81,6 +84,9 @@ class Monitoring:
         self._tool = -1
         self._watches: dict[int, Watch] = {}
         self._codes: dict[int, CodeType] = {}
+
+    def entry_points(self) -> list[Callable[..., Any]]:
+        return list(self._callbacks().values())
 
     def _callbacks(self) -> dict[int, Callable[..., Any]]:
         events = self._api.events

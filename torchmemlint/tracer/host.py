@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from .ledger import Block, Ledger
 from .objects import is_a
 from .places import Stack, user_stack
-from .tensors import graph_nodes, storages_of
+from .tensors import graph_nodes, never_compile, storages_of
 
 _FORMULAS_THAT_NOTICE = ("Prod", "Cumprod", "Logcumsumexp", "Linalg", "CtcLoss")
 _FRAMES: Any = torch._C._dynamo.eval_frame
@@ -118,9 +118,7 @@ def _with_the_compiler_off(self: _EveryResult, func: Any, types: Any, args: Any 
 
 def _hidden_from_the_compiler() -> Any:
     """Does what torch's own wrapper for modes does, without its import of the whole compiler."""
-    if hasattr(_FRAMES, "set_code_exec_strategy"):
-        skip = _FRAMES._FrameAction.SKIP
-        _FRAMES.set_code_exec_strategy(_run_and_record.__code__, _FRAMES._FrameExecStrategy(skip, skip))
+    if never_compile(_run_and_record):
         return _run_and_record
     _FRAMES.skip_code(_with_the_compiler_off.__code__)  # An older torch cannot skip a function with all that it calls.
     return _with_the_compiler_off

@@ -22,6 +22,7 @@ from .places import FOREIGN, USER, owner_of, path_of, torch_folder, user_stack
 from .probes import Finish, Probes
 from .runs import Run
 from .sampler import Sampler
+from .tensors import never_compile
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _IDLE_LINES = 200_000
@@ -205,6 +206,8 @@ class LineTracer:
     def start(self, handlers: dict[str, dict[str, Handler]]) -> None:
         """`handlers` names functions by their file within torch."""
         self._handlers = {os.path.join(torch_folder(), *file.split("/")): names for file, names in handlers.items()}
+        for function in (*self._hook.entry_points(), FrameWatch.__call__, _Return.__call__):
+            never_compile(function)  # They are also called while a compiled function runs.
         self._hook.start()
         self._watch_running_frames()
 
@@ -291,12 +294,16 @@ def _is_called_by_a_library(frame: FrameType) -> bool:
     return caller is None or owner_of(caller.f_code.co_filename) is not USER
 
 
+class _Return:
+    def __init__(self, callback: Callable[[FrameType, Any], None]) -> None:
+        self._callback = callback
+
+    def __call__(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "return":
+            self._callback(frame, argument)
+
+
 def on_return(frame: FrameType, callback: Callable[[FrameType, Any], None]) -> Any:
     """A trace function that reports only the frame's end, with its result, which is None after an exception."""
     frame.f_trace_lines = False
-
-    def watch(frame: FrameType, event: str, argument: Any) -> None:
-        if event == "return":
-            callback(frame, argument)
-
-    return watch
+    return _Return(callback)

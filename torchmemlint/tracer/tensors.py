@@ -37,6 +37,16 @@ def unobserved() -> Iterator[None]:
             gc.enable()
 
 
+def never_compile(function: Any) -> bool:
+    """Keeps `torch.compile` from it and from all that it calls. False on a torch that is too old for that."""
+    frames = _C._dynamo.eval_frame
+    if not hasattr(frames, "set_code_exec_strategy"):
+        return False
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return True
+
+
 def native(tensor: torch.Tensor, name: str) -> Any:
     """Reads a tensor's built-in attribute past any property of a subclass."""
     try:
