@@ -140,3 +140,12 @@ def test_a_bare_zero_grad_follows_the_flag_then_the_configuration_then_the_requi
     workspace.configure('torch-version = "2.0"')
     assert workspace.found() == []
     assert workspace.found("--torch-version", "1.10") == flagged
+
+
+def test_the_one_note_on_an_old_floor_shows_the_requirement(workspace):
+    workspace.write("requirements.txt", "numpy\ntorch>=1.7\n")
+    for name in ("a.py", "b.py"):
+        workspace.write(name, FIXED)
+    (note,) = workspace.report()["findings"]
+    assert (note["level"], note["flow"][0]["path"], note["flow"][0]["line"]) == ("note", "requirements.txt", 2)
+    assert " 2 | torch>=1.7" in workspace.run("check", "--show-notes").out
