@@ -1,4 +1,4 @@
-"""Tracing from Python: a block of code, or a step function in a test. docs/api.md is the manual."""
+"""Tracing from Python: a block of code, or a step function in a test. docs/adopt.md is the manual."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Completing, saving, loading and merging captures. docs/capture.md describes the format."""
+"""Completing, saving, loading and merging captures. docs/reference.md describes the format."""
 
 from __future__ import annotations
 

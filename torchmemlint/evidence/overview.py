@@ -1,4 +1,4 @@
-"""`Report.trace`: what the run measured, apart from the findings. docs/trace.md lists the keys."""
+"""`Report.trace`: what the run measured, apart from the findings. docs/reference.md lists the keys."""
 
 from __future__ import annotations
 

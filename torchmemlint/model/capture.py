@@ -1,4 +1,4 @@
-"""What a traced run measured, as typed records. docs/capture.md describes the format.
+"""What a traced run measured, as typed records. docs/reference.md describes the format.
 
 The tracer cannot import this file, so it writes plain JSON values and `decode` checks them. A key that a record does
 not name is ignored, and a key that was added since the format's first release has a default.

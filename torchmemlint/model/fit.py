@@ -1,4 +1,4 @@
-"""Whether a job fits its budget, and what would make it: `trace.fit` in a report. docs/fit.md explains the keys."""
+"""Whether a job fits its budget, and what would make it: `trace.fit` in a report. docs/reference.md has the keys."""
 
 from __future__ import annotations
 

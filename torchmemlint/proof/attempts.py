@@ -1,4 +1,4 @@
-"""One edit that was tried, as the report gives it. docs/fixing.md explains the keys."""
+"""One edit that was tried, as the report gives it. docs/reference.md explains the keys."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The whole search, writing its proved edits, and its report. docs/fixing.md lists the keys of `trace.fix`."""
+"""The whole search, writing its proved edits, and its report. docs/reference.md has the keys of `trace.fix`."""
 
 from __future__ import annotations
 

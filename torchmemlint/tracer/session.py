@@ -118,7 +118,7 @@ class Session:
                 self._restore_loaders()
 
     def capture(self, outcome: str, error: BaseException | None = None) -> dict[str, Any]:
-        """What has been measured so far, as JSON values. docs/capture.md describes them."""
+        """What has been measured so far, as JSON values. docs/reference.md describes them."""
         sampler, activity, explorer = self._sampler, self._activity, self.loops.explorer
         device, failure, peak = self.memory.main.device, sampler.failures.last, sampler.peak
         record = {
