@@ -81,6 +81,12 @@ def test_a_leak_at_the_end_of_a_very_long_loop_is_found(tmp_path):
     assert check(tmp_path, SETUP + "for step in range(99):\n" + indent(body, "    ")) == [("TML101", "error")]
 
 
+def test_a_container_that_is_stored_into_itself_ends(tmp_path):
+    body = "report = [net(torch.ones(2))]\n" + "report.append(report)\n" * 40
+    text = SETUP + "for step in range(99):\n" + indent(body + "kept.append(report)\n", "    ")
+    assert check(tmp_path, text) == [("TML101", "error")]
+
+
 def test_deeply_nested_loops_end(tmp_path):
     loops = "".join(" " * depth + f"for i{depth} in range(99):\n" for depth in range(18))
     assert check(tmp_path, SETUP + loops + " " * 18 + LEAK) == [("TML101", "error")]

@@ -174,7 +174,26 @@ class Judge:
         return self.ancestors(value for expr in roots for value in self.values(expr))
 
     def bears_graph(self, values: Iterable[Value]) -> bool:
-        return PARAMETER in self.ancestors(values)
+        return not self._bearing_graph.isdisjoint(values)
+
+    @cached_property
+    def _bearing_graph(self) -> set[Value]:
+        """All that has a parameter among its ancestors, found once: every expression of a loop may be asked about."""
+        made_into: dict[Value, list[Value]] = {}
+        boxes = (
+            (box, items)
+            for (box, part), items in self.reader.cells.items()
+            if part is Part.EVERYTHING and box.kind is Kind.BOX
+        )
+        for value, sources in (*self.reader.made_from.items(), *boxes):
+            for source in sources:
+                made_into.setdefault(source, []).append(value)
+        found, waiting = set(), [PARAMETER]
+        while waiting:
+            if (value := waiting.pop()) not in found:
+                found.add(value)
+                waiting += made_into.get(value, ())
+        return found
 
     def storages(self, expr: ast.AST) -> set[Value]:
         return self.reader.storages(self.values(expr)) - UNKNOWN

@@ -54,6 +54,7 @@ class Names:
                 del nodes[1:]  # The same import again, as in each cell of a notebook.
         self._orders: dict[ast.AST, Order] = {}
         self._reaching: dict[ast.Name, list[ast.AST]] = {}
+        self._unplaced: dict[Variable, list[ast.AST]] = {}
         self._points: dict[Variable, dict[ast.AST, list[ast.AST]]] = {}
 
     def _only_annotates(self, node: ast.AST) -> bool:
@@ -118,8 +119,10 @@ class Names:
         if len(bindings) < 2 or not self._runs_in_order(read, owner):
             return bindings
         points, order = self._replacing(variable), self.order(owner)
-        placed = {binding for found in points.values() for binding in found}
-        found = [binding for binding in bindings if binding not in placed]
+        if variable not in self._unplaced:
+            placed = {binding for found in points.values() for binding in found}
+            self._unplaced[variable] = [binding for binding in bindings if binding not in placed]
+        found = list(self._unplaced[variable])
         start = self.file.statement_around(read)
         for point in _walk(order.before[start], order.before, points):
             found += points.get(point, ())

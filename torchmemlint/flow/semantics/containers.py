@@ -40,6 +40,8 @@ from torchmemlint.syntax.outline import steps_of
 
 READING = frozenset({"items", "values", "keys", "get", "setdefault"})
 METHODS = ADDING | REMOVING | READING
+_MOST_COPIES = 32
+"""Of the containers inside one stored value; the rest escape. One that is stored into itself would double each time."""
 
 
 def _is_of_a_step(data: Data) -> bool:
@@ -54,6 +56,7 @@ class _Tapping:
         self.kept: list[Kept] = []
         self._run, self._place = run, place
         self._done: dict[Value, Value] = {}
+        self._copies = 0
 
     def __call__(self, value: Value) -> Value:
         if value not in self._done:
@@ -81,6 +84,10 @@ class _Tapping:
             captured = (data for each in value.captured() for data in contents(each))
             self.kept += [Kept(data, data.node) for data in captured if data.forward]
         elif isinstance(value, (Box, Instance)) and not value.is_module:
+            self._copies += 1
+            if self._copies > _MOST_COPIES:
+                self._run.escape([value])
+                return value
             # What a new record merely refers to, such as the trainer, is not added to by storing the record.
             is_older = (
                 isinstance(value, Instance)
