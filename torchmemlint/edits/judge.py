@@ -181,9 +181,9 @@ class Judge:
         """All that has a parameter among its ancestors, found once: every expression of a loop may be asked about."""
         made_into: dict[Value, list[Value]] = {}
         boxes = (
-            (box, items)
-            for (box, part), items in self.reader.cells.items()
-            if part is Part.EVERYTHING and box.kind is Kind.BOX
+            (key[0], items)
+            for key, items in self.reader.cells.items()
+            if isinstance(key, tuple) and key[1:] == (Part.EVERYTHING,) and key[0].kind is Kind.BOX
         )
         for value, sources in (*self.reader.made_from.items(), *boxes):
             for source in sources:
