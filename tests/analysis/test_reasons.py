@@ -98,3 +98,14 @@ for x, y in loader:
 """,
     )
     assert workspace.found() == [("train.py", 12, "TML101")]
+
+
+@pytest.mark.parametrize(
+    "after", ["    row['loss'] = row['loss'].item()\n", "sum(row['loss'] for row in kept).backward()\n"]
+)
+def test_a_record_that_is_filled_after_it_is_listed_may_still_be_harmless(workspace, after):
+    loop = "for x in loader:\n    row = {}\n    kept.append(row)\n    row['loss'] = net(x).sum()\n"
+    workspace.write("train.py", SETUP + loop)
+    assert workspace.found("--select", "TML101") == [("train.py", 9, "TML101")]
+    workspace.write("train.py", SETUP + loop + after)
+    assert workspace.found("--select", "TML101") == []

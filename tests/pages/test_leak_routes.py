@@ -102,6 +102,8 @@ ROUTES = {
     + "measure(x)",
     "context manager": "@contextlib.contextmanager\ndef row():\n    fields = {}\n    yield fields\n"
     "    kept.append(fields)\n" + EACH + "with row() as fields:\n        fields['score'] = score(x)",
+    "record filled later": EACH + "row = {}\n    kept.append(row)\n    row['score'] = score(x)",
+    "list filled later": EACH + "kept.append([])\n    kept[-1].append(score(x))",
     "dataclass field": "@dataclasses.dataclass\nclass Log:\n    rows: list = dataclasses.field(default_factory=list)\n"
     "log = Log()\n" + EACH + "log.rows.append(score(x))",
     "named tuple": "Row = collections.namedtuple('Row', 'step score')\n" + EACH + "kept.append(Row(i, score(x)))",
@@ -134,7 +136,7 @@ ROUTES = {
 }
 
 
-MISSED = {"reduce", "recursion", "context manager"}
+MISSED = {"reduce", "recursion"}
 """The routes that `check` does not follow yet. Take one out once it does."""
 
 

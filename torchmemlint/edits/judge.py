@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
@@ -159,13 +159,16 @@ class Judge:
 
     def ancestors(self, values: Iterable[Value]) -> set[Value]:
         """The values, their items, and all that they are computed from."""
+        return set(self._walk_back(values))
+
+    def _walk_back(self, values: Iterable[Value]) -> Iterator[Value]:
         found, waiting = set(), list(values)
         while waiting:
             if (value := waiting.pop()) not in found:
                 found.add(value)
+                yield value
                 waiting += self.reader.made_from.get(value, ())
                 waiting += self.reader.cells.get((value, Part.EVERYTHING), ()) if value.kind is Kind.BOX else ()
-        return found
 
     def graph_of(self, call: ast.AST) -> set[Value]:
         """All that a backward pass may go through."""
@@ -174,26 +177,16 @@ class Judge:
         return self.ancestors(value for expr in roots for value in self.values(expr))
 
     def bears_graph(self, values: Iterable[Value]) -> bool:
-        return not self._bearing_graph.isdisjoint(values)
+        for value in values:
+            if any(each in self._bearing_graph for each in self._walk_back([value])):
+                self._bearing_graph.add(value)
+                return True
+        return False
 
     @cached_property
     def _bearing_graph(self) -> set[Value]:
-        """All that has a parameter among its ancestors, found once: every expression of a loop may be asked about."""
-        made_into: dict[Value, list[Value]] = {}
-        boxes = (
-            (key[0], items)
-            for key, items in self.reader.cells.items()
-            if isinstance(key, tuple) and key[1:] == (Part.EVERYTHING,) and key[0].kind is Kind.BOX
-        )
-        for value, sources in (*self.reader.made_from.items(), *boxes):
-            for source in sources:
-                made_into.setdefault(source, []).append(value)
-        found, waiting = set(), [PARAMETER]
-        while waiting:
-            if (value := waiting.pop()) not in found:
-                found.add(value)
-                waiting += made_into.get(value, ())
-        return found
+        """What is known so far to come from a parameter, so that a long chain is not walked again for each link."""
+        return {PARAMETER}
 
     def storages(self, expr: ast.AST) -> set[Value]:
         return self.reader.storages(self.values(expr)) - UNKNOWN

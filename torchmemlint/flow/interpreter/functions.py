@@ -124,8 +124,13 @@ def _let_handles_escape(method: Func) -> None:
 
 def _generator(run: Run, function: Func, source: Definition, arguments: Arguments, share: float) -> Value:
     if any(decorator.endswith("contextmanager") for decorator in source.decorators):
-        run_body(run, function, arguments, share)
-        return GradMode(False) if grad_modes.turns_grad_off(source) else run.unknown(arguments.call)
+        frame = _new_frame(run, function)
+        run_body(run, function, arguments, share, frame)
+        if grad_modes.turns_grad_off(source):
+            return GradMode(False)
+        # All of its body has run before the `with` block does, so only a record that it lists can be handed on.
+        records = [value for value, _ in frame.yields if isinstance(value, Box) and value.listed_in]
+        return records[0] if records else run.unknown(arguments.call)
     return Generator(partial(_produce, run, function, arguments, share))
 
 

@@ -31,6 +31,7 @@ from torchmemlint.flow.state.values import (
     contents,
     is_exact,
     items_of,
+    nodes_in,
     options_of,
     slot_for,
 )
@@ -141,6 +142,14 @@ def keep(
     return stored
 
 
+def _keep_with_record(run: Run, record: Holder, value: Value, place: Place, source: ir.Expr | None) -> Value | None:
+    """After `rows.append(row)`, what goes into `row` is added to `rows`. None for any other container."""
+    if not isinstance(record, Box) or record.listed_in is None or record.born != place.iterations:
+        return None
+    container, target = record.listed_in
+    return keep(run, container, value, place, place.loops_outlived_by(container.born), target, source)
+
+
 def append(
     run: Run,
     container: Holder,
@@ -152,7 +161,11 @@ def append(
 ) -> None:
     place, stack = run.place(at), run.stack
     outlived = place.loops_outlived_by(container.born)
-    stored = keep(run, container, value, place, outlived, target, source)
+    stored = _keep_with_record(run, container, value, place, source) or keep(
+        run, container, value, place, outlived, target, source
+    )
+    if isinstance(value, Box) and stored is value and outlived and value.born == place.iterations:
+        value.listed_in = container, target
     if isinstance(stored, Holder) and stored.owner is None:
         stored.owner = container
     is_positional = isinstance(at, ir.Comprehension) and not loose and is_exact(container)
@@ -237,11 +250,22 @@ def write_keyed(
         value = keep(run, holder, value, place, growing, target, source, is_keyed=True)
         if isinstance(holder, Box):
             holder.is_grown |= any(loop.is_long and _is_over_batches(loop) for loop in growing)
+    elif isinstance(holder, Box) and holder.listed_in is not None:
+        _forget_stores_of(run, holder.fields.get(slot_for(key, at)))
+        value = _keep_with_record(run, holder, value, place, source) or value
     if isinstance(value, Holder) and value.owner is None and not isinstance(value, Data):
         value.owner = holder
     if isinstance(value, Box) and run.stack.is_initialising and not value.fields:
         value.born = holder.born
     slots.write_slot(run, holder, slot_for(key, at), value, at if isinstance(at, ir.Expr) else None, source)
+
+
+def _forget_stores_of(run: Run, replaced: Value | None) -> None:
+    """`row["loss"] = row["loss"].item()` takes back what the row was given before."""
+    if taps := nodes_in([replaced or NONE]):
+        run.events.stores[:] = [
+            store for store in run.events.stores if all(each.tap not in taps for each in store.kept)
+        ]
 
 
 def _is_over_batches(loop: Loop) -> bool:

@@ -166,6 +166,8 @@ class Box(Holder):
     """How many, where the code says so."""
     is_grown: bool = False
     """Of a dict: a long loop gave it a new key on each iteration."""
+    listed_in: tuple[Holder, ir.Expr | None] | None = None
+    """The longer-lived container that it was added to while it held no tensor, and how that is written."""
     keys: dict[Hashable, Value] | None = None
     """Of a dict written out in the code: the keys that are not constants, by their places in `fields`."""
 
