@@ -164,31 +164,32 @@ def cached(bench: Bench, package: Path) -> Iterator[Row]:
     yield ratio(f"{package.name} ({count_lines(package):,} lines), cached / `import click`", ours.wall, click.wall, 3)
 
 
-def large_project(bench: Bench, package: Path, baseline: Path | None) -> Iterator[Row]:
+def large_project(bench: Bench, package: Path) -> Iterator[Row]:
     one, two = bench.cold(package, jobs=1), bench.cold(package, jobs=2)
     work = f"{package.name} ({count_lines(package):,} lines)"
     yield ratio(f"{work}, cold: one core / two", one.wall, two.wall, 1.7, higher_is_better=True)
     peaks = f"{one.peak_mib:.0f} MiB with one job, {two.peak_mib:.0f} with two"
     yield Row(f"{work}, peak of any process", peaks, max(one.peak_mib, two.peak_mib), 1024, " MiB")
 
+
+def edited_file(bench: Bench, package: Path, baseline: Path | None) -> Iterator[Row]:
     # Chosen by rule rather than by hand; a file without torch or a loop would be too easy.
     candidates = [
         file for file in python_files(package) if all(word in file.read_bytes() for word in (b"nn.Module", b" for "))
     ]
     file = min(candidates, key=lambda candidate: abs(count_lines(candidate) - 500))
     work = f"{file.relative_to(package.parent)} ({count_lines(file)} lines)"
-    bench.check(package)
+    bench.check(file)
 
     def check_after_edit(checkout: Path | None = None) -> Cost:
         with file.open("a", encoding="utf-8") as text:
             text.write(f"edited_at = {time.time_ns()}\n")
         return bench.check(file, checkout=checkout)
 
-    edited, libcst, alone = bench.medians(check_after_edit, lambda: bench.importing("libcst"), lambda: bench.cold(file))
+    edited, libcst = bench.medians(check_after_edit, lambda: bench.importing("libcst"))
     yield ratio(f"{work}, edited, warm / `import libcst`", edited.wall, libcst.wall, 3)
-    yield ratio(f"{work}, no cache / whole cold run", alone.wall, one.wall, 0.1)
     if baseline is not None:
-        bench.check(package, checkout=baseline)
+        bench.check(file, checkout=baseline)
         edited, before = bench.medians(check_after_edit, partial(check_after_edit, baseline))
         yield ratio(f"{work}, edited, warm / the baseline's", edited.wall, before.wall, 3)
 
@@ -237,7 +238,9 @@ def _more_findings(bench: Bench, smallest: Path, count: int) -> Row:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="small inputs and no repeats: tries the benchmark out")
-    parser.add_argument("--only", action="append", choices=["peers", "cached", "large", "scaling"], help="repeatable")
+    parser.add_argument(
+        "--only", action="append", choices=["peers", "cached", "large", "edited", "scaling"], help="repeatable"
+    )
     parser.add_argument(
         "--peers-on", action="append", choices=list(RELEASES), help="releases for the side-by-side rows; repeatable"
     )
@@ -268,7 +271,8 @@ def main() -> None:
         parts = {
             "peers": peers,
             "cached": lambda: cached(bench, copy(middle)),
-            "large": lambda: large_project(bench, copy(large), options.baseline),
+            "large": lambda: large_project(bench, copy(large)),
+            "edited": lambda: edited_file(bench, copy(large), options.baseline),
             "scaling": lambda: scaling(bench, 15 if options.quick else 50),
         }
         print(f"Python {platform.python_version()}, {platform.system()} {platform.machine()}, {os.cpu_count()} cores")
