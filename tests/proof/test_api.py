@@ -164,7 +164,8 @@ def test_bad_arguments(step, options, message):
         torchmemlint.assert_no_leak(step, **options)
 
 
-def test_the_plugin_is_light_until_a_test_uses_it(workspace):
+def test_the_plugin_is_light_until_a_test_uses_it(workspace, monkeypatch):
+    monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)
     workspace.write(
         "test_it.py",
         "import sys\n"
