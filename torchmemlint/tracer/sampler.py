@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import statistics
+import threading
 import time
 from collections.abc import Callable
 from itertools import pairwise
@@ -59,7 +60,7 @@ class Sampler:
         self.stores.prune()
         self.memory.refresh()
         now = time.time_ns()
-        census = Census(self.memory, self._walked_at if any(map(user_stack, other_threads())) else now, self._barren)
+        census = Census(self.memory, self._settled_until(now), self._barren)
         self._walked_at = now if since is not None else self._walked_at
         first = self.worker_roots() if self.worker_roots else []
         census.take([] if first else frames, list(self.activity.optimizers.values()), first, last or set())
@@ -67,6 +68,13 @@ class Sampler:
             self.orphans.adopt(census, since)
         census.close()
         return census
+
+    def _settled_until(self, now: int) -> int:
+        """A block that is older, and that no variable leads to, is kept. A newer one may be another thread's work."""
+        if not any(map(user_stack, other_threads())):
+            return now
+        # Among a pool's threads, one request may be under way through any number of the others' steps.
+        return self._walked_at if threading.current_thread() is threading.main_thread() else 0
 
     def paused_census(self, frame: FrameType) -> Census:
         census: Census = self._guard.pause(self.census, stack_of(frame))
