@@ -34,9 +34,10 @@ from torchmemlint.syntax import ir
 
 def check(run: Run) -> Iterator[Verdict]:
     reported: set[tuple[ir.Node, ir.Node]] = set()
+    losses = _sequence_losses(run) if run.events.bindings else {}
     for group in by_route(run, run.events.bindings, lambda binding: binding.place):
         for binding in {binding.name: binding for binding in group}.values():
-            loss = _sequence_loss(run, binding) if is_here(run, binding.place) else None
+            loss = _last_before(binding, losses.get(binding.data.node, [])) if is_here(run, binding.place) else None
             if loss is None:
                 continue
             if (binding.place.node, loss.place.node) in reported:
@@ -53,22 +54,24 @@ def check(run: Run) -> Iterator[Verdict]:
             yield _old_model(event)
 
 
-def _sequence_loss(run: Run, binding: Binding) -> OutsideCall | None:
-    """The loss that takes it as scores for each position of each sequence: a vocabulary's worth, then.
+def _sequence_losses(run: Run) -> dict[Node | None, list[OutsideCall]]:
+    """The losses over scores for each position of each sequence, a vocabulary's worth, by what holds those scores.
 
     Cross-entropy saves their logarithm and not the scores themselves, so dropping them frees them.
     """
-    data = binding.data
-    for call in reversed(run.events.outside_calls):
-        if call.place.time < data.made.time:
-            break
-        given = options_of(call.arguments.get(0, "input") or PLAIN) if call.place.time < binding.place.time else ()
-        # What a model returns as `.view(-1, classes)` is a classifier's; a sequence is flattened beside its loss.
-        flat = [each for each in given if isinstance(each, Data) and each.is_flattened]
-        scores = [each for each in flat if each.made.function is call.place.function]
-        if scores and _takes_scores(call) and any(data.node in _views_behind(each) for each in scores):
-            return call
-    return None
+    losses: dict[Node | None, list[OutsideCall]] = {}
+    for call in filter(_takes_scores, run.events.outside_calls):
+        for scores in options_of(call.arguments.get(0, "input") or PLAIN):
+            # What a model returns as `.view(-1, classes)` is a classifier's; a sequence is flattened beside its loss.
+            if isinstance(scores, Data) and scores.is_flattened and scores.made.function is call.place.function:
+                for node in _views_behind(scores):
+                    losses.setdefault(node, []).append(call)
+    return losses
+
+
+def _last_before(binding: Binding, losses: list[OutsideCall]) -> OutsideCall | None:
+    since = binding.data.made.time
+    return next((call for call in reversed(losses) if since <= call.place.time < binding.place.time), None)
 
 
 def _views_behind(scores: Data) -> list[Node]:
