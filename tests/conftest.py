@@ -2,6 +2,7 @@ import io
 import json
 import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ settings.register_profile("thorough", max_examples=3000, **_patient)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 STATIC_FOLDERS = ("analysis", "cli", "fixes", "project", "reports", "server")
+STACKS = ("accelerate", "lightning", "transformers")
 
 
 def pytest_addoption(parser):
@@ -33,6 +35,9 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("stacks") and not all(map(find_spec, STACKS)):
+        # CI installs them, so there a missing one must not pass for a skip.
+        (pytest.fail if os.environ.get("TORCHMEMLINT_REQUIRE_TOOLS") else pytest.skip)("needs `scripts/test --stacks`")
 
 
 @pytest.fixture(scope="session", autouse=True)
