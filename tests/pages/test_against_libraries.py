@@ -102,12 +102,14 @@ def test_a_slice_is_reported_exactly_where_it_keeps_its_base(value):
     ],
 )
 def test_a_library_s_result_is_reported_exactly_where_it_has_a_graph(imports, value):
+    if "torchmetrics" in imports:
+        pytest.importorskip("torchmetrics")
     source, _, last = stored(value, imports)
     assert bool(loud(source, "TML101")) == has_graph(last)
 
 
 def metric_classes():
-    import torchmetrics
+    torchmetrics = pytest.importorskip("torchmetrics")
     from torchmetrics import aggregation, audio, classification, clustering, image, regression, retrieval, text
 
     modules = aggregation, audio, classification, clustering, image, regression, retrieval, text

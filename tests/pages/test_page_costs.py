@@ -42,6 +42,8 @@ def test_bad_example_costs_memory_and_good_example_does_not(code, peak):
     bad, good = example(code, "Bad"), example(code, "Good")
     if peak is measure.cuda_peak and "cuda" not in bad:
         pytest.skip("the example keeps host memory")
+    if "torchmetrics" in bad:
+        pytest.importorskip("torchmetrics")
     good_peak = peak(good)
     assert peak(bad) > max(1.25 * good_peak, good_peak + MIB / 2)
     # Some good examples keep a small result from each step.
