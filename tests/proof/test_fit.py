@@ -219,6 +219,41 @@ def test_the_command_holds_a_line_and_its_capture_keeps_the_answer(workspace):
     assert all(word in shown for word in ("context", "workspaces", "fragmentation"))
 
 
+INSISTS_ON_A_GPU = """
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+{first}
+with torch.device({device}):
+    model = nn.Sequential(nn.Linear(64, 512), nn.GELU(), nn.Linear(512, 64, device={device}))
+model = model.{move}.to({device})
+torch.save(model.state_dict(), "weights.pt")
+model.load_state_dict(torch.load("weights.pt", map_location={device}, weights_only=True))
+for _ in range(3):
+    x = torch.randn(2048, 64).{move}.to(device=torch.device({device})) + torch.ones(64, device={device})
+    with torch.autocast({device}, torch.bfloat16):
+        y = checkpoint(lambda x: model(x) + torch.arange(64, device={device}), x, use_reentrant=False)
+    y.mean().backward()
+"""
+
+
+def test_a_job_that_insists_on_a_gpu_is_weighed_without_one(workspace):
+    twin = workspace.write("twin.py", INSISTS_ON_A_GPU.format(first="", device="'cpu'", move="cpu()"))
+    source = INSISTS_ON_A_GPU.format(first="torch.cuda.set_device(0)", device="'cuda'", move="cuda()")
+    workspace.write("train.py", source)
+    report = json.loads(command("trace", "--budget", "100kB", "--format", "json", "train.py").stdout)
+    fit = report["trace"]["fit"]
+    assert (report["errors"], fit["at_least"]) == ([], False)
+    assert fit["needed"] == pytest.approx(profiled(twin)[0], rel=0.05)
+    assert any("kept on the CPU" in note for note in fit["notes"])
+
+
+def test_a_job_that_fails_is_not_said_to_fit(script):
+    report = lab_for(script("descend(model(batch()).mean())\n1 / 0"), budget=100 * MIB).first.report
+    assert "needs at least" in render(report, "text")
+    assert "under the budget" not in render(report, "text")
+
+
 def test_the_worst_rank_decides(script):
     path = script("import sys\nfor _ in range(3):\n    descend(model(torch.randn(int(sys.argv[1]), 64)).mean())")
     job, other = (lab_for(path, rows, budget=MIB).first.capture for rows in ("8", "2048"))
@@ -248,8 +283,18 @@ def test_a_bad_size_is_refused_before_anything_runs(text, workspace):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["decoder", "vision_transformer", "batch_norm", "logits", "trainer_evaluation"])
-def test_from_out_of_memory_to_a_job_that_finishes(job, name):
+@pytest.mark.parametrize(
+    ("name", "edit"),
+    [
+        ("decoder", "gradient_checkpointing_enable("),
+        ("vision_transformer", "checkpoint"),
+        ("batch_norm", "checkpoint"),
+        ("logits", "del logits"),
+        ("offload", "save_on_cpu("),
+        ("trainer_evaluation", "eval_accumulation_steps=1"),
+    ],
+)
+def test_from_out_of_memory_to_a_job_that_finishes(job, name, edit):
     if name in ("decoder", "trainer_evaluation"):
         pytest.importorskip("transformers")
     path = job(f"{name}.py")
@@ -257,4 +302,5 @@ def test_from_out_of_memory_to_a_job_that_finishes(job, name):
     print(result.stderr, result.stdout)
     assert "OutOfMemoryError" in result.stderr
     assert result.returncode == 0
+    assert edit in path.read_text()
     assert subprocess.run([sys.executable, path], capture_output=True).returncode == 0

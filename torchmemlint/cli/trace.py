@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import time
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -24,6 +26,11 @@ from torchmemlint.sources.walk import SOURCE_SUFFIXES
 from torchmemlint.tracer.settings import DEFAULT_STEPS, DEFAULT_WARMUP, Settings
 
 _STANDARD_ERROR = 2
+_NO_GPU = re.compile(
+    "not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|deserialize object on a CUDA|no attribute '_cuda_"
+    "|Cannot access accelerator|torch.cuda.\\w+Tensor not available"
+)
+"""How torch's builds fail when they are asked for a GPU and have none."""
 
 
 class _TraceCommand(click.Command):
@@ -177,6 +184,10 @@ def trace(
         elif on_terminal():
             say(f"Running {job.target.name} under the tracer; Ctrl-C ends it and reports.")
         capture = complete(run_job(job, Reminder(job.target.name)))
+        if settings["budget"] is not None and _lacked_a_gpu(capture):
+            say(f"{job.target.name} asks for a GPU, and there is none. Running it again with the CPU in its place.")
+            job = replace(job, settings=replace(job.settings, stand_in=True))
+            capture = complete(run_job(job, Reminder(job.target.name)))
     except LaunchError as error:
         raise CommandError(str(error)) from None
     if not fix and not diff and (settings["budget"] is not None or _ran_out_of_memory(capture)):
@@ -195,6 +206,10 @@ def trace(
 
 def _ran_out_of_memory(capture: Capture) -> bool:
     return any(record.failure and record.failure.fatal for record in capture.processes)
+
+
+def _lacked_a_gpu(capture: Capture) -> bool:
+    return any(record.error and _NO_GPU.search(record.error.message) for record in capture.processes)
 
 
 def _save(capture: Capture, name: str, report: Report) -> list[FileError]:

@@ -31,6 +31,7 @@ _LEFT_OUT_ON_THE_CPU = (
     "They were measured on the CPU, whose kernels save other tensors than a GPU's, and count data that a GPU job "
     "would leave in host memory."
 )
+_STOOD_IN = "The program asks for a GPU and this machine has none, so what it put on `cuda` was kept on the CPU."
 _SHARDS = 8
 
 
@@ -56,6 +57,7 @@ def fit_of(capture: Capture) -> Fit | None:
     record, observed = max(ranks, key=lambda rank: needed_by(*rank))
     needed, budget = needed_by(record, observed), capture.run.budget
     notes = [] if budget is None else [_LEFT_OUT] + [_LEFT_OUT_ON_THE_CPU] * (record.device == "cpu")
+    notes += [_STOOD_IN] * capture.run.stand_in
     limits = [other.allocator.usable for other in capture.processes if other.allocator]
     split = record.failure.split if record.failure and record.failure.fatal else record.peak
     stacks = [observed.scale.stack] if observed.scale else []
@@ -65,7 +67,7 @@ def fit_of(capture: Capture) -> Fit | None:
         budget=budget or min(limits, default=None) or capture.run.host_available,
         needed=needed,
         peak=needed,
-        at_least=bool(record.failure and record.failure.fatal),
+        at_least=bool(record.error or capture.run.exit_code or (record.failure and record.failure.fatal)),
         device=record.device,
         rank=record.rank,
         phase=observed.scale.phase if observed.scale else split.phase if split else None,

@@ -378,6 +378,7 @@ class Run(Struct):
     explored: bool = False
     writes: list[Write] = []
     budget: int | None = None
+    stand_in: bool = False
     fit: dict[str, Any] | None = None
 
 

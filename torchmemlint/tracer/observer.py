@@ -21,6 +21,7 @@ from .fingerprint import Fingerprint
 from .repeatable import make_repeatable, prefer_deterministic_kernels, steady_attention
 from .scale import Scale
 from .settings import Settings
+from .stand_in import stand_in_for_the_gpu
 from .tensors import native, tensors_in
 from .tripwire import Tripwires
 
@@ -48,6 +49,8 @@ class Observer:
         if self._started:
             return  # A forked child inherits all of it.
         self._started = True
+        if self._settings.stand_in:
+            stand_in_for_the_gpu()
         if self._settings.seed is not None:
             make_repeatable(self._settings.seed)
         for part in (self._fingerprint, self._tripwires, self._scale):

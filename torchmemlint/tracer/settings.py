@@ -43,6 +43,8 @@ class Settings:
     """Whether to keep the program from changing files. None: unless it runs whole, as the user's real run."""
     budget: int | None = None
     """The bytes that the job's tensors should fit in."""
+    stand_in: bool = False
+    """Whether the CPU is to take the place of the GPU that the program asks for."""
     trial: dict[str, Any] = field(default_factory=dict)
     """What a run that tries an edit asks of the observer, as JSON values."""
 
