@@ -155,6 +155,14 @@ def test_a_signal_to_trace_leaves_no_job_and_no_change(job, number):
     assert number == signal.SIGKILL or "last.pt, log.txt" in report
 
 
+def test_a_timeout_leaves_no_job_and_no_change(job, capfd):
+    job("time.sleep(600)")
+    before = snapshot()
+    result = trace("train.py", timeout=3)
+    assert (result.trace["outcome"], is_alive(int(capfd.readouterr().out)), snapshot()) == ("timeout", False, before)
+    assert {"path": "last.pt", "action": "protected"} in result.trace["writes"]
+
+
 @pytest.mark.parametrize(
     ("flags", "writes"),
     [(["--keep-writes"], True), (["--steps", "all"], True), (["--steps=all", "--max-batches=3"], False)],
