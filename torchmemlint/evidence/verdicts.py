@@ -208,7 +208,10 @@ class Judge:
         holder = next((entry.holder for entry in holders), None)
         summary = f"each call records a graph of {size(site.bytes)} that nothing backpropagates"
         summary += f", and `{holder}` keeps it through the next call" if holder else ""
-        return self._confirmed(summary, holder, site.bytes, pattern="constant"), _flat(finding, site.bytes)
+        level = _flat(finding, site.bytes)
+        if finding.level == "note" and finding.fix is None:  # The code may need the graph for something else.
+            level = level_of(Dead("graph", "", called_at, site.bytes, 0), self._record) or "note"
+        return self._confirmed(summary, holder, site.bytes, pattern="constant"), level
 
     def _probe(self, finding: Finding) -> Probe | None:
         lines = self._lines(finding)
