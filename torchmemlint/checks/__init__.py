@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
-from types import ModuleType
 
 from torchmemlint.checks.candidates import Verdict
 from torchmemlint.flow.state.run import Run
@@ -14,18 +13,17 @@ from torchmemlint.index.project import Index
 
 
 @cache
-def _rules() -> list[ModuleType]:
-    names = sorted(found.name for found in pkgutil.iter_modules(__path__) if found.name.startswith("tml"))
-    return [importlib.import_module(f"{__name__}.{name}") for name in names]
+def _functions(name: str) -> list[Callable[..., Iterator[Verdict]]]:
+    files = sorted(found.name for found in pkgutil.iter_modules(__path__) if found.name.startswith("tml"))
+    rules = (importlib.import_module(f"{__name__}.{file}") for file in files)
+    return [getattr(rule, name) for rule in rules if hasattr(rule, name)]
 
 
 def check_run(run: Run) -> Iterator[Verdict]:
-    for rule in _rules():
-        if hasattr(rule, "check"):
-            yield from rule.check(run)
+    for check in _functions("check"):
+        yield from check(run)
 
 
 def check_outline(index: Index) -> Iterator[Verdict]:
-    for rule in _rules():
-        if hasattr(rule, "check_outline"):
-            yield from rule.check_outline(index)
+    for check in _functions("check_outline"):
+        yield from check(index)

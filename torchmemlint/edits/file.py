@@ -112,10 +112,6 @@ class File:
                 found.setdefault(last_name(node), []).append(node)
         return found
 
-    @property
-    def has_star_import(self) -> bool:
-        return "*" in self._imported_names
-
     def may_import(self, other: File) -> bool:
         """Whether an import here names the other file, or the package that it is the `__init__.py` of."""
         path = PurePath(other.path)

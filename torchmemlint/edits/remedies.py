@@ -34,7 +34,8 @@ class Wish(NamedTuple):
 class Others(Protocol):
     """The project's other files."""
 
-    def importers(self, path: str) -> Iterable[Text]: ...
+    def importers(self, path: str) -> Iterable[Text]:
+        """The files that can get at its names, also by way of an `__init__.py` or an `import *`."""
 
     def imported(self, path: str, module: str) -> Text | None:
         """The project's file that `path` means by a module's name, which starts with dots if it is relative."""
@@ -91,14 +92,7 @@ class Remedies:
 
     @cached_property
     def _importers(self) -> dict[str, str]:
-        """With those that import an importer which may hand the file's names on."""
-        found: dict[str, str] = {}
-        waiting = [self._path]
-        for path in waiting:
-            fresh = {other: text for other, text in self._others.importers(path) if other not in found}
-            found |= fresh
-            waiting += [other for other, text in fresh.items() if _hands_names_on(other, text)]
-        return {path: text for path, text in found.items() if path != self._path}
+        return dict(self._others.importers(self._path))
 
     def user_of(self, name: str) -> str | None:
         for path, text in self._importers.items():
@@ -119,10 +113,6 @@ def _parsed(path: str, text: str) -> File | None:
         return File(path, PurePath(path).name, text)
     except SyntaxError:
         return None
-
-
-def _hands_names_on(path: str, text: str) -> bool:
-    return PurePath(path).stem == "__init__" or (file := _parsed(path, text)) is None or file.has_star_import
 
 
 def _advice(finding: Finding, kind: str, opposed: Offer) -> str:

@@ -89,8 +89,7 @@ class _FileCheck:
             run = interpret(self._reach, self._options, start, Budget(FIRST_LOOK))
             if not run.budget.unfollowed or not _may_have_a_model(run):
                 return run
-        run = interpret(self._reach, self._options, start, Budget(USUAL))
-        return interpret(self._reach, self._options, start, Budget()) if run.budget.lost_results else run
+        return interpret(self._reach, self._options, start, Budget(USUAL, reserve=1 - USUAL))
 
     def _note_unfollowed(self, run: Run) -> None:
         places = [place for call in run.budget.missed_work if (place := in_checked_file(run, call)) is not None]

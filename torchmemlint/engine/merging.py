@@ -20,7 +20,15 @@ class _OtherFiles:
 
     def importers(self, path: str) -> Iterator[Text]:
         home = self._index.symbols.load(Path(path))
-        return ((str(module.path), module.text) for module in (self._index.importers(home) if home else ()))
+        found = {home: None} if home else {}
+        handing_on = list(found)
+        for module in handing_on:
+            for importer in self._index.importers(module):
+                if importer not in found:
+                    found[importer] = None
+                    yield str(importer.path), importer.text
+                    if importer.path.stem == "__init__" or importer.outline.star_imports:
+                        handing_on.append(importer)
 
     def imported(self, path: str, module: str) -> Text | None:
         importer = self._index.symbols.load(Path(path))

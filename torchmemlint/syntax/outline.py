@@ -50,6 +50,8 @@ class Usage(msgspec.Struct, array_like=True):
     """The number of its calls, statements and operations, which is about what one pass over it costs."""
     has_loop: bool = False
     has_handler: bool = False
+    has_del: bool = False
+    has_lambda: bool = False
     is_generator: bool = False
 
     def paths(self) -> Iterator[str]:

@@ -202,6 +202,7 @@ class _Walk:
         self.visit(node.value, depth)
 
     def _delete(self, node: ast.Delete, depth: int) -> None:
+        self.usage.has_del = True
         self.usage.drops.update(self._path(target, depth) for target in node.targets)
 
     def _with_item(self, node: ast.withitem, depth: int) -> None:
@@ -248,6 +249,10 @@ class _Walk:
 
     def _handler(self, node: ast.ExceptHandler, depth: int) -> None:
         self.usage.has_handler = True
+        self._children(node, depth)
+
+    def _lambda(self, node: ast.Lambda, depth: int) -> None:
+        self.usage.has_lambda = True
         self._children(node, depth)
 
     def _declare(self, node: ast.Global, depth: int) -> None:
@@ -308,6 +313,7 @@ _VISITORS: dict[type, Callable[[_Walk, Any, int], object]] = {
     ast.While: _Walk._while,
     ast.BoolOp: _Walk._chain,
     ast.ExceptHandler: _Walk._handler,
+    ast.Lambda: _Walk._lambda,
     ast.Import: _Walk._import,
     ast.ImportFrom: _Walk._import_from,
     **dict.fromkeys([ast.Attribute, ast.Subscript], _Walk._read),

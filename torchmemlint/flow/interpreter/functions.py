@@ -89,13 +89,18 @@ def follow(run: Run, following: Following, function: Func, arguments: Arguments)
 def _is_covered(run: Run, function: Func, arguments: Arguments, share: float) -> bool:
     """By the budget. Beyond a first look, the root's own work always is, so a long script is seen to its end."""
     budget, source = run.budget, function.source
-    if budget.covers(share, source.usage.size if isinstance(source, Definition) else 1) or run.start.seeks(source):
+    size = source.usage.size if isinstance(source, Definition) else 1
+    if budget.covers(share, size) or run.start.seeks(source):
         return True
     if share != SETUP_CALL and is_work(run, arguments):
         if budget.share >= USUAL and not run.stack.calls:
             return True
+        takes_results = not run.stack.models and any(map(has_results, arguments.values))
+        while takes_results and budget.borrow():
+            if budget.covers(share, size):
+                return True
         budget.missed_work.append(run.place(arguments.call))
-        budget.lost_results |= not run.stack.models and any(map(has_results, arguments.values))
+        budget.lost_results |= takes_results
     budget.unfollowed += 1
     return False
 

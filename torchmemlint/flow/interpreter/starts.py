@@ -95,17 +95,7 @@ class Starts:
 
     def _may_matter(self, site: Site) -> bool:
         """A scope that only computes a result keeps nothing, and neither does one that has nothing to do with torch."""
-        usage = site.module.outline.usage_of(site.scope)
-        if not self._reach.touches_torch(site):
-            return False
-        writes_outside = any(not path.isidentifier() for path in (*usage.writes, *usage.updates)) or usage.declared
-        cls = self._index.class_of(*site)
-        is_forward = (
-            cls is not None and site.scope is not None and kinds.is_model_class(cls) and site.scope.name == "forward"
-        )
-        return bool(
-            writes_outside or usage.commands or usage.drops or usage.has_handler or usage.has_loop or not is_forward
-        )
+        return self._reach.touches_torch(site) and not self._reach.only_computes(site)
 
     def _step_of(self, module: Module, function: Definition) -> Step | None:
         """How the function is called, where that is on every batch or by a framework."""

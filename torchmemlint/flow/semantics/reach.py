@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 
 from torchmemlint.flow.semantics import evidence, kinds, operations
 from torchmemlint.flow.semantics.frameworks import BACKWARD_METHODS, framework_of
-from torchmemlint.index.classes import REMOVING, ClassInfo, own_path
+from torchmemlint.index.classes import ADDING, REMOVING, ClassInfo, own_path
 from torchmemlint.index.project import Index, Site
 from torchmemlint.index.symbols import Defined, Outside, Variable
 from torchmemlint.syntax.module import Module
@@ -27,6 +27,7 @@ _MEMORY_METHODS = (
 _TORCH_ATTRIBUTES = (_MEMORY_METHODS - REMOVING) | operations.ONLY_ON_TENSORS | {"data", "grad", "cuda", "to"}
 _MODELLED_PACKAGES = operations.TORCH_PACKAGES | {"gc", "matplotlib", "collections", "itertools"}
 _COMPUTING = ("torch.nn.functional.", "torch.distributed.", "torch.is_", "torch.device", "torch.cuda.is_")
+_HANDLING = {*BACKWARD_METHODS, *operations.HOOK_KINDS, "zero_grad", "grad", "eval", "load_state_dict", "update"}
 _CALLS_OF_A_GETTER = 1
 """A function with no more costs next to nothing, and mostly hands on an object that does matter."""
 _PASSES = BACKWARD_METHODS | {"forward", "generate"}
@@ -38,6 +39,7 @@ class Reach:
         self._runs_model: dict[Definition, bool] = {}
         self._bearing: dict[Definition, bool] = {}
         self._names: dict[Definition, frozenset[str]] = {}
+        self._does_more: dict[Definition, bool] = {}
         self._trains: dict[Definition, bool] = {}
         self._has_torch: dict[Module, bool] = {}
 
@@ -108,6 +110,62 @@ class Reach:
         }
         return not packages.isdisjoint(_MODELLED_PACKAGES) or self.calls_model(site, usage.calls)
 
+    def only_computes(self, site: Site) -> bool:
+        """Whether all that it does is arithmetic and building layers, itself and through this file's functions."""
+
+        def does_more() -> bool:
+            calls = site.module.outline.usage_of(site.scope).calls
+            callees = (self.callee(site, path) for path in sorted(calls))
+            return (
+                self._handles_memory(site)
+                or self._uses_model(site)
+                or any(not self.only_computes(Site(*each)) for each in callees if each and each.module is site.module)
+            )
+
+        return not (does_more() if site.scope is None else _once(self._does_more, site.scope, does_more))
+
+    def _handles_memory(self, site: Site) -> bool:
+        module, scope = site
+        usage, cls = module.outline.usage_of(scope), self.index.class_of(*site)
+        if usage.has_handler or usage.has_del or (cls is not None and kinds.is_autograd_function(cls)):
+            return True
+        if any(name in _HANDLING for path in usage.paths() for name in steps_of(path)[1:]):
+            return True
+        if any(path.endswith(".data") for path in usage.writes) or self._hands_on_itself(site):
+            return True
+        names = (self.index.symbols.outside_name(module, path, scope) for path in usage.calls)
+        return any(name.partition(".")[0] in _MODELLED_PACKAGES and not _only_makes_values(name) for name in names)
+
+    def _hands_on_itself(self, site: Site) -> bool:
+        """As in `self.act = self.relu` and `self.act = lambda x: self.relu(x)`, which make a cycle."""
+        scope, cls = site.scope, self.index.class_of(*site)
+        if scope is None or not any("." in path for path in scope.usage.writes):
+            return False
+        methods = (cls.method(own_path(scope, path) or "") for path in scope.usage.reads) if cls else ()
+        return (
+            bool(scope.children)
+            or scope.usage.has_lambda
+            or "partial" in map(last_name, scope.usage.calls)
+            or any(
+                not any(name.endswith("property") for name in found.definition.decorators) for found in methods if found
+            )
+        )
+
+    def _uses_model(self, site: Site) -> bool:
+        """A model's own method that calls each layer once and keeps nothing is part of a pass, and no use of one."""
+        scope, cls = site.scope, self.index.class_of(*site)
+        usage = site.module.outline.usage_of(scope)
+        if scope is None or cls is None or not kinds.is_model_class(cls) or framework_of(cls):
+            return self.calls_model(site, usage.calls)
+        changes = any(not path.isidentifier() for path in (*usage.writes, *usage.updates)) or usage.declared
+        keeps = changes or any(path.endswith("_") or last_name(path) in ADDING for path in usage.commands)
+        if scope.name == "forward":
+            return bool(keeps or usage.commands) or self.calls_model(site, usage.loop_calls)
+        if scope.name == "__init__":
+            return self.calls_model(site, usage.loop_calls)
+        is_part_of_pass = f"self.{scope.name}" in cls.calls or "forward" in scope.name
+        return bool(keeps) or self.calls_model(site, usage.loop_calls if is_part_of_pass else usage.calls)
+
     def _has_bearing(self, site: Site, path: str) -> bool:
         if last_name(path) in _MEMORY_METHODS:
             return True
@@ -177,6 +235,14 @@ class Reach:
         classes = (found for found in (*own, *built) if isinstance(found, Defined) and found.definition.is_class)
         methods = (self.index.class_info(*found).method(name) for found in classes)
         return any(self.runs_model(*method) for method in methods if method)
+
+
+def _only_makes_values(dotted: str) -> bool:
+    if dotted.startswith(("collections.", "torch.nn.", "torch.jit.", "torch.cuda.", "torch.distributed.")):
+        return dotted not in operations.CACHE_RELEASES and dotted != "torch.jit.load"
+    return (dotted.startswith("torch.") and dotted.count(".") == 1 and dotted != "torch.load") or dotted.startswith(
+        ("torch.linalg.", "torch.fft.", "torch.special.")
+    )
 
 
 def packages_of(module: Module) -> set[str]:

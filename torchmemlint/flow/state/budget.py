@@ -12,7 +12,9 @@ WORK_BUDGET = 32_000
 FIRST_LOOK = 1 / 64
 """For a start that shows no sign of a model."""
 USUAL = 1 / 4
-"""For one that does. It is run again with the whole only if a step's tensors went into a call that this left out."""
+"""For one that does. The rest is a reserve for the calls that are given a step's tensors."""
+LOAN = 1 / 8
+"""What such a call draws from the reserve at a time."""
 CALLER = 1 / 48
 """For the way from a caller to the function that it is looked at for."""
 SOUGHT = 1 / 8
@@ -33,6 +35,7 @@ class Budget:
     share: float = 1
     spent: float = 0
     limit: float = field(init=False)
+    reserve: float = 0
     spent_on_sought: float = 0
     unfollowed: int = 0
     """The calls that it did not cover. They count as unseen code."""
@@ -52,6 +55,14 @@ class Budget:
     def covers(self, share: float, size: int) -> bool:
         """Whether a call's share pays for one pass over its function."""
         return (self.limit - self.spent) * share >= max(size, 1) * _EXPRESSIONS_PER_OPERATION
+
+    def borrow(self) -> bool:
+        """Whether there was anything left in the reserve."""
+        if self.reserve < LOAN:
+            return False
+        self.reserve -= LOAN
+        self.spent -= WORK_BUDGET * LOAN
+        return True
 
     def begin_call(self, share: float, is_sought: bool) -> tuple[float, float]:
         """Returns what `end_call` needs."""
