@@ -16,6 +16,7 @@ from torchmemlint.checks.wishes import wish
 from torchmemlint.flow.state.events import (
     AttributeWrite,
 )
+from torchmemlint.flow.state.places import Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     Data,
@@ -88,28 +89,18 @@ def check(run: Run) -> Iterator[Verdict]:
             yield Dismissed("TML301", place, "this kind of layer saves no view of its weight, so the storage is freed")
         elif is_placeholder:
             yield _frees_nothing(write)
-        elif _is_one_off_surgery(run, write):
-            yield Dismissed(
-                "TML301", place, "it converts or merges one layer's weight once, so the second copy is passing"
-            )
-        else:
+        elif _meets_a_graph(run, place):
             yield _swaps_storage(write)
+        else:
+            yield Dismissed("TML301", place, "no graph is in sight that could keep the old storage")
 
 
-def _is_one_off_surgery(run: Run, write: AttributeWrite) -> bool:
-    holder, place, value = write.holder, write.place, write.value
-    is_fresh = (
-        isinstance(value, Data)
-        and value.is_tensor
-        and value.node is None
-        and value.shares is None
-        and value.made.statement is place.statement
-    )
-    reads_itself = write.source is not None and ir.contains(write.source, write.target.value)
-    is_repeated = any(loop.over_data or loop.is_unwritten or loop.over_parameters for loop in place.loops)
-    is_named_layer = any(found.is_module and found in run.events.parameters.values() for found in holder.lineage())
-    is_a_layers = run.start.root is not None and not is_named_layer and holder.attribute in ("weight", "bias")
-    return is_a_layers and not is_repeated and (reads_itself or not is_fresh)
+def _meets_a_graph(run: Run, place: Place) -> bool:
+    """It happens between passes of a model or during one, and not while a model is set up or converted."""
+    if place.hook or any(loop.runs_model for loop in place.loops):
+        return True
+    earlier = (forward for forward in run.events.forwards if forward.place.time < place.time)
+    return any(node.certainty and not node.freed for forward in earlier for node in forward.nodes)
 
 
 def _frees_nothing(write: AttributeWrite) -> Candidate:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from torchmemlint import checks
 from torchmemlint.checks.candidates import Candidate, Dismissed, Verdict, in_checked_file
+from torchmemlint.engine.collector import collect_young
 from torchmemlint.engine.drafts import Drafts
 from torchmemlint.engine.merging import merged
 from torchmemlint.flow.interpreter.runs import interpret
@@ -64,25 +65,30 @@ class _FileCheck:
             if drafts and (completed := drafts.completed_in_silence(start.root)) is not None:
                 done |= completed
                 continue
-            try:
-                run = self._own_run(start)
-            except UnanalysableSource as error:
-                self._gave_up[error.line or 1] = str(error)
-                continue
-            done |= run.events.completed
-            self._left_for_callers = WORK_BUDGET * USUAL
-            self._note_unfollowed(run)
-            found = list(checks.check_run(run))
-            verdicts += self._settled(run, found, (start.root,))
-            if run.events.met_abstract_method and run.events.backwards:
-                verdicts += self._from_elsewhere(self._starts.subclasses(start), start.root)
-            elif drafts and _is_silent(start, found):
-                drafts.note_silence(start.root, run.events.visited, run.events.completed)
+            verdicts += self._from_start(start, done, drafts)
+            collect_young()
         self._left_for_callers = WORK_BUDGET * USUAL
         verdicts += self._from_elsewhere(self._starts.training_loops(), None)
         with_fixes = not (drafts and drafts.is_draft)
         self._result.findings, self._result.dismissed = merged(self._index, verdicts, with_fixes)
         self._result.gave_up = [Remark(str(module.path), line, "", why) for line, why in sorted(self._gave_up.items())]
+
+    def _from_start(self, start: Start, done: set[Definition], drafts: Drafts | None) -> list[Verdict]:
+        try:
+            run = self._own_run(start)
+        except UnanalysableSource as error:
+            self._gave_up[error.line or 1] = str(error)
+            return []
+        done |= run.events.completed
+        self._left_for_callers = WORK_BUDGET * USUAL
+        self._note_unfollowed(run)
+        found = list(checks.check_run(run))
+        verdicts = self._settled(run, found, (start.root,))
+        if run.events.met_abstract_method and run.events.backwards:
+            verdicts += self._from_elsewhere(self._starts.subclasses(start), start.root)
+        elif drafts and _is_silent(start, found):
+            drafts.note_silence(start.root, run.events.visited, run.events.completed)
+        return verdicts
 
     def _own_run(self, start: Start) -> Run:
         if not self._starts.shows_a_model(start):

@@ -4,9 +4,16 @@ import atexit
 import gc
 
 _OBJECTS_BETWEEN_COLLECTIONS = 300_000
+_OBJECTS_IN_THE_CPU_CACHE = 10_000
 
 
 def collect_rarely() -> None:
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, 4, 4)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, 200, 20)
     # Taking every syntax tree apart at exit would only cost time.
     atexit.register(gc.freeze)
+
+
+def collect_young() -> None:
+    """For just after a run, whose objects are cheapest to take apart while the processor still has them at hand."""
+    if gc.get_count()[0] > _OBJECTS_IN_THE_CPU_CACHE:
+        gc.collect(0)
