@@ -136,10 +136,6 @@ ROUTES = {
 }
 
 
-MISSED = {"reduce", "recursion"}
-"""The routes that `check` does not follow yet. Take one out once it does."""
-
-
 @pytest.mark.filterwarnings("ignore:Converting a tensor")
 @pytest.mark.parametrize("name", ROUTES)
 def test_the_leak_is_real_and_reported(name):
@@ -152,4 +148,4 @@ def test_the_leak_is_real_and_reported(name):
         namespace, _ = measure.run(HEAD + route + "\n")
     assert namespace and sum(each() is not None for each in inputs) >= 15
     found = [each for each in check(HEAD + route + "\n") if each["code"] in ("TML101", "TML102")]
-    assert any(each["level"] != "note" for each in found) == (name not in MISSED)
+    assert any(each["level"] != "note" for each in found)

@@ -78,18 +78,13 @@ def test_rewriting_a_sample_changes_no_finding(name):
         assert verdicts(rewrite(SAMPLES[name])) == expected, rewrite.__name__
 
 
-# A class is checked alone as well when its users are in another file, which still changes the level for these.
-SENSITIVE_TO_MOVING = {"leak_running_statistic.py"}
-
-
 @pytest.mark.parametrize("name", [name for name, source in SAMPLES.items() if move_helpers(source)])
 def test_moving_helpers_to_another_file_changes_no_error_or_warning(name):
     def loud(findings):
         return sorted((each["code"], each["level"]) for each in findings if each["level"] != "note")
 
     program, helpers = move_helpers(SAMPLES[name])
-    is_same = loud(check_project({"train.py": program, "helpers.py": helpers})) == loud(check(SAMPLES[name]))
-    assert is_same == (name not in SENSITIVE_TO_MOVING)
+    assert loud(check_project({"train.py": program, "helpers.py": helpers})) == loud(check(SAMPLES[name]))
 
 
 @pytest.mark.parametrize("name", TRUTH)

@@ -15,6 +15,7 @@ from torchmemlint.config.settings import Overrides, Settings
 from torchmemlint.engine.cache import Cache
 from torchmemlint.engine.discovery import discover, is_excluded_anywhere
 from torchmemlint.engine.dispatch import analyse
+from torchmemlint.engine.repeats import without_echoes
 from torchmemlint.engine.tasks import Outcome, Task
 from torchmemlint.index.store import Store
 from torchmemlint.index.workspace import Workspace
@@ -79,8 +80,9 @@ class Checker:
     def report(self, outcomes: Mapping[str, Outcome], other_errors: Sequence[FileError] = ()) -> Report:
         report = Report(errors=list(other_errors))
         baselined = 0
+        chosen = without_echoes({path: self.selected(path, outcome.findings) for path, outcome in outcomes.items()})
         for path, outcome in outcomes.items():
-            selected = self.selected(path, outcome.findings)
+            selected = chosen[path]
             new = self.not_baselined(path, selected)
             baselined += len(selected) - len(new)
             report.findings += new

@@ -79,11 +79,30 @@ def follow(run: Run, following: Following, function: Func, arguments: Arguments)
         return NOTHING
     if isinstance(source, Definition) and source.usage.is_generator:
         return _generator(run, function, source, arguments, share)
+    if isinstance(source, Definition) and _recurses_over_batches(source):
+        return _as_a_loop(run, function, arguments, share)
     before = run.events.count(), run.heap.grad, run.budget.unfollowed
     result = run_body(run, function, arguments, share)
     if before == (run.events.count(), run.heap.grad, run.budget.unfollowed) and isinstance(source, Definition):
         following.learn(run, source, arguments, result, is_idle)
     return result
+
+
+def _recurses_over_batches(function: Definition) -> bool:
+    """It takes the next item and calls itself, unlike one that walks a tree or tries again."""
+    calls = function.usage.calls - function.usage.loop_calls
+    return "next" in calls and not calls.isdisjoint([function.name, f"{function.receiver}.{function.name}"])
+
+
+def _as_a_loop(run: Run, function: Func, arguments: Arguments, share: float) -> Value:
+    results: list[Value] = []
+
+    def one_level(element: Value) -> bool:
+        results.append(run_body(run, function, arguments, share))
+        return True
+
+    run.iterate(Plain(is_range=True), arguments.call, one_level)
+    return run.join(results)
 
 
 def _is_covered(run: Run, function: Func, arguments: Arguments, share: float) -> bool:

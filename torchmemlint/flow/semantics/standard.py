@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from torchmemlint.flow.semantics import containers, items, kinds, tensors, threads
+from torchmemlint.flow.semantics import containers, items, kinds, slots, tensors, threads
 from torchmemlint.flow.semantics.unseen import call_unknown
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
@@ -36,6 +36,7 @@ from torchmemlint.flow.state.values import (
     slot_for,
     varying,
 )
+from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import last_name
 
 _NAMED_TUPLE = "collections.namedtuple:"
@@ -206,9 +207,18 @@ def _reduce(run: Run, name: str, first: Value, arguments: Arguments) -> Value:
 def _fold(run: Run, name: str, first: Value, arguments: Arguments) -> Value | None:
     if (iterable := arguments.get(1)) is None:
         return None
-    terms = containers.collect(run, iterable, arguments.call) if isinstance(iterable, Generator) else iterable
-    element = items.any_element(run, terms, arguments.call)
-    return run.call(first, Arguments(arguments.call, [arguments.get(2) or element, element]))
+    call = arguments.call if isinstance(arguments.call, ir.Expr) else None
+    so_far = Holder(time=run.heap.tick(), born=run.stack.iterations)
+
+    def take_in(element: Value) -> bool:
+        earlier = so_far.fields.get("result") or arguments.get(2) or element
+        slots.write_slot(
+            run, so_far, "result", run.call(first, Arguments(arguments.call, [earlier, element])), call, None
+        )
+        return True
+
+    run.iterate(iterable, arguments.call, take_in)
+    return so_far.fields.get("result")
 
 
 def _operator(run: Run, name: str, first: Value, arguments: Arguments) -> Value:

@@ -1,0 +1,25 @@
+"""What the checks of several files each say is said once."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from torchmemlint.model.findings import SEVERITY, Finding
+
+
+def without_echoes(by_file: dict[str, list[Finding]]) -> dict[str, list[Finding]]:
+    """A leak in a layer is found in the layer's file, and again where a loop in another file calls the layer.
+
+    The first has the line to change, and the second knows what it costs.
+    """
+    findings = [each for found in by_file.values() for each in found]
+    originals = {(each.path, each.line, each.code): each for each in findings}
+    instead: dict[int, Finding | None] = {}
+    for echo in sorted(findings, key=lambda each: SEVERITY[each.level]):
+        store = echo.flow[-1] if echo.flow and echo.flow[-1].path != echo.path else None
+        original = store and originals.get((store.path, store.line, echo.code))
+        if original is not None and (original.level != "note" or echo.level == "note"):
+            instead[id(echo)] = None
+            if SEVERITY[echo.level] > SEVERITY[original.level]:
+                instead[id(original)] = replace(original, level=echo.level, cost=echo.cost, flow=echo.flow)
+    return {path: [kept for each in found if (kept := instead.get(id(each), each))] for path, found in by_file.items()}
