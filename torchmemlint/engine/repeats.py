@@ -17,7 +17,7 @@ def without_echoes(by_file: dict[str, list[Finding]]) -> dict[str, list[Finding]
     instead: dict[int, Finding | None] = {}
     for echo in sorted(findings, key=lambda each: SEVERITY[each.level]):
         store = echo.flow[-1] if echo.flow and echo.flow[-1].path != echo.path else None
-        original = store and originals.get((store.path, store.line, echo.code))
+        original = originals.get((store.path, store.line, echo.code)) if store else None
         if original is not None and (original.level != "note" or echo.level == "note"):
             instead[id(echo)] = None
             if SEVERITY[echo.level] > SEVERITY[original.level]:
