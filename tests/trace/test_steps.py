@@ -66,6 +66,20 @@ for i in range(50):
     optimizer.step(closure)
     kept.append(batch())
 """,
+    "generators that delegate, as in Ignite": """
+def pause():
+    yield from ()
+def epoch():
+    for i in range(50):
+        descend(model(batch()).mean())
+        optimizer.step()
+        kept.append(batch())
+        yield from pause()
+def epochs():
+    for _ in range(2):
+        yield from epoch()
+next(epochs(), None)
+""",
     "a loop over the layers": """
 for i in range(50):
     x = batch()
@@ -102,6 +116,22 @@ def test_each_shape_of_loop_is_found_and_stopped(traced, shape):
     assert result.trace["steps"] == 7
     assert (result.leak.evidence.holder, result.leak.evidence.bytes_per_step) == ("kept", near(BATCH))
     assert result.line(result.leak).startswith("kept.append")
+
+
+@pytest.mark.parametrize("handing_out", ["yield out.shape", "yield from out[:3].tolist()"])
+def test_a_generator_s_batches_are_steps_whatever_it_hands_out(traced, handing_out):
+    result = traced(f"""
+        kept = []
+        def results():
+            for i in range(50):
+                out = model(batch())
+                descend(out.mean())
+                kept.append(out.detach())
+                {handing_out}
+        for result in results():
+            pass
+    """)
+    assert (result.variables, result.leak.evidence.bytes_per_step) == (None, near(BATCH))
 
 
 def test_a_leak_in_the_turn_of_a_rarely_stepped_optimizer(traced):

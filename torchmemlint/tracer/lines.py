@@ -259,10 +259,9 @@ class LineTracer:
         self._activity.names.update(f.f_code.co_name for f in frames if owner_of(f.f_code.co_filename) is USER)
         around: list[tuple[FrameType, Any]] = []
         for caller in frames:
-            # A generator's iterations are those of the loop that consumes it, if there is one.
-            if not (around and caller.f_code.co_flags & inspect.CO_GENERATOR):
-                outline = outline_of(path_of(caller.f_code.co_filename))
-                around += [(caller, loop) for loop in outline.loops if loop.surrounds(caller)]
+            is_consumed = bool(around and caller.f_code.co_flags & inspect.CO_GENERATOR)
+            found = (loop for loop in outline_of(path_of(caller.f_code.co_filename)).loops if loop.surrounds(caller))
+            around += [(caller, loop) for loop in found if not (is_consumed and loop.yields)]
         outside = frames[: frames.index(around[0][0]) + 1] if around else frames
         runs = [loops.explicit] if loops.explicit else self._handler_runs(outside, bool(around))
         for caller, loop in around:

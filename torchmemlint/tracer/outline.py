@@ -38,6 +38,8 @@ class Loop:
     columns: tuple[int, int] | None = None
     """Where a comprehension starts and ends, since it shares its lines with other code."""
     is_while: bool = False
+    yields: bool = False
+    """It hands out items itself, so its iterations are those of whichever loop consumes them."""
 
     def surrounds(self, frame: FrameType) -> bool:
         if frame.f_code.co_name != self.scope or not self.line <= frame.f_lineno <= self.end:
@@ -198,15 +200,16 @@ def _note_work(outline: Outline, node: ast.AST) -> None:
 def _note_loop(outline: Outline, node: ast.AST, scope: str) -> None:
     if isinstance(node, (ast.For, ast.AsyncFor, ast.While)):
         header = node.test if isinstance(node, ast.While) else node.iter
-        outline.loops.append(
-            Loop(node.lineno, last_line(header), last_line(node.body[-1]), scope, None, not isinstance(node, ast.For))
-        )
+        lines = node.lineno, last_line(header), last_line(node.body[-1])
+        yields = any(isinstance(inner, ast.Yield) for inner in ast.walk(node))
+        outline.loops.append(Loop(*lines, scope, None, not isinstance(node, ast.For), yields))
     elif isinstance(node, (ast.ListComp, ast.DictComp, ast.SetComp, ast.GeneratorExp)):
         inlined = sys.version_info >= (3, 12) and not isinstance(node, ast.GeneratorExp)
         runner = scope if inlined else _COMPREHENSIONS[type(node)]
         columns = (node.col_offset, node.end_col_offset or 0)
         # Which of its lines the jump back lands on depends on the version, so all count as its header.
-        outline.loops.append(Loop(node.lineno, last_line(node), last_line(node), runner, columns))
+        lines = node.lineno, last_line(node), last_line(node)
+        outline.loops.append(Loop(*lines, runner, columns, yields=isinstance(node, ast.GeneratorExp)))
 
 
 def _note_stores(outline: Outline, node: ast.AST, scope: str) -> None:
