@@ -169,6 +169,23 @@ def test_the_peak_is_split_and_advice_is_ranked(traced):
     assert result.trace["advice"][0]["kind"] == "checkpoint-activations"
 
 
+@pytest.mark.parametrize(("rows", "width", "is_in_the_step"), [(2048, 128, False), (1, 4096, True)])
+def test_a_closure_is_no_part_of_the_optimizer_s_step(traced, rows, width, is_in_the_step):
+    result = traced(f"""
+        model = nn.Linear(128, {width})
+        optimizer = torch.optim.Adam(model.parameters())
+        def closure():
+            model.zero_grad()
+            out = model(batch({rows}))
+            out.detach().repeat(8, 1)
+            out.mean().backward()
+        for i in range(20):
+            optimizer.step(closure)
+    """)
+    assert (result.trace["peak"]["phase"] == "optimizer") == is_in_the_step
+    assert ("fused" in str(result.trace["advice"])) == is_in_the_step
+
+
 def test_late_zero_grad_is_advised_against(traced):
     result = traced("""
         for i in range(20):

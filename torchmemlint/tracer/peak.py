@@ -46,8 +46,13 @@ class Phases:
         """Where threads overlap, one interval covers them all."""
         overlaps = self._runs_anywhere(phase)
         self._by_thread.setdefault(threading.get_ident(), set()).add(phase)
-        if overlaps:
-            return
+        if phase != OPTIMIZER_STEP and OPTIMIZER_STEP in self.running:
+            # The optimizer has called a closure, as under Lightning, and its own work begins after the backward pass.
+            self._ends[OPTIMIZER_STEP][-1] = min(self._ends[OPTIMIZER_STEP][-1], time.time_ns())
+        if not overlaps:
+            self._open(phase, stack)
+
+    def _open(self, phase: str, stack: Stack = ()) -> None:
         starts, ends = self._starts[phase], self._ends[phase]
         if len(starts) > _INTERVALS_KEPT:
             del starts[: _INTERVALS_KEPT // 2], ends[: _INTERVALS_KEPT // 2]
@@ -65,6 +70,8 @@ class Phases:
             self._by_thread.pop(threading.get_ident(), None)
         if self._ends[phase] and not self._runs_anywhere(phase):
             self._ends[phase][-1] = time.time_ns()
+        if phase == BACKWARD and OPTIMIZER_STEP in phases:
+            self._open(OPTIMIZER_STEP)
 
     def around(self, phase: str, moment: int | None) -> tuple[int, int] | None:
         index = -1 if moment is None else bisect.bisect_right(self._starts[phase], moment) - 1
@@ -77,7 +84,7 @@ class Phases:
         return self._starts[phase][index] if index < len(self._starts[phase]) else None
 
     def at(self, moment: int) -> str | None:
-        return next((phase for phase in (BACKWARD, OPTIMIZER_STEP, FORWARD) if self.around(phase, moment)), None)
+        return next((phase for phase in (BACKWARD, FORWARD, OPTIMIZER_STEP) if self.around(phase, moment)), None)
 
 
 def part_of(block: Block, moment: int, phases: Phases, mid_step: bool) -> str:

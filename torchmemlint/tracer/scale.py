@@ -108,7 +108,7 @@ class Scale:
                 self._make_room(inputs, 0)
                 result, rise = self._measured(func, args, kwargs, leaves, size)
         self._note({**inputs, **self._own(tree_leaves(result))})
-        self._note_peak(before + rise)
+        self._note_peak(before + rise, leaves)
         return result
 
     def _concatenated_on_the_host(self, tensors: list[torch.Tensor], dim: int = 0) -> torch.Tensor:
@@ -176,11 +176,11 @@ class Scale:
         self._scratch[call] = max(itertools.accumulate(changes, initial=0))
         return result, self._scratch[call]
 
-    def _note_peak(self, during: int) -> None:
+    def _note_peak(self, during: int, inputs: list[Any]) -> None:
         after = self._here() + self._away
         self._peak["tensors"] = max(self._peak["tensors"], after)
         if max(during, after) > self._peak["bytes"]:
-            self._peak.update(bytes=max(during, after), phase=_phase(), stack=user_stack(sys._getframe()))
+            self._peak.update(bytes=max(during, after), phase=_phase(inputs), stack=user_stack(sys._getframe()))
 
     def _bring(self, storages: dict[int, Storage]) -> None:
         weights = ((storage, self._weights.get(key)) for key, storage in storages.items())
@@ -244,11 +244,15 @@ def _allocated(figure: str) -> int:
     return int(statistics["allocated_bytes"]["all"][figure]) if statistics else 0
 
 
-def _phase() -> str:
+def _phase(inputs: list[Any]) -> str:
     if torch._C._current_graph_task_id() != -1:
         return "backward"
-    optimizers = os.path.join(torch_folder(), "optim")
-    if any(frame.f_code.co_filename.startswith(optimizers) for frame in stack_of(sys._getframe())):
+    codes = [frame.f_code for frame in stack_of(sys._getframe())]
+    is_stepping = any(code.co_filename.startswith(os.path.join(torch_folder(), "optim")) for code in codes)
+    # An optimizer may call a closure that runs the model, as Lightning's do.
+    is_tracked = any(isinstance(value, torch.Tensor) and value.requires_grad for value in inputs)
+    is_in_closure = (is_tracked and torch.is_grad_enabled()) or any(code.co_name == "_call_impl" for code in codes)
+    if is_stepping and not is_in_closure:
         return "optimizer"
     return "forward" if torch.is_grad_enabled() else "evaluation"
 
