@@ -216,7 +216,8 @@ class Explorer:
         for condition in self._tested_in(run):
             to_go = condition.steps_to_go
             is_ahead = left is None or to_go is None or run.encloses_training or to_go <= left
-            if condition.branch.may_force and condition.came_true < OFTEN_ENOUGH and is_ahead:
+            is_rare = condition.came_true < OFTEN_ENOUGH and condition.period != 1
+            if condition.branch.may_force and is_rare and is_ahead:
                 is_mark = to_go is not None and self._has_clock and self._hides_a_goal(condition)
                 tests += [condition.branch.text] * (condition.is_periodic or is_mark)
         return tests
