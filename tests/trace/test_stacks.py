@@ -89,6 +89,8 @@ def need(package):
 @clean_and_leaking
 @pytest.mark.parametrize("sharded", [False, True], ids=["ddp", "fsdp"])
 def test_ranks(sharded, flags, device):
+    if sharded and not hasattr(importlib.import_module("torch.distributed.fsdp"), "fully_shard"):
+        pytest.skip("this torch has no `fully_shard`")
     script, count = STACKS / "distributed_job.py", 2 if device == "cpu" else 1
     launcher = ["-m", "torch.distributed.run"] if sharded else ["torchrun"]
     options = ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--nproc-per-node", count]

@@ -172,7 +172,10 @@ def test_warm_up_is_no_leak_even_with_one_step(traced):
     assert traced(body, steps=1, warmup=0).alone == []
 
 
-def test_optimizer_state_that_appears_expert_by_expert_is_no_leak(traced):
+@pytest.mark.parametrize("may_have_a_gpu", [False, True])
+def test_optimizer_state_that_appears_expert_by_expert_is_no_leak(traced, may_have_a_gpu, monkeypatch):
+    if may_have_a_gpu:  # Then the host's storages are followed only from the first model call.
+        monkeypatch.setattr("torchmemlint.tracer.memory.Memory.start", lambda _: None)
     result = traced("""
         experts = nn.ModuleList(nn.Linear(128, 128) for _ in range(30))
         optimizer = torch.optim.Adam(experts.parameters())

@@ -272,11 +272,17 @@ def _rises(values: list[int]) -> int:
 
 def _by_store(points: list[Growth]) -> list[list[Growth]]:
     groups: dict[object, list[Growth]] = defaultdict(list)
-    unseen = [p for p in points if p.orphan and p.holder.startswith("<") and not p.series.nodes[-1]]
+    graph_stores = {stack[0] for p in points if p.series.nodes[-1] and not p.orphan for stack in p.stores}
+    unseen = [
+        point
+        for point in points
+        if point.orphan and point.holder.startswith("<")
+        if not point.series.nodes[-1] or any(graph_stores.intersection(site.stack) for site in point.sites)
+    ]
     for point in points:
         if point not in unseen:
             groups[point.stores[0] if point.stores else point.holder].append(point)
-    # Some nodes, such as that of an in-place write to a view, do not show what they saved.
+    # Some nodes do not show what they saved: that of an in-place write to a view, and in an old torch, a checkpoint's.
     with_graph = next((group for group in groups.values() if any(p.series.nodes[-1] for p in group)), None)
     if with_graph is None:
         return [*groups.values(), *([point] for point in unseen)]

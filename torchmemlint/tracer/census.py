@@ -299,7 +299,9 @@ def _roots(frames: list[FrameType], seen: dict[int, Any]) -> list[list[Link]]:
     namespaces = {id(vars(m)): vars(m) for m in list(sys.modules.values()) if is_users_module(m)}
     for frame in frames:
         code = frame.f_code
-        if frame.f_globals.get("__package__") == __package__:
+        # What a queue's thread has yet to send, such as a worker's batches, is on its way and not kept.
+        is_sending = code.co_name == "_feed" and frame.f_globals.get("__name__") == "multiprocessing.queues"
+        if frame.f_globals.get("__package__") == __package__ or is_sending:
             continue
         if owner_of(code.co_filename) is USER:
             namespaces[id(frame.f_globals)] = frame.f_globals

@@ -16,9 +16,12 @@ from .objects import is_a
 from .places import Stack, user_stack
 from .tensors import graph_nodes, never_compile, storages_of
 
+COMPILES_UNDER_MODES = hasattr(TorchDispatchMode, "ignore_compile_internals")
+"""While any mode is on, an older torch runs `torch.compile` eagerly, or compiles anew for each call."""
 _FORMULAS_THAT_NOTICE = ("Prod", "Cumprod", "Logcumsumexp", "Linalg", "CtcLoss")
 _FRAMES: Any = torch._C._dynamo.eval_frame
 _MAX_NODES = 100_000
+_is_freed: Any = torch.UntypedStorage._expired
 
 
 class _Threads(threading.local):
@@ -84,10 +87,18 @@ class HostMemory:
 
     def refresh(self) -> None:
         """Notices `resize_` on a storage, which is no operation that a mode sees."""
-        for reference in list(self._references.values()):
+        for key, reference in list(self._references.items()):
             storage = reference()
-            if storage is not None:
+            if storage is not None and _is_freed(key):
+                self._freed(key)  # In an old torch, the object outlives the shared memory that a worker sent.
+            elif storage is not None:
                 self.block_of(storage)
+
+    def predate(self) -> None:
+        """Dates the storages that only a walk has found before any loop, since they were made before `follow`."""
+        for block in list(self.ledger.live.values()):
+            if not block.stack:
+                block.born = block.owner_born = 0
 
     def _freed(self, key: int, now: Any = time.time_ns) -> None:
         self._references.pop(key, None)
@@ -139,9 +150,3 @@ class _EveryResult(TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
-
-
-def compiles_under_modes() -> bool:
-    """Some versions of torch run `torch.compile` eagerly while any mode is on. The oldest do not look."""
-    looks = hasattr(sys.modules.get("torch._dynamo.convert_frame"), "is_in_torch_dispatch_mode")
-    return hasattr(TorchDispatchMode, "ignore_compile_internals") or not looks

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Callable
 
 import torch
@@ -13,6 +15,9 @@ from .peak import Phases
 from .places import Stack
 from .tensors import storages_of
 
+_DRIVERS = ("/dev/nvidiactl", "/dev/nvmap", "/dev/dxg", "/dev/kfd")
+"""NVIDIA's, Jetson's, that of WSL, and AMD's."""
+
 
 class Memory:
     def __init__(self, phases: Phases, keep_history: bool, on_out_of_memory: Callable[[int, int, int], None]) -> None:
@@ -22,9 +27,10 @@ class Memory:
         self.cuda = CudaMemory(phases, keep_history, on_out_of_memory, lambda: self.host.elsewhere.add("cuda"))
 
     def start(self) -> None:
-        if torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+        is_built = torch.backends.cuda.is_built()  # type: ignore[no-untyped-call]
+        if is_built:
             self.cuda.start_with_cuda()
-        else:
+        if not is_built or not _may_have_a_gpu():
             self.host.follow()
 
     def choose_method(self) -> None:
@@ -77,6 +83,12 @@ class Memory:
     def blocks_of(self, tensor: torch.Tensor, stack: Stack = ()) -> list[Block]:
         blocks = (self.block_of(storage, stack) for storage in storages_of(tensor))
         return [block for block in blocks if block is not None]
+
+
+def _may_have_a_gpu() -> bool:
+    """Asking the driver would fix the visible devices, and keep CUDA from forked children."""
+    has_driver = sys.platform != "linux" or any(map(os.path.exists, _DRIVERS))
+    return has_driver and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
 
 
 def _cuda_in_use() -> bool:

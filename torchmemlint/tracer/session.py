@@ -17,7 +17,6 @@ from .batches import limit_batches
 from .failures import frames_in, is_out_of_memory
 from .frames import variables_of
 from .guard import Guard
-from .host import compiles_under_modes
 from .landmarks import unreached
 from .lines import Followed, LineTracer
 from .loops import Loops
@@ -132,7 +131,7 @@ class Session:
             "device": device,
             "allocator": self.guard.run(self.memory.cuda.figures, device) if self.memory.on_cuda else None,
             "compiled": self.work.compiled,
-            "compiled_eagerly": self.work.compiled and not self.memory.on_cuda and not compiles_under_modes(),
+            "compiled_eagerly": False,
             "may_train": activity.may_train,
             "counts": activity.counts,
             "warmup": self.settings.warmup,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,6 +46,12 @@ def never_compile(function: Any) -> bool:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return True
+
+
+def hide_from_an_old_compiler() -> None:
+    """Where `never_compile` cannot work, the compiler is told to pass over every file of the tracer."""
+    if not hasattr(_C._dynamo.eval_frame, "set_code_exec_strategy"):
+        sys.modules["torch._dynamo.trace_rules"].add(__package__)
 
 
 def native(tensor: torch.Tensor, name: str) -> Any:

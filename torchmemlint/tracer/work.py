@@ -16,13 +16,14 @@ from .activity import Activity
 from .forwards import Forwards, gradient_bytes, is_model, parameters_of
 from .frames import stack_of, variables_of
 from .hooks import Handler
+from .host import COMPILES_UNDER_MODES
 from .lines import LineTracer, on_return
 from .objects import attributes_of, is_a
 from .observer import Observer
 from .peak import BACKWARD, FORWARD, OPTIMIZER_STEP
 from .places import FOREIGN, owner_of, user_stack
 from .runs import Run
-from .tensors import native, tensors_in
+from .tensors import hide_from_an_old_compiler, native, tensors_in
 
 End = Callable[[FrameType, Any], None]
 """Gets the frame of a call that is ending, and its result."""
@@ -85,6 +86,7 @@ class Work:
     def _runs_at(self, frame: FrameType) -> list[Run]:
         if not self._activity.live and not any(self._activity.counts.values()):
             self._sampler.paused_census(frame)  # Enters the storages that are older than the tracing.
+            self._sampler.memory.host.predate()
         self._sampler.stores.prune()
         return self._lines.runs_at(frame)
 
@@ -127,8 +129,21 @@ class Work:
     def _on_compiled_call(self, frame: FrameType) -> Any:
         if frame.f_code.co_name == "_fn" and "cleanups" not in frame.f_code.co_varnames:
             return None  # In an old torch, the wrapper that switches the compiler off has the same name.
+        if not self.compiled:
+            self._guard.run(hide_from_an_old_compiler)
         self.compiled = True
-        return None if OPTIMIZER_STEP in self._phases.running else self._on_module_call(frame)
+        watch = None if OPTIMIZER_STEP in self._phases.running else self._on_module_call(frame)
+        host = self._sampler.memory.host
+        if COMPILES_UNDER_MODES or not host.following:
+            return watch
+        host.unfollow()
+
+        def leave(frame: FrameType, result: Any) -> None:
+            host.follow()
+            if watch is not None:
+                watch(frame, "return", result)
+
+        return on_return(frame, leave)
 
     def _begin_forward(self, frame: FrameType) -> End | None:
         module = variables_of(frame).get("self")
