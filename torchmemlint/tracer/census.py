@@ -292,16 +292,15 @@ def _may_hold_tensors(container: Any, length: int) -> bool:
 
 def _roots(frames: list[FrameType], seen: dict[int, Any]) -> list[list[Link]]:
     """The user's variables, then each `self`, then the variables of the library functions that are running."""
-    frames += (frame for top in other_threads() for frame in stack_of(top))
+    if frames:  # A loader's worker gives none. Its other thread has the batches that it has yet to send.
+        frames += (frame for top in other_threads() for frame in stack_of(top))
     local: list[Link] = []
     selves: list[Link] = []
     libraries: list[Link] = []
     namespaces = {id(vars(m)): vars(m) for m in list(sys.modules.values()) if is_users_module(m)}
     for frame in frames:
         code = frame.f_code
-        # What a queue's thread has yet to send, such as a worker's batches, is on its way and not kept.
-        is_sending = code.co_name == "_feed" and frame.f_globals.get("__name__") == "multiprocessing.queues"
-        if frame.f_globals.get("__package__") == __package__ or is_sending:
+        if frame.f_globals.get("__package__") == __package__:
             continue
         if owner_of(code.co_filename) is USER:
             namespaces[id(frame.f_globals)] = frame.f_globals
