@@ -111,6 +111,27 @@ def test_a_cause_beyond_the_first_loop(run, name, holder):
 
 
 @pytest.mark.gpu
+def test_blocks_keep_their_lines_where_the_allocator_records_no_stack(write):
+    path = write("""
+        class Widen(nn.Module):
+            def forward(self, x):
+                return x.repeat(1, 64).tanh()[:, :128]
+        net = nn.Sequential(nn.Linear(128, 4096), nn.Tanh(), nn.Linear(4096, 128), Widen()).cuda()
+        optimizer = torch.optim.Adam(net.parameters())
+        for step in range(50):
+            out = net(batch(4096).cuda())
+            out.mean().backward()
+            optimizer.step()
+    """)
+    text = path.read_text().splitlines()
+    made = {
+        (line["part"], text[line["line"] - 1].strip()[:9])
+        for line in trace(path, environment={}).trace["peak"]["lines"]
+    }
+    assert made >= {("activations", "out = net"), ("activations", "return x."), ("optimizer", "optimizer")}
+
+
+@pytest.mark.gpu
 def test_the_snapshot_opens_in_pytorchs_viewer(tmp_path):
     from torch.cuda import _memory_viz
 

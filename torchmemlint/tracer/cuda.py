@@ -6,7 +6,7 @@ import collections
 import inspect
 import pickle
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -39,6 +39,7 @@ class CudaMemory:
         self.recording = False
         self._phases = phases
         self._wanted = True
+        self._spares_stacks = False
         self._on_out_of_memory = on_out_of_memory
         self._segments: list[dict[str, Any]] = []
         self._replayed_until = 0
@@ -63,11 +64,21 @@ class CudaMemory:
         if self.recording:
             self._on_out_of_memory(device, requested, free)
 
-    def _record(self) -> None:
-        options: dict[str, Any] = {"clear_history": True} if self._clears else {}
+    def _record(self, stacks: bool = True, clear: bool = True) -> None:
+        options: dict[str, Any] = {"clear_history": clear} if self._clears else {}
         torch.cuda.memory._record_memory_history(
-            "all", context="alloc", stacks="python", max_entries=_HISTORY_ENTRIES, **options
+            "all", context="alloc" if stacks else None, stacks="python", max_entries=_HISTORY_ENTRIES, **options
         )
+        self._spares_stacks = not stacks
+
+    def spare_stacks(self) -> None:
+        """While only a library's code runs, every block has the stack that its phase began with."""
+        if self.recording and self._clears and self._history is None:
+            self._record(stacks=False, clear=False)
+
+    def resume_stacks(self) -> None:
+        if self._spares_stacks and self.recording:
+            self._record(clear=False)
 
     def stop(self) -> None:
         self._wanted = False
@@ -121,8 +132,9 @@ class CudaMemory:
             action = event["action"]
             when = min(event.get("time_us", now) * 1000, now)
             if action == "alloc":
-                size, stack = -(-event["size"] // _ROUNDING) * _ROUNDING, _stack(event.get("frames", []))
-                ledger.add(event["addr"], size, when, stack or self._phases.backward_stack(when))
+                size = -(-event["size"] // _ROUNDING) * _ROUNDING
+                stack = _stack(event.get("frames", [])) or self._phases.stack_at(when)
+                ledger.add(event["addr"], size, when, stack)
                 if size >= _LARGE and stack:
                     sizes = self._sizes.setdefault(stack, set())
                     if size not in sizes and len(sizes) < _SIZES_KEPT:
@@ -155,7 +167,7 @@ class CudaMemory:
             "stranded": sum(gaps) - releasable,
             "largest_free": max(gaps, default=0),
             "expandable": any(s.get("is_expandable") for s in segments),
-            "pins": _pins(segments),
+            "pins": _pins(segments, self.ledger(index)),
             "varying": [
                 {"stack": stack, "sizes": len(sizes), "smallest": min(sizes), "largest": max(sizes)}
                 for stack, sizes in sorted(self._sizes.items(), key=lambda item: -max(item[1], default=0))
@@ -171,26 +183,31 @@ class CudaMemory:
             pickle.dump({"segments": self._segments, "device_traces": traces}, file)
 
 
+def _blocks_in(segment: dict[str, Any]) -> Iterator[tuple[int, dict[str, Any]]]:
+    address = segment["address"]
+    for block in segment["blocks"]:
+        yield address, block
+        address += block["size"]
+
+
 def _live_blocks(segments: list[dict[str, Any]]) -> dict[int, dict[int, dict[str, Any]]]:
     """By device and address. These have the true sizes; the history has those that were asked for."""
     live: dict[int, dict[int, dict[str, Any]]] = {}
     for segment in segments:
-        address = segment["address"]
-        for block in segment["blocks"]:
+        for address, block in _blocks_in(segment):
             if block["state"] == "active_allocated":
                 live.setdefault(segment["device"], {})[address] = block
-            address += block["size"]
     return live
 
 
-def _pins(segments: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _pins(segments: list[dict[str, Any]], ledger: Ledger) -> list[dict[str, Any]]:
     """The lines whose live blocks stop partly free segments from going back to the driver."""
     lines: dict[Stack, dict[str, Any]] = {}
     for segment in segments:
         free = segment["total_size"] - segment["active_size"]
-        live = [block for block in segment["blocks"] if block["state"] != "inactive"]
-        for block in live if free else ():
-            stack = _stack(block.get("frames", []))
+        live = [(address, block) for address, block in _blocks_in(segment) if block["state"] != "inactive"]
+        for address, block in live if free else ():
+            stack = ledger.live[address].stack if address in ledger.live else ()
             line = lines.setdefault(stack, {"stack": stack, "tensors": 0, "bytes": 0, "pinned": 0})
             line["tensors"] += 1
             line["bytes"] += block["size"]

@@ -183,6 +183,7 @@ class LineTracer:
 
     def _enter_user_frame(self, frame: FrameType) -> FrameWatch | None:
         shared, sampler = self.shared, self.shared.sampler
+        sampler.memory.cuda.resume_stacks()
         if not shared.guard.active or (shared.idle > _IDLE_LINES and frame.f_trace is None):
             return None
         if sampler.stores.watches:

@@ -26,7 +26,7 @@ class Phases:
     def __init__(self) -> None:
         self._starts: dict[str, list[int]] = {FORWARD: [], BACKWARD: [], OPTIMIZER_STEP: []}
         self._ends: dict[str, list[int]] = {phase: [] for phase in self._starts}
-        self._backward_stacks: dict[int, Stack] = {}
+        self._stacks: dict[int, Stack] = {}
         self._by_thread: dict[int, set[str]] = {}
 
     @property
@@ -37,10 +37,11 @@ class Phases:
     def _runs_anywhere(self, phase: str) -> bool:
         return any(phase in phases for phases in list(self._by_thread.values()))
 
-    def backward_stack(self, moment: int) -> Stack:
-        """Autograd's device threads have no Python frames, so what they allocate goes to the `backward()` line."""
-        interval = self.around(BACKWARD, moment)
-        return self._backward_stacks.get(interval[0], ()) if interval else ()
+    def stack_at(self, moment: int) -> Stack:
+        """The line that began the phase, for a block with no stack of its own, as on autograd's device threads."""
+        phase = self.at(moment)
+        interval = self.around(phase, moment) if phase else None
+        return self._stacks.get(interval[0], ()) if interval else ()
 
     def begin(self, phase: str, stack: Stack = ()) -> None:
         """Where threads overlap, one interval covers them all."""
@@ -59,9 +60,9 @@ class Phases:
         starts.append(time.time_ns())
         ends.append(_OPEN)
         if stack:
-            self._backward_stacks[starts[-1]] = stack
-            if len(self._backward_stacks) > _INTERVALS_KEPT:
-                del self._backward_stacks[next(iter(self._backward_stacks))]
+            self._stacks[starts[-1]] = stack
+            if len(self._stacks) > _INTERVALS_KEPT:
+                del self._stacks[next(iter(self._stacks))]
 
     def end(self, phase: str) -> None:
         phases = self._by_thread.get(threading.get_ident(), set())
@@ -71,7 +72,7 @@ class Phases:
         if self._ends[phase] and not self._runs_anywhere(phase):
             self._ends[phase][-1] = time.time_ns()
         if phase == BACKWARD and OPTIMIZER_STEP in phases:
-            self._open(OPTIMIZER_STEP)
+            self._open(OPTIMIZER_STEP, self._stacks.get(self._starts[OPTIMIZER_STEP][-1], ()))
 
     def around(self, phase: str, moment: int | None) -> tuple[int, int] | None:
         index = -1 if moment is None else bisect.bisect_right(self._starts[phase], moment) - 1

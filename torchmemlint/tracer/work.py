@@ -14,7 +14,7 @@ import torch
 
 from .activity import Activity
 from .forwards import Forwards, gradient_bytes, is_model, parameters_of
-from .frames import stack_of, variables_of
+from .frames import other_threads, stack_of, variables_of
 from .hooks import Handler
 from .host import COMPILES_UNDER_MODES
 from .lines import LineTracer, on_return
@@ -97,14 +97,23 @@ class Work:
         if end is None:
             return None
         self._activity.counts[phase] += 1
-        self._phases.begin(phase, user_stack(frame) if phase == BACKWARD else ())
+        self._phases.begin(phase, user_stack(frame))
+        cuda = self._sampler.memory.cuda
+        if cuda.recording and not self._needs_every_stack():
+            cuda.spare_stacks()
 
         def leave(frame: FrameType, result: Any) -> None:
+            cuda.resume_stacks()
             self._phases.end(phase)
             self._guard.run(end, frame, result)
             self._weigh(())  # torch's own caches fill for a while with each new shape.
 
         return on_return(frame, leave)
+
+    def _needs_every_stack(self) -> bool:
+        """Growth has to keep its origin even if the history overflows, and another thread has lines of its own."""
+        grows = any(run.stretch.paths for run in list(self._activity.live))
+        return grows or any(map(user_stack, other_threads()))
 
     def _weigh(self, stack: Any) -> None:
         if self._sampler.scale is not None:
