@@ -68,7 +68,8 @@ def render_modules(trace: dict[str, Any], paint: Painter) -> list[str]:
     if not modules:
         return []
     top = max(module["parameters"] + module["activations"] for module in modules)
-    names = [printable(f"{module['name']}  {module['type']}".rstrip())[-_NAME_WIDTH:] for module in modules]
+    names = [printable(f"{module['name']}  {module['type']}".rstrip()) for module in modules]
+    names = [name if len(name) <= _NAME_WIDTH else f"...{name[3 - _NAME_WIDTH :]}" for name in names]
     width = max(*map(len, names), len("By module") - 2)
     lines = [paint(f"{'By module':<{width + 2}}", bold=True) + f" {'parameters':>10} {'activations':>11}"]
     for name, module in zip(names, modules, strict=True):

@@ -11,6 +11,7 @@ from torchmemlint.proof.trial import Request, Trial
 
 _QUICK_SECONDS = 45
 _THE_SAME_PEAK = 0.97
+_MUCH = 2
 
 
 def weight(trial: Trial) -> int:
@@ -44,9 +45,12 @@ class Weighing:
             self.whole = lab.run(f"unedited, {how}, for its peak", lab.weighed(request))
         self.reference = self.whole
         """The unedited run that trials are made like, and compared with."""
-        if not self.whole.crash and not (self.whole.ended and self.whole.seconds < _QUICK_SECONDS):
-            short = lab.run(
-                "unedited, to see whether a short run has that peak", replace(self.whole.request, whole=False)
-            )
+        is_quick = self.whole.ended and self.whole.seconds < _QUICK_SECONDS
+        # With much to spare, far larger batches are tried next, and each step of theirs takes that much longer.
+        will_slow = (base.capture.run.budget or 0) > weight(self.whole) * _MUCH and self.whole.work > base.work * _MUCH
+        if not self.whole.crash and (will_slow or not is_quick):
+            request = replace(self.whole.request, whole=False)
+            is_known = request == base.request
+            short = base if is_known else lab.run("unedited, to see whether a short run has that peak", request)
             self.reference = short if weight(short) >= weight(self.whole) * _THE_SAME_PEAK else self.whole
         self.heaviest = max(self.whole, self.reference, key=weight)
