@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torchmemlint.edits import freeing, graph_fixes, recomputing
 from torchmemlint.edits.candidates import Candidate, Effect, candidate_of, candidates
@@ -126,8 +126,13 @@ def _on_a_gpu(reference: Trial, modules: Modules) -> Iterator[Option]:
     for root in modules.roots:
         place = program.statement_at(*root.called_at) if root.called_at else None
         edits = recomputing.offloaded(*place) if place else None
-        if place and edits:
-            fix = Fix(True, "Keep the saved activations in host memory, with `save_on_cpu()`", tuple(edits))
+        if place is None or not edits:
+            continue
+        # Pinned copies are far quicker, but they are contiguous, which can change how a result is rounded.
+        for arguments in ("pin_memory=True", ""):
+            context = f"save_on_cpu({arguments})"
+            spelled = tuple(replace(edit, text=edit.text.replace("save_on_cpu()", context)) for edit in edits)
+            fix = Fix(True, f"Keep the saved activations in host memory, with `{context}`", spelled)
             candidate = Candidate(place[0].path, fix, Effect.NONE)
             yield Option("offload", candidate, modules.activations(root), _IN_TRAINING, ("activations", root.number))
 
