@@ -19,6 +19,8 @@ from tests.trace.running import FIXTURES, command
 from torchmemlint.evidence.report import build_report
 from torchmemlint.model.fit import parse_size
 from torchmemlint.proof.fit.fitting import Fitting
+from torchmemlint.proof.result import Result, conclusion
+from torchmemlint.proof.search import Search
 from torchmemlint.reports.formats import render
 
 MIB = 1 << 20
@@ -140,6 +142,41 @@ def test_an_encoder_and_a_decoder_are_checkpointed_together(script):
     """)
     made_to_fit(path, 0.55)
     assert "for block in [*net.encoder.layers, *net.decoder.layers]:" in path.read_text()
+
+
+def test_a_model_that_no_variable_names_is_checkpointed_where_it_is_built(script):
+    """As under Lightning, whose optimizer runs the step as a closure."""
+    path = script("""
+        torch.manual_seed(0)
+        class Task(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.net = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 128, batch_first=True), 4)
+            def training_step(self):
+                self.zero_grad()
+                self.net(torch.randn(16, 16, 16)).square().mean().backward()
+            def fit(self):
+                optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
+                for _ in range(2):
+                    optimizer.step(self.training_step)
+                print(self.net.layers[0].linear1.weight.sum().item())
+        Task().fit()
+    """)
+    assert made_to_fit(path, 0.6).trace["fit"]["phase"] != "optimizer"
+    assert "for block in self.net.layers:" in path.read_text()
+
+
+def test_a_cured_leak_is_not_said_to_have_been_under_the_budget(script):
+    path = script(
+        "kept = []\nfor _ in range(9):\n    descend(model(batch()).mean())\n    kept.append(model(batch()).mean())"
+    )
+    lab = lab_for(path, budget=100 * MIB)
+    found = Result(Search(lab))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("torchmemlint.proof.fit.fitting.largest_batch", lambda *_: None)  # It takes several runs.
+        found.find()
+    shown = render(conclusion(found, written=False)[0], "text")
+    assert ("needs at least" in shown, "under the budget" in shown, "Made to fit" in shown) == (True, False, True)
 
 
 def test_two_peaks_get_two_edits_and_no_third(script):
@@ -290,7 +327,7 @@ def test_a_bad_size_is_refused_before_anything_runs(text, workspace):
         ("vision_transformer", "checkpoint"),
         ("batch_norm", "checkpoint"),
         ("logits", "del logits"),
-        ("offload", "save_on_cpu("),
+        ("offload", "save_on_cpu(pin_memory=True)"),
         ("trainer_evaluation", "eval_accumulation_steps=1"),
     ],
 )

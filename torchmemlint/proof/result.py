@@ -23,6 +23,8 @@ from torchmemlint.proof.lab import Unprovable
 from torchmemlint.proof.search import Search
 from torchmemlint.proof.trial import Request, Trial
 
+_LEAKED = "Unedited, the job needs more with each step. The batch sizes are those of the job without its leak."
+
 
 class Result:
     def __init__(self, search: Search) -> None:
@@ -56,11 +58,14 @@ class Result:
         lowest = next((remedy.peak for remedy in now.remedies if remedy.chosen), now.needed)
         cures = [attempt for attempt in self.search.attempts if attempt.kept]
         remedies = now.remedies
-        if cures and not remedies and needed > (now.budget or needed):
+        leaked = bool(cures) and self._unedited is None and self.search.lab.first.capture.run.budget is not None
+        if cures and not remedies and (leaked or needed > (now.budget or needed)):
             description = "; ".join(f"{cure.description} ({cure.path}:{cure.line})" for cure in cures)
             remedies = [Remedy("findings", description, lowest, True, True, True, chosen=True, proof=cures[-1].summary)]
         figures = {"needed": needed, "peak": lowest if written else needed}
-        return msgspec.structs.replace(before, **figures, remedies=remedies, notes=now.notes)
+        notes = [_LEAKED] * leaked + now.notes
+        at_least = before.at_least or leaked
+        return msgspec.structs.replace(before, **figures, at_least=at_least, remedies=remedies, notes=notes)
 
     @property
     def best(self) -> Trial:

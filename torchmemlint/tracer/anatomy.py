@@ -223,8 +223,9 @@ def _handles(frame: FrameType) -> Iterator[tuple[Entry, torch.nn.Module]]:
     for caller in _user_frames(frame):
         place = {"path": path_of(caller.f_code.co_filename), "line": caller.f_lineno}
         variables = variables_of(caller)
-        if "self" in variables and not is_a(variables["self"], torch.nn.Module):
-            variables.update({f"self.{name}": value for name, value in attributes_of(variables["self"]).items()})
+        if "self" in variables:
+            owner = variables.pop("self")  # It goes last, since no statement binds it.
+            variables.update({f"self.{name}": value for name, value in attributes_of(owner).items()}, self=owner)
         yield from (({**place, "name": name}, v) for name, v in variables.items() if is_a(v, torch.nn.Module))
 
 
