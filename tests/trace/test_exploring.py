@@ -135,6 +135,24 @@ for fold in range(50):
 
 
 @pytest.mark.stacks
+def test_ignite_s_epochs_are_shortened(explored):
+    body = """
+from ignite.engine import Engine, Events
+def main():
+    scores = []
+    def score(engine, rows):
+        scores.append(model(batch()).mean())
+    trainer = Engine(lambda engine, rows: train())
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: Engine(score).run(range(5)))
+    trainer.run(torch.utils.data.DataLoader(range(10**9)), max_epochs=1000)
+main()
+"""
+    result = explored(body, TRAINER)
+    assert (result.leak.evidence.bytes_per_step, result.line(result.leak)[:13]) == (near(2 * BATCH), "scores.append")
+    assert result.record.counts.optimizer < 100
+
+
+@pytest.mark.stacks
 def test_optuna_trials(explored):
     body = """
 import optuna

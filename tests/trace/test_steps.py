@@ -151,6 +151,22 @@ def test_a_leak_in_the_turn_of_a_rarely_stepped_optimizer(traced):
     assert result.leak.evidence.bytes_per_step == near(BATCH / 8)
 
 
+def test_a_closure_that_stores_now_and_then_is_blamed_for_it(traced):
+    body = """
+        def main():
+            probes = []
+            def probe():
+                probes.append(model(batch()))
+            for i in range(60):
+                descend(model(batch()).mean())
+                if i % 15 == 14:
+                    probe()
+        main()
+    """
+    result = traced(body, steps=None)
+    assert result.line(result.leak) == "probes.append(model(batch()))"
+
+
 def test_one_step_is_enough_to_confirm(traced):
     result = traced(OPTIMIZER + LOOPS["a while loop with continue"], steps=1)
     assert result.record.counts.optimizer == 3

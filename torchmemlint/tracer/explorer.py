@@ -14,9 +14,11 @@ from types import FrameType
 from typing import Any
 
 from .conditions import OFTEN_ENOUGH, Condition, Conditions
+from .frames import variables_of
 from .guard import Guard
 from .iterators import end_loop
 from .landmarks import Landmark, has_run, unreached
+from .objects import set_attribute
 from .peak import BACKWARD, FORWARD, OPTIMIZER_STEP
 from .places import USER, is_framework, owner_of
 from .runs import Run
@@ -148,7 +150,9 @@ class Explorer:
         if run.loop is None or not (is_safe or run.kind == OPTIMIZER_STEP):
             return False
         if run.loop.is_while:
-            if is_users or not run.end_loader():
+            # Ignite starts a loader that has ended anew, so its engine is asked to end the epoch.
+            engine = variables_of(self._frame).get("self")
+            if is_users or not (set_attribute(engine, "should_terminate_single_epoch", True) or run.end_loader()):
                 return False
         elif not end_loop(self._frame):
             return False

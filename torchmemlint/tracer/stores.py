@@ -146,6 +146,12 @@ def _coded_limit(name: str, frame: FrameType | None) -> int | None:
     return None
 
 
+def _closes_over(file: str, function: str, name: str) -> bool:
+    outline = outline_of(file)
+    is_read = any(read.scope == function and read.is_variable for read in outline.reads.get(name, ()))
+    return is_read and function != "<module>" and (function, name) not in outline.own_variables
+
+
 def likely_store(path: Path, ran: dict[str, set[int]], made: set[Place]) -> Place | None:
     """The statement that best fits the holder's name, for a variable or a holder that could not be watched."""
     name = last_name(path)
@@ -161,6 +167,7 @@ def likely_store(path: Path, ran: dict[str, set[int]], made: set[Place]) -> Plac
         )
         for source, lines in ran.items()
         for store in outline_of(source).stores
-        if store.name == name and store.line in lines and (not is_local or (source, store.scope) == (file, scope))
+        if store.name == name and store.line in lines
+        if not is_local or (source == file and (store.scope == scope or _closes_over(source, store.scope, name)))
     ]
     return max(candidates)[-1] if candidates else None
