@@ -40,6 +40,31 @@ DROPPED = {
         "TML308",
         "`scores` is read again",
     ),
+    "small gradients": (
+        "opt = torch.optim.SGD(net.parameters())\nfor x in loader:\n    loss = net(x).sum()\n"
+        "    opt.zero_grad()  # here\n    loss.backward()\n    opt.step()",
+        "TML402",
+        "nothing shows that the model is large",
+    ),
+    "weights converted": ("net.weight.data = net.weight.data.half()  # here", "TML301", "no graph is in sight"),
+    "training resumed": (
+        "opt = torch.optim.SGD(net.parameters())\nstate = torch.load('last.pt', map_location='cuda')  # here\n"
+        "net.load_state_dict(state['net'])\nopt.load_state_dict(state['opt'])",
+        "TML305",
+        "gone before the training",
+    ),
+    "numbers joined": (
+        "curve = torch.empty(0)\nfor x in loader:\n"
+        "    curve = torch.cat([curve, net(x).sum().detach().view(1)])  # here",
+        "TML304",
+        "a few numbers",
+    ),
+    "a few samples": (
+        "shown = torch.empty(0)\nfor x in loader:\n    y = net(x).detach()\n    if shown.size(0) < 8:\n"
+        "        shown = torch.cat([shown, y])  # here",
+        "TML304",
+        "a few times",
+    ),
     "cache emptied once": ("net(torch.ones(2))\ntorch.cuda.empty_cache()  # here", "TML403", "not run on every batch"),
 }
 

@@ -12,6 +12,7 @@ import pytest
 
 from torchmemlint.edits.splice import splice_module
 from torchmemlint.engine.analysis import Analyzer
+from torchmemlint.flow.interpreter.starts import Starts
 from torchmemlint.model.catalog import all_rules
 from torchmemlint.model.options import AnalysisOptions
 
@@ -151,6 +152,14 @@ def test_marked_lines_are_reported(load, name):
             got = ", ".join(map(describe, sample.findings_at(case))) or "nothing"
             problems.append(f"{' or '.join(str(one.place) for one in case)}: expected {case[0]}, got {got}")
     assert_none(problems)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_the_functions_that_are_skipped_hide_no_finding(load, name, monkeypatch):
+    sample = load(name)
+    monkeypatch.setattr(Starts, "_may_matter", lambda starts, site: True)
+    unskipped = [finding for found in sample.check(sample.texts).values() for finding in found]
+    assert unskipped == sample.findings
 
 
 @pytest.mark.parametrize("name", SAMPLES)

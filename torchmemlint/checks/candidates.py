@@ -131,3 +131,12 @@ def span_of(place: Place) -> ir.Node:
     is_simple = isinstance(place.statement, ir.Assign | ir.AugmentedAssign)
     is_target = is_simple and not isinstance(place.node, ir.Call | ir.Comprehension)
     return place.statement if is_target else place.node
+
+
+def tests_around(place: Place) -> list[ir.Expr]:
+    statements = ir.statements_in(place.module.body(place.function))
+    return [
+        each.test
+        for each in statements
+        if isinstance(each, ir.If) and any(ir.is_inside(place.node, inner) for inner in each.body)
+    ]

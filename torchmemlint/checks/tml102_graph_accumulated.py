@@ -12,6 +12,7 @@ from torchmemlint.checks.candidates import (
     Verdict,
     at_most,
     finding,
+    is_here,
     quoted,
     span_of,
     where,
@@ -29,12 +30,14 @@ from torchmemlint.flow.semantics.slots import STORAGE
 from torchmemlint.flow.state.events import (
     Carry,
 )
-from torchmemlint.flow.state.graph import Cost, Node
+from torchmemlint.flow.state.graph import Cost, Node, ancestors
 from torchmemlint.flow.state.places import LoopKind, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     Data,
+    Holder,
     Instance,
+    nodes_in,
 )
 from torchmemlint.model.findings import SEVERITY
 from torchmemlint.syntax import ir
@@ -64,6 +67,41 @@ def check(run: Run) -> Iterator[Verdict]:
         carry, retention = max(kept, key=lambda pair: (SEVERITY[pair[1].level], pair[1].cost))
         if (place := blame(run, carry.place, retention)) is not None:
             yield _report(run, place, carry, retention, [other.node for other in group])
+    yield from _sums_of_arguments(run)
+
+
+def _sums_of_arguments(run: Run) -> Iterator[Verdict]:
+    """A meter that adds the tensor it is given to its state, for callers that the index cannot name."""
+    given = set(nodes_in(run.events.parameters.values()))
+    reported: set[Holder] = set()
+    for write in run.events.attribute_writes if given else ():
+        place, meter, value = write.place, write.holder, write.value
+        is_lasting = isinstance(meter, Instance) and meter.is_foreign and not meter.is_module and meter not in reported
+        if not (is_lasting and isinstance(value, Data) and value.node and is_here(run, place)):
+            continue
+        is_chained = isinstance(place.statement, ir.AugmentedAssign) or (
+            write.source is not None and ir.contains(write.source, write.target)
+        )
+        if is_chained and not place.iterations and not value.node.backwards and _keeps_graph_of(run, value, given):
+            reported.add(meter)
+            found = finding(
+                "TML102",
+                "note",
+                place.module,
+                place.statement,
+                f"{quoted(place, write.target)} takes in a tensor that it is given, and does not detach it.",
+                "If that has an autograd graph, as a loss does, the graphs of all calls are chained and stay.",
+                "Update it from `.detach()` of the value.",
+            )
+            yield Candidate(place.node, found, ask_callers=True)
+
+
+def _keeps_graph_of(run: Run, value: Data, sources: set[Node]) -> bool:
+    """It is made from them by torch's own operations, and something on the way is used as only a tensor can be."""
+    past = set(ancestors(nodes_in([value])))
+    used = (call.receiver for call in run.events.outside_calls)
+    is_tensor = value.is_tensor or any(isinstance(each, Data) and each.is_tensor and each.node in past for each in used)
+    return is_tensor and not sources.isdisjoint(past) and not any(each.from_call for each in past)
 
 
 def _judge(run: Run, carry: Carry) -> Retention | Excuse:

@@ -30,6 +30,7 @@ from torchmemlint.flow.state.values import (
     contents,
 )
 from torchmemlint.model.findings import Level
+from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import Definition
 
 
@@ -73,6 +74,8 @@ def _level(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -> 
     is_sure = any(node.certainty >= Certainty.LIKELY for node in nodes)
     if not is_sure and (loop is None or not loop.over_data or not forward.evaluating):
         return "nothing shows that the call records a graph"
+    if not is_sure and ir.is_discarded(forward.place.node, forward.place.statement):
+        return "a method that is called for its effect is no forward pass"
     if loop is not None and forward.evaluating:
         return "warning" if is_sure and forward.is_direct and not returned else "note"
     is_named = _is_named_for_inference(run.start.root) and not run.events.backwards
@@ -126,7 +129,7 @@ def check(run: Run) -> Iterator[Verdict]:
         if not nodes or not nodes[-1].certainty:
             continue
         if _is_backpropagated(run, forward, nodes):
-            if _is_teacher(run, forward):
+            if forward.is_direct and _is_teacher(run, forward):
                 yield from _report(run, forward, None, "warning", reported, "whose gradients no optimizer applies")
             continue
         repeating = (loop for loop in reversed(forward.place.loops) if loop.is_long and not loop.builds_model)

@@ -66,7 +66,7 @@ def check(run: Run) -> Iterator[Verdict]:
         target = quoted(hook.place, call.func.value) if isinstance(call.func, ir.Attribute) else "every module"
         loop = _repeating_loop(hook) if len(group) > 1 else None
         place = in_checked_file(run, hook.place, loop.call_depth) if loop else None
-        if loop is not None and place is not None and (is_discarded or not loop.is_unwritten):
+        if loop is not None and place is not None and (is_discarded or hook.removals or not loop.is_unwritten):
             yield Candidate(
                 call,
                 finding(
@@ -74,7 +74,8 @@ def check(run: Run) -> Iterator[Verdict]:
                     "warning" if is_discarded or run.start.root is None or hook.removals else "note",
                     place.module,
                     place.node,
-                    f"Every iteration registers another hook on {target}, and none is removed.",
+                    f"Every iteration registers another hook on {target}, and "
+                    f"{'only the last' if hook.removals else 'none'} is removed.",
                     _COST,
                     _ADVICE,
                     [*calls_towards(hook.place, loop.call_depth), step(hook.place, "the hook is registered here")],

@@ -11,6 +11,8 @@ from torchmemlint.checks.candidates import (
     calls_towards,
     finding,
     in_checked_file,
+    is_here,
+    quoted,
     span_of,
     step,
 )
@@ -23,16 +25,20 @@ from torchmemlint.flow.state.events import (
     Store,
 )
 from torchmemlint.flow.state.graph import Certainty
-from torchmemlint.flow.state.places import GuardKind, Loop, LoopKind
+from torchmemlint.flow.state.places import GuardKind, Loop, LoopKind, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
+    NONE,
     Data,
     Device,
     Role,
     Size,
+    contents,
     named_attribute,
 )
+from torchmemlint.index.classes import SETUP_METHODS, own_path
 from torchmemlint.model.findings import Level
+from torchmemlint.syntax import ir
 
 
 def _judge(run: Run, store: Store, data: Data, loops: list[Loop]) -> tuple[Level, str, Loop] | None:
@@ -53,7 +59,7 @@ def _judge(run: Run, store: Store, data: Data, loops: list[Loop]) -> tuple[Level
     loops = [loop for loop in loops if data.forward.within(loop)]
     if (
         not loops
-        or data.size is not Size.BATCH
+        or not (data.size is Size.BATCH or (data.size is Size.UNKNOWN and _is_joined_for_the_host(run, store)))
         or data.sliced is not None
         or (data.node and data.node.certainty is Certainty.MAYBE and data.node.backwards)
     ):
@@ -70,7 +76,59 @@ def _judge(run: Run, store: Store, data: Data, loops: list[Loop]) -> tuple[Level
     return None
 
 
+def _is_joined_for_the_host(run: Run, store: Store) -> bool:
+    """`torch.cat(pieces).cpu()` after the loop shows that the pieces are batches, and that they are on the device."""
+    later = [call for call in run.events.outside_calls if call.place.time > store.place.time]
+    moved = {call.place.statement for call in later if call.name == "cpu"}
+    kept = {each.data.made for each in store.kept}
+    return any(
+        call.name == "torch.cat"
+        and call.place.statement in moved
+        and any(data.made in kept for data in contents(call.arguments.get(0) or NONE))
+        for call in later
+    )
+
+
+def _moved_into_its_cache(run: Run) -> Iterator[Verdict]:
+    """`entry = self.cache[i]`, then `entry["image"] = entry["image"].to(device)`."""
+    for call in run.events.outside_calls:
+        place, statement = call.place, call.place.statement
+        is_move = call.name in ("to", "cuda") and getattr(call.result, "device", None) is Device.ACCELERATOR
+        if not (is_move and isinstance(statement, ir.Assign) and is_here(run, place)):
+            continue
+        target = statement.targets[0]
+        if not (isinstance(target, ir.Subscript) and ir.is_same(target, call.arguments.receiver)):
+            continue
+        if (cache := _cache_behind(place, target.value)) is not None:
+            found = finding(
+                "TML303",
+                "note",
+                place.module,
+                statement,
+                f"The copy on the device is written back into an entry of {quoted(place, cache)}.",
+                "Each entry that is read stays on the device, until all of them are there.",
+                "Copy the entry first, and move the copy's tensors.",
+            )
+            yield Candidate(place.node, found)
+
+
+def _cache_behind(place: Place, entry: ir.Expr) -> ir.Expr | None:
+    """The attribute that a method has just picked the entry from, by an index."""
+    method = place.function
+    if method is None or method.receiver is None or method.name in SETUP_METHODS or place.iterations:
+        return None
+    earlier = (each for each in ir.statements_in(place.module.body(method)) if each.end <= place.statement.start)
+    sources = [each.value for each in earlier if isinstance(each, ir.Assign) and ir.is_same(each.targets[0], entry)]
+    picked = sources[-1] if sources else entry
+    is_indexed = isinstance(picked, ir.Subscript) and isinstance(picked.indices[0], ir.Name)
+    if isinstance(picked, ir.Subscript) and is_indexed and own_path(method, ir.dotted(picked.value) or ""):
+        return picked.value
+    return None
+
+
 def check(run: Run) -> Iterator[Verdict]:
+    yield from _moved_into_its_cache(run)
+    noted: set[object] = set()
     for group in store_groups(run, in_hooks=False):
         for store, kept, loops in graph_free(group):
             verdict = _judge(run, store, kept.data, loops)
@@ -80,6 +138,10 @@ def check(run: Run) -> Iterator[Verdict]:
             if verdict is None or place is None or (kept.tap and kept.tap.backwards):
                 continue
             level, what, loop = verdict
+            if level == "note" and loop.start is not None and loop.start.node in noted:
+                yield Dismissed("TML303", store.place, "another store in this loop is reported")
+                break
+            noted.add(loop.start and loop.start.node)
             holder = holder_name(store)
             on_host = kept.data.device is Device.HOST
             parts = tensor_parts(run, store.source) if place is store.place and not on_host else []

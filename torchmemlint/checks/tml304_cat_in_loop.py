@@ -13,6 +13,7 @@ from torchmemlint.checks.candidates import (
     in_checked_file,
     quoted,
     span_of,
+    tests_around,
 )
 from torchmemlint.flow.semantics import items
 from torchmemlint.flow.state.events import (
@@ -22,6 +23,8 @@ from torchmemlint.flow.state.graph import Link, ancestors
 from torchmemlint.flow.state.places import GuardKind, Loop, LoopKind
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
+    Data,
+    Device,
     Size,
     contents,
 )
@@ -42,12 +45,28 @@ def _is_cut_back(event: Concatenation) -> bool:
     )
 
 
+def _is_slight(piece: Data) -> bool:
+    return piece.size is Size.SCALAR or (piece.device is Device.HOST and piece.is_flattened and piece.size < Size.BATCH)
+
+
+def _stops_at_a_length(event: Concatenation) -> bool:
+    """`if kept.size(0) < 10:` around it."""
+    return any(
+        isinstance(test, ir.Compare) and test.operator.startswith("Less") and ir.contains(test.left, event.target)
+        for test in tests_around(event.place)
+    )
+
+
 def _excuse(run: Run, group: list[Concatenation], loop: Loop) -> str | None:
     event = group[-1]
     inputs = {data.made.node for forward in run.events.forwards for value in forward.inputs for data in contents(value)}
     nodes = [other.result.node for other in group if other.result.node]
-    if GuardKind.LIMIT in event.place.guards_within(loop) or (loop.count is not None and loop.count <= _FEW):
+    is_limited = GuardKind.LIMIT in event.place.guards_within(loop) or _stops_at_a_length(event)
+    if is_limited or (loop.count is not None and loop.count <= _FEW):
         return "it runs a few times only"
+    added = [data for part in event.result.joins[1:] for data in contents(part)]
+    if added and all(map(_is_slight, added)):
+        return "it adds a few numbers at a time"
     if event.result.made.node in inputs:
         return "it is fed back into the model, as a context that has to grow"
     if any(node.backwards for node in nodes):

@@ -11,8 +11,10 @@ from torchmemlint.checks.candidates import (
     finding,
     is_here,
     step,
+    tests_around,
     where,
 )
+from torchmemlint.checks.scale import SPREADS_OVER_DEVICES
 from torchmemlint.checks.wishes import wish
 from torchmemlint.flow.state.events import (
     Load,
@@ -26,7 +28,9 @@ from torchmemlint.flow.state.values import (
     Instance,
     Plain,
     Role,
+    Value,
     contents,
+    lineage_of,
     options_of,
 )
 from torchmemlint.model.findings import Finding
@@ -36,19 +40,31 @@ _LOAD_ON_HOST = 'Load it with `map_location="cpu"`'
 
 
 def check(run: Run) -> Iterator[Verdict]:
+    reported: set[tuple[object, str | None]] = set()
     for load in run.events.loads:
         place = load.place
-        if not load.restored or not is_here(run, place) or not isinstance(place.node, ir.Call):
+        if not is_here(run, place) or not isinstance(place.node, ir.Call):
+            continue
+        if not load.restored:
+            if load.checkpoint.device is not Device.HOST and load.checkpoint in options_of(run.events.result):
+                yield Dismissed("TML305", place, "no model is seen to be restored from it", ask_callers=True)
             continue
         if load.training is None:
             _note_attribute(run, load)
         reason = _excuse(run, load) if load.training is not None else None
         if reason is not None:
             yield Dismissed("TML305", place, reason)
+        elif (place.function, load.bound_as) in reported:
+            yield Dismissed(
+                "TML305", place, f"an earlier load into `{load.bound_as}` is reported, and one `del` does for both"
+            )
         elif load.training is not None:
+            reported.add((place.function, load.bound_as))
             yield _still_bound(load, load.training)
         elif load.checkpoint.device is Device.UNKNOWN and not _may_be_costly(run, load):
             yield Dismissed("TML305", place, "one process loads bare weights, and drops them at once")
+        elif load.checkpoint.device is Device.ACCELERATOR and _resumes_training(run, load):
+            yield Dismissed("TML305", place, "it is gone before the training that it resumes, which needs far more")
         elif load.checkpoint.device is not Device.HOST:
             yield _on_the_device(load)
     for call in run.events.outside_calls:
@@ -61,7 +77,23 @@ def check(run: Run) -> Iterator[Verdict]:
 def _may_be_costly(run: Run, load: Load) -> bool:
     """It is a whole checkpoint that a variable holds for a while, or every rank of a job would put it on one device."""
     is_held = isinstance(load.place.statement, ir.Assign) and load.place.statement.value is load.place.node
-    return is_held or run.index.is_called_anywhere(("DistributedDataParallel", "init_process_group", "Accelerator"))
+    return is_held or run.index.is_called_anywhere(SPREADS_OVER_DEVICES)
+
+
+def _resumes_training(run: Run, load: Load) -> bool:
+    """An optimizer's state is restored from it too."""
+    restoring = (call for call in run.events.outside_calls if call.name == "load_state_dict")
+    return any(
+        any(load.checkpoint in lineage_of(each) for each in options_of(state)) and _is_for_an_optimizer(call, state)
+        for call in restoring
+        for state in call.arguments.positional[:1]
+    )
+
+
+def _is_for_an_optimizer(call: OutsideCall, state: Value) -> bool:
+    entry = call.arguments.source_of(state)
+    keys = (node.value for node in ir.walk([entry]) if isinstance(node, ir.Literal))
+    return getattr(call.receiver, "role", None) is Role.OPTIMIZER or any(str(key).startswith("optim") for key in keys)
 
 
 def _excuse(run: Run, load: Load) -> str | None:
@@ -84,22 +116,13 @@ def _excuse(run: Run, load: Load) -> str | None:
     return "the loop reads it" if is_read else None
 
 
-def _tests_around(place: Place) -> list[ir.Expr]:
-    statements = ir.statements_in(place.module.body(place.function))
-    return [
-        each.test
-        for each in statements
-        if isinstance(each, ir.If) and any(ir.is_inside(place.node, inner) for inner in each.body)
-    ]
-
-
 def _is_under_the_same_test(load: Place, release: Place) -> bool:
     """As where `if resume:` loads it and a later `if resume:` deletes it."""
-    tests = _tests_around(load)
+    tests = tests_around(load)
     return (
         bool(tests)
         and release.function is load.function
-        and all(any(ir.is_same(test, other) for other in tests) for test in _tests_around(release))
+        and all(any(ir.is_same(test, other) for other in tests) for test in tests_around(release))
     )
 
 

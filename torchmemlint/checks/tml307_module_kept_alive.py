@@ -117,7 +117,13 @@ def _refers_to(value: Value, instance: Value) -> bool:
 
 def check(run: Run) -> Iterator[Verdict]:
     yield from _hooks_on_graph_nodes(run)
-    written = [(write.place, write.target, write.holder, write.value) for write in run.events.attribute_writes]
+    # A helper such as `default(value, lambda: ...)` gives what the function returns, and may only seem to give it.
+    writes = (
+        each
+        for each in run.events.attribute_writes
+        if not (isinstance(each.value, Either) and ir.called_name(each.source))
+    )
+    written = [(write.place, write.target, write.holder, write.value) for write in writes]
     hooked = [
         (hook.place, hook.place.node, hook.target.owner, hook.callback)
         for hook in run.events.hooks

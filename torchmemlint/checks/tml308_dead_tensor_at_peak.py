@@ -10,22 +10,27 @@ from torchmemlint.checks.candidates import (
     Verdict,
     by_route,
     finding,
+    frames_of,
     is_here,
     quoted,
     step,
+    tests_around,
 )
 from torchmemlint.checks.liveness import is_read_after
 from torchmemlint.checks.wishes import wish
+from torchmemlint.flow.semantics.slots import has_weights
 from torchmemlint.flow.state.events import (
     Binding,
     OutsideCall,
     Replacement,
 )
 from torchmemlint.flow.state.graph import Link, Node
+from torchmemlint.flow.state.places import Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     PLAIN,
     Data,
+    Holder,
     Instance,
     options_of,
 )
@@ -52,6 +57,67 @@ def check(run: Run) -> Iterator[Verdict]:
     for *_, event in by_route(run, run.events.replacements, lambda event: event.place):
         if is_here(run, event.place) and _is_second_model(run, event):
             yield _old_model(event)
+    yield from map(_old_model, _snapshots_over_older_ones(run))
+    yield from _skipped_backward_passes(run)
+
+
+def _skipped_backward_passes(run: Run) -> Iterator[Verdict]:
+    """`if loss.isfinite(): loss.backward()` leaves the whole graph of a bad batch to the next forward pass."""
+    for *_, backward in by_route(run, run.events.backwards, lambda backward: backward.place):
+        place = backward.place
+        loop = place.iterations[-1].loop if place.iterations else None
+        if loop is None or loop.start is None or loop.call_depth != len(place.calls) or not is_here(run, place):
+            continue
+        body = list(ir.statements_in(getattr(loop.start.statement, "body", [])))
+        skip = next((each for each in body if isinstance(each, ir.If) and _skips(each, place.node)), None)
+        if skip is not None and loop.is_long and not any(isinstance(each, ir.Delete) for each in body):
+            found = finding(
+                "TML308",
+                "note",
+                place.module,
+                skip.test,
+                "Where this skips the backward pass, the loss keeps its whole graph into the next forward pass.",
+                "After a batch with a loss that is not finite, two sets of activations are there at once.",
+                "Delete the loss and the model's outputs on the path that skips.",
+                [step(place, "only this frees the activations")],
+            )
+            yield Candidate(skip.test, found)
+
+
+def _skips(branch: ir.If, backward: ir.Node) -> bool:
+    """A test for NaN or infinity, after which the loop may go on without the backward pass."""
+    if not any(ir.called_name(node) in ("isnan", "isinf", "isfinite") for node in ir.walk(branch.test)):
+        return False
+    arms = [arm for arm in (branch.body, branch.orelse) if not any(ir.is_inside(backward, each) for each in arm)]
+    ends = [arm[-1].kind if arm and isinstance(arm[-1], ir.Jump) else "" for arm in arms]
+    if len(arms) == 1:
+        leaves = any(
+            isinstance(node, ir.Return) or ir.called_name(node) in ("exit", "backward") for node in ir.walk(arms[0])
+        )
+        return ends[0] in ("", "continue") and not leaves
+    return branch.end <= backward.start and "continue" in ends
+
+
+def _snapshots_over_older_ones(run: Run) -> Iterator[Replacement]:
+    """`self.best = deepcopy(model.state_dict())`, in a method that runs whenever the score improves."""
+    copies = [call for call in run.events.outside_calls if call.name == "copy.deepcopy" and has_weights(call.result)]
+    written: set[tuple[Holder, str]] = set()
+    for write in run.events.attribute_writes if copies else ():
+        place, holder, name = write.place, write.holder, write.target.name
+        is_first, is_replaced = (holder, name) not in written, isinstance(holder, Instance) and holder.is_foreign
+        written.add((holder, name))
+        if is_first and is_replaced and is_here(run, place) and _keeps_the_best(place):
+            made_here = (call for call in copies if place.statement in [at.statement for at in frames_of(call.place)])
+            if isinstance(copy := next((call.result for call in made_here), None), Holder):
+                yield Replacement(place, holder, write.target, holder, copy)
+
+
+def _keeps_the_best(place: Place) -> bool:
+    """It is under a test of whether one number has passed another."""
+    compared = (node for node in ir.walk(tests_around(place)) if isinstance(node, ir.Compare))
+    return any(
+        node.operator.startswith(("Less", "Greater")) and not isinstance(node.right, ir.Literal) for node in compared
+    )
 
 
 def _sequence_losses(run: Run) -> dict[Node | None, list[OutsideCall]]:
@@ -120,6 +186,7 @@ def _is_second_model(run: Run, event: Replacement) -> bool:
     new, statement = event.new, event.place.statement
     is_fresh = (
         isinstance(statement, ir.Assign)
+        and not isinstance(statement.value, ir.Attribute)
         and new.time > event.old.time
         and not ir.contains(statement.value, event.target)
     )

@@ -73,13 +73,24 @@ def _of_zero_grad(run: Run, reset: GradientReset, call: ir.Call) -> tuple[Level,
         is_written_out = bool(call.arguments) and isinstance(call.arguments[0].value, ir.Literal)
         message = "`set_to_none=False` zeroes the gradients and keeps their memory."
         return ("warning", message, advice) if is_written_out else "the caller chooses, through `set_to_none`"
-    if run.options.is_only_a_floor:
+    if version < _HAS_SET_TO_NONE:
+        return "note", OLD_FLOOR_MESSAGE, "Require torch 2.0 or later."
+    if run.options.is_only_a_floor or _saves_little(run, reset):
         return "note", OLD_FLOOR_MESSAGE, "Require torch 2.0 or later, or pass `set_to_none=True`."
     release = f"{version[0]}.{version[1]}"
     message = f"On torch {release}, which this project asks for, a bare `zero_grad()` keeps the gradients' memory."
-    if version < _HAS_SET_TO_NONE:
-        return "warning", message, "Require torch 1.7 or later, and pass `set_to_none=True`."
     return "warning", message, advice
+
+
+def _saves_little(run: Run, reset: GradientReset) -> bool:
+    """Nothing is trained, or gradients are accumulated and so are mostly there anyway."""
+    place, events = reset.place, run.events
+    loop = next((loop for loop in reversed(place.loops) if loop.is_long), None)
+    is_seldom = loop is not None and (
+        GuardKind.PERIODIC in place.guards_within(loop) or (loop.has_inner_work and not loop.steps_optimizer)
+    )
+    is_of_a_model = getattr(reset.target, "is_module", False)
+    return is_seldom or (is_of_a_model and bool(events.backwards or events.forwards) and not events.optimizer_steps)
 
 
 def _has_nothing_to_keep(run: Run, reset: GradientReset) -> bool:

@@ -84,7 +84,7 @@ class _FileCheck:
         self._note_unfollowed(run)
         found = list(checks.check_run(run))
         verdicts = self._settled(run, found, (start.root,))
-        if run.events.met_abstract_method and run.events.backwards:
+        if run.events.met_abstract_method and (run.events.backwards or self._starts.loops_over_a_model(start)):
             verdicts += self._from_elsewhere(self._starts.subclasses(start), start.root)
         elif drafts and _is_silent(start, found):
             drafts.note_silence(start.root, run.events.visited, run.events.completed)
@@ -125,10 +125,12 @@ class _FileCheck:
         """What a loop does with this file's code, where checking the loop's own file could not find that code."""
         own = str(self._index.checked.path)
         for run in self._runs(starts, about):
-            for verdict in checks.check_run(run) if run.start.cls or run.events.guessed else ():
+            found = list(checks.check_run(run)) if run.start.cls or run.events.guessed else []
+            is_own_method = about is not None and run.start.root is about
+            for verdict in self._settled(run, found, (about,)) if is_own_method else found:
                 # A store that is in another file is found by that file's own check.
                 flow = verdict.finding.flow if isinstance(verdict, Candidate) else ()
-                if not verdict.ask_callers and all(last.path == own for last in flow[-1:]):
+                if (is_own_method or not verdict.ask_callers) and all(last.path == own for last in flow[-1:]):
                     yield verdict
 
     def _settled(self, run: Run, verdicts: list[Verdict], chain: tuple[Definition | None, ...]) -> list[Verdict]:

@@ -27,6 +27,7 @@ from torchmemlint.flow.state.values import (
     varying,
 )
 from torchmemlint.syntax import ir
+from torchmemlint.syntax.outline import Definition, Outline, is_under
 
 _TENSOR_METHODS = ("item", "detach", "cpu", "grad_fn", "requires_grad")
 _DEVICE_WORDS = frozenset({"cuda", "gpu", "device"})
@@ -114,7 +115,7 @@ def _tests_absence(run: Run, test: ir.Expr) -> bool | None:
         return None if inner is None else not inner
     if isinstance(test, ir.Compare):
         if test.operator in ("In", "NotIn"):
-            return None if _is_listed(run, test) else test.operator == "NotIn"
+            return test.operator == "NotIn" if _is_filled_here(run, test.right) else None
         right = test.right.value if isinstance(test.right, ir.Literal) else ...
         is_counter = _last_value(run, test.left).varies or isinstance(test.left, ir.Call)
         if right is None or (right == 0 and is_counter):
@@ -127,9 +128,22 @@ def _tests_absence(run: Run, test: ir.Expr) -> bool | None:
 
 
 def _is_listed(run: Run, test: ir.Compare) -> bool:
-    """`step in (10, 100)`, as opposed to `key in cache`."""
+    """`step in (10, 100)`."""
     among = _last_value(run, test.right)
     return isinstance(test.right, ir.Display) or (isinstance(among, Box) and among.is_fixed and among.kind != "dict")
+
+
+def _is_filled_here(run: Run, among: ir.Expr) -> bool:
+    """`key in cache`, as opposed to `name in excluded`."""
+    frame = run.stack.frame
+    return _is_changed(frame.module.outline, frame.function, ir.path_of(among).removesuffix(".keys()"))
+
+
+@lru_cache(maxsize=4096)
+def _is_changed(outline: Outline, scope: Definition | None, path: str) -> bool:
+    usage = outline.usage_of(scope)
+    changes = (*usage.writes, *usage.updates, *usage.commands)
+    return path.endswith("__dict__") or any(each != path and is_under(each, path) for each in changes)
 
 
 @lru_cache(maxsize=8192)
@@ -163,7 +177,8 @@ def _guard_kind(run: Run, test: ir.Expr, holds: bool) -> GuardKind | None:
     if isinstance(test, ir.Logical):
         found = {_guard_kind(run, test.left, holds), _guard_kind(run, test.right, holds)}
         return next((kind for kind in GuardKind if kind in found), None)
-    if absent is not None or "grad" in features:
+    is_filter = isinstance(test, ir.Compare) and test.operator in ("In", "NotIn") and not _is_listed(run, test)
+    if absent is not None or is_filter or "grad" in features:
         return GuardKind.ABSENT if absent == holds else None
     if isinstance(test, (ir.Name, ir.Attribute, ir.Unary)) and value.varies:
         return GuardKind.OTHER

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchmemlint.flow.interpreter import assignments, attributes, calls, conditions, loops, names, operators
-from torchmemlint.flow.semantics import containers, items, tensors
+from torchmemlint.flow.semantics import containers, hooks, items, tensors
 from torchmemlint.flow.state.places import LoopKind
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
@@ -159,6 +159,10 @@ def _yield(run: Run, expr: ir.Yield) -> Value:
     value, frame = evaluate(run, expr.value) if expr.value else NONE, run.stack.frame
     frame.delegates |= expr.delegates
     frame.yields.append((items.any_element(run, value, expr) if expr.delegates else value, run.stack.iterations))
+    if not run.stack.calls:
+        # The block under a context manager runs here, and with it the hooks that were registered for it.
+        for hook in hooks.registering_others(run):
+            loops.fire_unseen(run, hook)
     return run.unknown(expr)
 
 

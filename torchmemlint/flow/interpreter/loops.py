@@ -6,9 +6,10 @@ from collections.abc import Callable, Hashable
 from functools import partial
 
 from torchmemlint.flow.interpreter import assignments, conditions
-from torchmemlint.flow.semantics import containers, items
+from torchmemlint.flow.semantics import containers, hooks, items
+from torchmemlint.flow.state.graph import Certainty
 from torchmemlint.flow.state.heap import Junction
-from torchmemlint.flow.state.places import Iteration, Loop, LoopKind
+from torchmemlint.flow.state.places import Hook, Iteration, Loop, LoopKind
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     Const,
@@ -85,6 +86,17 @@ def _is_worth_repeating(run: Run, mark: int, number: int, was_active: bool) -> b
         (old, holder.fields.get(key)) for (holder, key), old in run.heap.earlier_values(mark).items() if old is not None
     ]
     return any(_signature(old) != _signature(new) for old, new in changed if was_active or isinstance(old, Const))
+
+
+def fire_unseen(run: Run, hook: Hook) -> None:
+    """Code that is out of sight runs the hook's model again and again."""
+
+    def one_call(number: int) -> bool:
+        run.events.activity += 1
+        hooks.fire(run, hook, hook.place, Certainty.LIKELY)
+        return True
+
+    repeat(run, Loop(LoopKind.CALLS, 0, inside_model=False, runs_model=True), one_call)
 
 
 def iterate(run: Run, iterable: Value, at: ir.Node, body: Callable[[Value], bool]) -> bool:

@@ -6,13 +6,13 @@ from functools import partial
 
 from torchmemlint.flow.interpreter import functions, loops
 from torchmemlint.flow.interpreter.interpreter import Interpreter
-from torchmemlint.flow.semantics import backward, containers, evidence, hooks, items, kinds
+from torchmemlint.flow.semantics import backward, containers, evidence, items, kinds
 from torchmemlint.flow.semantics.frameworks import framework_of
 from torchmemlint.flow.semantics.reach import Reach
 from torchmemlint.flow.state import graph
 from torchmemlint.flow.state.budget import WORKING_CALL, Budget
 from torchmemlint.flow.state.graph import Certainty, Link
-from torchmemlint.flow.state.places import Hook, Loop, LoopKind
+from torchmemlint.flow.state.places import Loop, LoopKind
 from torchmemlint.flow.state.run import Run, Start, Step
 from torchmemlint.flow.state.values import (
     ITEM,
@@ -69,10 +69,14 @@ def _run_function(run: Run, root: Definition) -> None:
     elif isinstance(receiver, Instance) and receiver.is_module and root.name in _FORWARD_METHODS:
         _run_forward(run, function, receiver)
     else:
-        given = run.events.parameters = _parameters(run, function)
+        given, body = _parameters(run, function), module.function(root)
+        rest: dict[str, Value] = {
+            each.name: run.unknown(body, is_foreign=True) for each in body.parameters if each.star == "*"
+        }
+        run.events.parameters = given | rest
         if cls is not None and kinds.is_autograd_function(cls):
             run.stack.models = (Holder(time=-1, born=()),)
-        run.events.result = functions.run_body(run, function, Arguments(module.function(root), keywords=given))
+        run.events.result = functions.run_body(run, function, Arguments(body, keywords=given, spread=[*rest.values()]))
         _hand_back(run, run.events.result)
 
 
@@ -179,14 +183,7 @@ def _fire_remaining_hooks(run: Run) -> None:
     for hook in [hook for node, hook in waiting.items() if node not in fired]:
         is_for_one_step = hook.kind == "tensor" and isinstance(hook.target, Data) and hook.target.forward
         if hook.place.module is run.index.checked and not is_for_one_step:
-            loop = Loop(LoopKind.CALLS, 0, inside_model=False, runs_model=True)
-            loops.repeat(run, loop, partial(_fire_unseen, run, hook))
-
-
-def _fire_unseen(run: Run, hook: Hook, number: int) -> bool:
-    run.events.activity += 1
-    hooks.fire(run, hook, hook.place, Certainty.LIKELY)
-    return True
+            loops.fire_unseen(run, hook)
 
 
 def _attributes_that_keep(run: Run) -> list[tuple[Instance, str]]:

@@ -54,7 +54,11 @@ class Starts:
         if root.name == "forward" and cls is not None and kinds.has_effects(cls):
             return True
         has_model = any(evidence.is_model_parameter(self._index, module, root, name) for name in root.parameters)
-        return has_model and self._reach.calls_model(Site(module, root), root.usage.loop_calls)
+        return has_model and self.loops_over_a_model(start)
+
+    def loops_over_a_model(self, start: Start) -> bool:
+        usage = start.module.outline.usage_of(start.root)
+        return self._reach.calls_model(Site(start.module, start.root), usage.loop_calls)
 
     def callers(self, home: Module, function: Definition, beyond: tuple[Defined, ...] = ()) -> Iterator[Start]:
         """`beyond` has the functions that this one is looked at for."""

@@ -64,10 +64,11 @@ def differentiate(run: Run, name: str, arguments: Arguments) -> Value:
     return run.box("tuple", is_open=True, is_fixed=True, fields={(LOOSE, None): gradient})
 
 
-def note_bound_checkpoints(run: Run, place: Place) -> None:
-    """`place` is work on batches."""
+def note_bound_checkpoints(run: Run, place: Place, is_whole_job: bool = False) -> None:
+    """`place` is work on a batch, or a call that does all such work."""
     for load in run.events.loads:
-        if load.training is not None or load.place.iterations == run.stack.iterations or not load.restored:
+        is_loaded_for_it = load.place.iterations == run.stack.iterations and not is_whole_job
+        if load.training is not None or is_loaded_for_it or not load.restored:
             continue
         frames = [run.stack.frame, *run.stack.frames, *run.heap.globals.values()]
         holders: list[Holder] = [*frames, *(frame.receiver for frame in frames if isinstance(frame.receiver, Instance))]

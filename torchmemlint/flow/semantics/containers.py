@@ -53,9 +53,9 @@ def _is_of_a_step(data: Data) -> bool:
 class _Tapping:
     """Makes a value as it will be read back: each graph behind a node, which shows if backward comes this way."""
 
-    def __init__(self, run: Run, place: Place) -> None:
+    def __init__(self, run: Run, place: Place, home: Holder) -> None:
         self.kept: list[Kept] = []
-        self._run, self._place = run, place
+        self._run, self._place, self._home = run, place, home
         self._done: dict[Value, Value] = {}
         self._copies = 0
 
@@ -105,7 +105,7 @@ class _Tapping:
 
     def _tensor(self, data: Data) -> Value:
         if data.hook is not None:
-            data.hook.handle_is_stored = True
+            data.hook.handle_home = self._home
         if data.is_module or data.hook or not (data.node or _is_of_a_step(data)):
             return data
         entries = items_of(data)
@@ -132,7 +132,7 @@ def keep(
     is_keyed: bool = False,
 ) -> Value:
     """Records that each iteration of the loops adds such a value. Returns it as it will be read back."""
-    tapping = _Tapping(run, place)
+    tapping = _Tapping(run, place, holder)
     stored, kept = tapping(value), tapping.kept
     if kept:
         run.events.stores.append(Store(place, holder, target, source, kept, loops, is_keyed))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from torchmemlint.flow.semantics import operations
 from torchmemlint.flow.state.graph import Certainty, Link, Node
 from torchmemlint.flow.state.places import Hook, Place
 from torchmemlint.flow.state.run import Run
@@ -10,6 +11,7 @@ from torchmemlint.flow.state.values import (
     NONE,
     Arguments,
     Data,
+    Func,
     Holder,
     Role,
     Size,
@@ -19,6 +21,7 @@ from torchmemlint.flow.state.values import (
     truth,
 )
 from torchmemlint.syntax import ir
+from torchmemlint.syntax.outline import Definition, last_name
 
 
 def register(run: Run, target: Holder, kind: str, arguments: Arguments) -> Value:
@@ -33,7 +36,8 @@ def register(run: Run, target: Holder, kind: str, arguments: Arguments) -> Value
 def remove(run: Run, hook: Hook, at: ir.Node) -> None:
     place = run.place(at)
     for other in run.events.hooks:
-        if other is hook or (hook.handle_is_stored and other.place.node is hook.place.node):
+        is_beside = hook.handle_home is not None and other.handle_home is hook.handle_home
+        if other is hook or (is_beside and other.place.node is hook.place.node):
             other.removals.append(place)
 
 
@@ -76,6 +80,16 @@ def fire(run: Run, hook: Hook, forward_place: Place, own: Certainty) -> list[Nod
     run.call(hook.callback, Arguments(forward_place.node, given))
     run.stack.hook = outer
     return nodes_in([first, second])
+
+
+def registering_others(run: Run) -> list[Hook]:
+    """The forward hooks in place whose functions register hooks themselves."""
+    return [
+        hook
+        for hook in _active(run, ("forward", "pre-forward"))
+        if isinstance(hook.callback, Func) and isinstance(function := hook.callback.source, Definition)
+        if any(last_name(path) in operations.HOOK_KINDS for path in function.usage.calls)
+    ]
 
 
 def _top(part: Value) -> Holder | None:

@@ -14,6 +14,7 @@ from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import last_name
 
 _CONSTRUCTORS = (".from_pretrained", ".from_config", ".from_single_file")
+_LOAD_AND_RESTORE = ("mmcv.runner.load_checkpoint", "mmengine.runner.load_checkpoint")
 _ARRAY_COPIES = frozenset({"numpy.concatenate", "numpy.stack", "numpy.hstack", "numpy.array", "numpy.asarray"})
 
 
@@ -36,6 +37,8 @@ def _of_data(run: Run, dotted: str, arguments: Arguments) -> Value | None:
     name = last_name(dotted)
     if dotted == "safetensors.torch.load_file":
         return torch_calls.load(run, arguments, arguments.get(1, "device") or Const("cpu"))
+    if dotted in _LOAD_AND_RESTORE:
+        return torch_calls.load(run, arguments, arguments.get(2, "map_location"), restores=True)
     if dotted in ("einops.pack", "einops.unpack"):
         packed = tensors.derive(run, arguments.positional[:1], Link.LIGHT, arguments.call, is_tensor=True)
         return (

@@ -14,6 +14,7 @@ from torchmemlint.flow.semantics import (
     tensor_calls,
     tensors,
     threads,
+    torch_calls,
 )
 from torchmemlint.flow.semantics.frameworks import BACKWARD_METHODS, DETACHING_CALLS
 from torchmemlint.flow.semantics.unseen import call_unknown
@@ -23,6 +24,7 @@ from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     NONE,
     Arguments,
+    Const,
     Data,
     Func,
     Holder,
@@ -131,9 +133,21 @@ def _well_known(run: Run, receiver: Holder, name: str, arguments: Arguments) -> 
         return Plain()
     elif name == "step" and _is_optimizer(run, receiver, first):
         return _step(run, receiver, first, arguments)
+    elif name == "resume_or_load":
+        # The checkpointer of fvcore and Detectron2 loads on the host, and returns what it has not restored.
+        return torch_calls.load(run, arguments, Const("cpu"), restores=True)
     else:
+        if name in ("fit", "train") and _is_trainer(receiver):
+            backward.note_bound_checkpoints(run, run.place(arguments.call), is_whole_job=True)
         return None if is_computed(receiver) else models.call_method(run, receiver, name, arguments)
     return NONE
+
+
+def _is_trainer(receiver: Holder) -> bool:
+    """Lightning's, Hugging Face's or Detectron2's, whose loop is out of sight."""
+    if isinstance(receiver, Instance):
+        return any(base.endswith("Trainer") for base in receiver.cls.outside_bases)
+    return isinstance(receiver, Data) and (ir.called_name(receiver.made.node) or "").endswith("Trainer")
 
 
 def _is_own_backward(run: Run, receiver: Holder, first: Value | None) -> bool:

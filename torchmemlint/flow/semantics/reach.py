@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterable
 
 from torchmemlint.flow.semantics import evidence, kinds, operations
 from torchmemlint.flow.semantics.frameworks import BACKWARD_METHODS, framework_of
-from torchmemlint.index.classes import ADDING, REMOVING, ClassInfo, own_path
+from torchmemlint.index.classes import ADDING, REMOVING, SETUP_METHODS, ClassInfo, keeps_something, own_path
 from torchmemlint.index.project import Index, Site
 from torchmemlint.index.symbols import Defined, Outside, Variable
 from torchmemlint.syntax.module import Module
-from torchmemlint.syntax.outline import Definition, last_name, steps_of
+from torchmemlint.syntax.outline import Definition, is_under, last_name, steps_of
 
 _BUILTINS = frozenset(dir(builtins))
 _PYTHON_METHODS = frozenset(name for kind in (str, list, dict, set) for name in dir(kind)) - {"update", "encode"}
@@ -24,12 +24,25 @@ _MEMORY_METHODS = (
     | REMOVING
     | {*operations.HOOK_KINDS, "zero_grad", "requires_grad_", "load_state_dict", "reset"}
 )
-_TORCH_ATTRIBUTES = (_MEMORY_METHODS - REMOVING) | operations.ONLY_ON_TENSORS | {"data", "grad", "cuda", "to"}
+_TORCH_ATTRIBUTES = (
+    (_MEMORY_METHODS - REMOVING) | operations.ONLY_ON_TENSORS | {"data", "grad", "cuda", "to", "state_dict"}
+)
 _MODELLED_PACKAGES = operations.TORCH_PACKAGES | {"gc", "matplotlib", "collections", "itertools"}
 _COMPUTING = ("torch.nn.functional.", "torch.distributed.", "torch.is_", "torch.device", "torch.cuda.is_")
-_HANDLING = {*BACKWARD_METHODS, *operations.HOOK_KINDS, "zero_grad", "grad", "eval", "load_state_dict", "update"}
+_HANDLING = {
+    *BACKWARD_METHODS,
+    *operations.HOOK_KINDS,
+    "zero_grad",
+    "grad",
+    "eval",
+    "load_state_dict",
+    "state_dict",
+    "update",
+}
+_LOADING = frozenset({"load_checkpoint", "resume_or_load", "load_file"})
 _CALLS_OF_A_GETTER = 1
 """A function with no more costs next to nothing, and mostly hands on an object that does matter."""
+_SIZE_OF_A_STUB = 3
 _PASSES = BACKWARD_METHODS | {"forward", "generate"}
 
 
@@ -102,6 +115,8 @@ class Reach:
             and any(base.partition(".")[0] in operations.TORCH_PACKAGES for base in cls.outside_bases)
         ):
             return True
+        if not _LOADING.isdisjoint(map(last_name, usage.calls)):
+            return True
         if any(name in _TORCH_ATTRIBUTES for path in usage.paths() for name in steps_of(path)[1:]):
             return True
         packages = {
@@ -129,7 +144,11 @@ class Reach:
         usage, cls = module.outline.usage_of(scope), self.index.class_of(*site)
         if usage.has_handler or usage.has_del or (cls is not None and kinds.is_autograd_function(cls)):
             return True
+        if not _LOADING.isdisjoint(map(last_name, usage.calls)):
+            return True
         if any(name in _HANDLING for path in usage.paths() for name in steps_of(path)[1:]):
+            return True
+        if cls is not None and scope is not None and not kinds.is_model_class(cls) and _takes_in(scope):
             return True
         if any(path.endswith(".data") for path in usage.writes) or self._hands_on_itself(site):
             return True
@@ -207,7 +226,7 @@ class Reach:
         if receiver and name in _ORDINARY_METHODS and receiver not in ("self", "super()"):
             return False
         if (callee := self.callee(site, path)) is not None:
-            return self.runs_model(*callee)
+            return self.runs_model(*callee) or any(self.runs_model(*each) for each in self._filling_in(callee))
         cls = self.index.class_of(*site)
         if cls is not None and site.scope is not None and steps_of(path)[0] == site.scope.receiver:
             return self._is_own_model_call(cls, path)
@@ -218,6 +237,15 @@ class Reach:
             return name not in _BUILTINS  # A variable is called.
         is_given = site.scope is not None and evidence.is_model_parameter(self.index, site.module, site.scope, receiver)
         return is_given or receiver in evidence.models_in(*site) or self._is_method_that_runs_model(site, name)
+
+    def _filling_in(self, method: Defined) -> list[Defined]:
+        """What subclasses put in the place of an abstract method."""
+        usage, cls = method.definition.usage, self.index.class_of(*method)
+        is_abstract = "NotImplementedError" in usage.reads | usage.calls or any(
+            name.endswith("abstractmethod") for name in method.definition.decorators
+        )
+        subclasses = self.index.subclasses(cls) if cls and is_abstract and usage.size <= _SIZE_OF_A_STUB else ()
+        return [found for each in subclasses if (found := each.method(method.definition.name))]
 
     def _is_own_model_call(self, cls: ClassInfo, path: str) -> bool:
         steps = steps_of(path)
@@ -235,6 +263,17 @@ class Reach:
         classes = (found for found in (*own, *built) if isinstance(found, Defined) and found.definition.is_class)
         methods = (self.index.class_info(*found).method(name) for found in classes)
         return any(self.runs_model(*method) for method in methods if method)
+
+
+def _takes_in(method: Definition) -> bool:
+    """It may add an argument to its object's state, as a meter does."""
+    usage = method.usage
+    is_rebuilt = any(
+        own_path(method, path) and any(is_under(read, path) for read in usage.reads) for path in usage.writes
+    )
+    has_item = any(path.endswith("[]") for path in usage.writes)
+    is_used = len(method.parameters) > 1 and method.name not in SETUP_METHODS
+    return is_used and (is_rebuilt or has_item or keeps_something(method))
 
 
 def _only_makes_values(dotted: str) -> bool:

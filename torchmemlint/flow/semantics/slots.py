@@ -33,8 +33,8 @@ def write_slot(
 ) -> None:
     old, iterations = holder.fields.get(key), run.stack.iterations
     run.heap.write(holder, key, value)
-    if isinstance(value, Data) and value.hook is not None and not isinstance(holder, Frame):
-        value.hook.handle_is_stored |= isinstance(key, tuple)
+    if isinstance(value, Data) and value.hook is not None and isinstance(key, tuple):
+        value.hook.handle_home = holder
     if holder.time < run.stack.frame.time:
         run.events.effects += not (isinstance(old, Plain) and isinstance(value, Plain))
     if isinstance(key, str) and isinstance(value, Data) and value.forward and not isinstance(holder, Frame):

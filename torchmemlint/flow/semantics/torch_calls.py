@@ -125,7 +125,8 @@ def _hub_load(run: Run, name: str, arguments: Arguments) -> Value | None:
     return Plain() if is_wrapped and truth(arguments.keywords.get("autoshape", TRUE)) else None
 
 
-def load(run: Run, arguments: Arguments, location: Value | None) -> Value:
+def load(run: Run, arguments: Arguments, location: Value | None, restores: bool = False) -> Value:
+    """`restores` is for a library's function that also hands the weights to a model."""
     options = options_of(location) if location else ()
     device = Device.UNKNOWN if not options or any(map(is_none, options)) else tensor_calls.device_of(location)
     if isinstance(location, Func) and isinstance(location.source, ir.Function):
@@ -135,7 +136,7 @@ def load(run: Run, arguments: Arguments, location: Value | None) -> Value:
         device = Device.UNKNOWN  # It maps devices to devices.
     checkpoint = run.unknown(arguments.call, role=Role.CHECKPOINT, device=device)
     checkpoint.varies = varying(arguments.values) | run.stack.loops
-    run.events.loads.append(Load(checkpoint.made, checkpoint, location))
+    run.events.loads.append(Load(checkpoint.made, checkpoint, location, [checkpoint] if restores else []))
     return checkpoint
 
 

@@ -130,8 +130,8 @@ class Hook:
     removals: list[Place] = field(default_factory=list)
     fired: bool = False
     handle_escapes: bool = False
-    handle_is_stored: bool = False
-    """In a container, so that one `.remove()` in a loop stands for all the hooks of its line."""
+    handle_home: Value | None = None
+    """The container that its handle is in. One `.remove()` in a loop stands for all of this line's hooks there."""
 
 
 @dataclass(eq=False, slots=True)
