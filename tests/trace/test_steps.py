@@ -167,6 +167,32 @@ def test_a_closure_that_stores_now_and_then_is_blamed_for_it(traced):
     assert result.line(result.leak) == "probes.append(model(batch()))"
 
 
+def test_one_store_just_before_the_end_is_no_leak(traced):
+    result = traced("""
+        for i in range(50):
+            x = batch()
+            descend(model(x).mean())
+            if i == 5:
+                probe = model(model(model(x)))
+    """)
+    assert warnings(result.alone) == []
+
+
+def test_the_tracer_can_work_inside_an_operation(traced):
+    """That is where a timeout or Ctrl-C most often finds a program on the CPU."""
+    result = traced("""
+        class Probing(torch.utils._python_dispatch.TorchDispatchMode):
+            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+                scratch = torch.ones(1024)
+                del scratch
+                return func(*args, **(kwargs or {}))
+        x = batch()
+        with Probing():
+            x.tanh()
+    """)
+    assert [probe.freed for probe in result.record.probes] == [4096]
+
+
 def test_one_step_is_enough_to_confirm(traced):
     result = traced(OPTIMIZER + LOOPS["a while loop with continue"], steps=1)
     assert result.record.counts.optimizer == 3

@@ -62,6 +62,8 @@ class Window:
         return bool(self._steps[-1] - rose[-1] < longest_pause) and values[-1] > values[self.first]
 
     def is_steady(self, values: list[int]) -> bool:
-        """False where two rises far apart may be two separate one-time events."""
+        """False where two rises may be two one-time events, or one store that later takes over a variable's share."""
         rose = self._steps_that_rose(values)
-        return len(rose) > 2 or rose == self._steps[-2:]
+        if len(rose) > 2 or rose != self._steps[-2:]:
+            return len(rose) > 2
+        return len(values) == MIN_SAMPLES or (values[-1] - values[-2]) * 2 >= values[-2] - values[-3]

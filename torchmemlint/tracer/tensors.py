@@ -27,12 +27,14 @@ def unobserved() -> Iterator[None]:
     frames = torch._C._dynamo.eval_frame
     compiler = frames.set_eval_frame(None)
     recording = _C._get_tracing_state()  # Of `torch.jit.trace`, which crashes on what the tracer asks of tensors.
-    _C._set_tracing_state(None)
+    if recording is not None:  # Setting it fails inside an operation, where a request to stop may arrive.
+        _C._set_tracing_state(None)
     try:
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             yield
     finally:
-        _C._set_tracing_state(recording)
+        if recording is not None:
+            _C._set_tracing_state(recording)
         frames.set_eval_frame(compiler)
         if collecting:
             gc.enable()

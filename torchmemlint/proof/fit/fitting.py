@@ -102,6 +102,8 @@ class Fitting:
         options = options_for(self._base, self._reference) if self._is_over else []
         options = [option for option in options if option.saving >= self.fit.needed * _WORTH_TRYING]
         others: list[Remedy] = []
+        if self._is_over and self.fit.phase == "evaluation" and _has_stepped(self._reference):
+            self.fit.notes.insert(0, "The peak is in evaluation. If that has a batch size of its own, lower that one.")
         try:
             others += self._find_largest_batch() if finds_batch else ()
             if tries_edits and self._is_over:
@@ -119,7 +121,7 @@ class Fitting:
         fit = self.fit
         found = largest_batch(self._lab, self._reference, fit.needed, self._budget, self._weighing.ran_out)
         if found is None:
-            fit.notes.append("No batch size was found to vary: it is not an option, a named number or a loader's.")
+            fit.notes.append("No option, named number or loader was found that sets the batch size of the model's input.")
             return
         self._largest, own, ran = found, found.knob.size, found.trial is not None
         fit.batch_size, fit.largest_batch, fit.largest_batch_ran = own, found.size, ran
