@@ -385,7 +385,6 @@ def test_tensors_that_meet_others_stay_on_their_device(use):
         ),
         (keeping(after="import tools\ntools.A.all += kept"), {"tools": "class A:\n    all = []"}, "unsafe"),
         (keeping(after="import sys\nprint(getattr(sys.modules[__name__], name))"), {}, "unsafe"),
-        (keeping(), {"middle": "from job import *", "later": "import middle\nprint(middle.kept)"}, "unsafe"),
         (keeping(after="import library\nlibrary.end(kept)"), {}, "unsafe"),
         (keeping(), {"later": "import job\nprint(job.kept)"}, "unsafe"),
         (keeping(), {"later": "import job\nprint(job.net)", "unrelated": "kept = 1"}, "safe"),

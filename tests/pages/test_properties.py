@@ -121,3 +121,13 @@ def test_the_rewrites_keep_a_program_s_results(name):
 @for_generated_loops(EXAMPLES // 3)
 def test_the_generated_loops_run_and_repeat_themselves(source):
     assert measure.outcome(source) == measure.outcome(source)
+
+
+@pytest.mark.parametrize(("read", "is_safe"), [("kept", False), ("net", True)])
+def test_a_reader_behind_a_star_import_makes_a_fix_unsafe(read, is_safe):
+    job = (
+        "import torch\nnet = torch.nn.Linear(2, 2)\nkept = []\nfor x in torch.utils.data.DataLoader([]):\n"
+        "    loss = net(x).sum()\n    loss.backward()\n    kept.append(loss)\n"
+    )
+    files = {"job.py": job, "middle.py": "from job import *\n", "later.py": f"import middle\nprint(middle.{read})\n"}
+    assert [each["fix"]["safe"] for each in check_project(files)] == [is_safe]

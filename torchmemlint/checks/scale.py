@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from torchmemlint.flow.semantics import operations
 from torchmemlint.flow.state.events import OutsideCall
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import Const
@@ -11,7 +10,6 @@ from torchmemlint.syntax.outline import last_name
 SPREADS_OVER_DEVICES = ("DistributedDataParallel", "FullyShardedDataParallel", "init_process_group", "Accelerator")
 _FOR_LARGE_MODELS = frozenset({*SPREADS_OVER_DEVICES, "fully_shard", "from_pretrained", "autocast", "GradScaler"})
 _WIDE = 1024
-"""A layer that is this wide both ways has 4 MiB of weights."""
 
 
 def looks_large(run: Run) -> bool:
@@ -21,7 +19,7 @@ def looks_large(run: Run) -> bool:
 
 
 def _builds_something_large(call: OutsideCall) -> bool:
-    if call.name.startswith((*operations.MODEL_SOURCES, "transformers.", "diffusers.", "torch.nn.Transformer")):
+    if call.name.startswith(("transformers.", "diffusers.", "torch.nn.Transformer")):
         return True
     sizes = (each.value for each in call.arguments.values if isinstance(each, Const))
     return call.name.startswith("torch.nn.") and any(isinstance(size, int) and size >= _WIDE for size in sizes)

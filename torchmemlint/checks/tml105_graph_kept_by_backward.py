@@ -69,19 +69,21 @@ def _needless_retain(run: Run, backward: Backward, call: ir.Call) -> Iterator[Ve
     if not any(node.place.time > began and node.link in (Link.FORWARD, Link.UNKNOWN) for node in graph):
         yield Dismissed("TML105", place, "the graph was not made in this step")
         return
-    # Another backward pass in the step may share a part of the graph in a way that cannot be seen.
     has_company = any(
         other.place.node is not call
         and (iteration is None or other.place.within(iteration.loop))
         and other.place.time > place.time
         for other in run.events.backwards
     )
+    if has_company:
+        yield Dismissed("TML105", place, "a later backward pass in the step may share a part of the graph")
+        return
     is_visible = any(node.link is Link.FORWARD for node in graph) and not any(root.returned for root in backward.roots)
     yield Candidate(
         call,
         finding(
             "TML105",
-            "warning" if iteration and is_visible and not has_company else "note",
+            "warning" if iteration and is_visible else "note",
             place.module,
             call,
             "`retain_graph=True` keeps a graph that no later backward pass is seen to use.",

@@ -16,7 +16,6 @@ from torchmemlint.checks.wishes import wish
 from torchmemlint.flow.state.events import (
     AttributeWrite,
 )
-from torchmemlint.flow.state.places import Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     Data,
@@ -89,15 +88,17 @@ def check(run: Run) -> Iterator[Verdict]:
             yield Dismissed("TML301", place, "this kind of layer saves no view of its weight, so the storage is freed")
         elif is_placeholder:
             yield _frees_nothing(write)
-        elif _meets_a_graph(run, place):
+        elif _meets_a_graph(run, write):
             yield _swaps_storage(write)
         else:
             yield Dismissed("TML301", place, "no graph is in sight that could keep the old storage")
 
 
-def _meets_a_graph(run: Run, place: Place) -> bool:
-    """It happens between passes of a model or during one, and not while a model is set up or converted."""
-    if place.hook or any(loop.runs_model for loop in place.loops):
+def _meets_a_graph(run: Run, write: AttributeWrite) -> bool:
+    """It happens during a pass or in a step of descent, and not while weights are set up, averaged or converted."""
+    place = write.place
+    reads_gradient = any(isinstance(node, ir.Attribute) and node.name == "grad" for node in ir.walk([write.source]))
+    if place.hook or reads_gradient:
         return True
     earlier = (forward for forward in run.events.forwards if forward.place.time < place.time)
     return any(node.certainty and not node.freed for forward in earlier for node in forward.nodes)

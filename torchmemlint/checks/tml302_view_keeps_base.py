@@ -83,10 +83,12 @@ def check(run: Run) -> Iterator[Verdict]:
                 yield Dismissed("TML302", store.place, "every iteration slices the same tensor")
             elif len(indices) == 1 and not isinstance(indices[0], ir.Slice):
                 yield Dismissed("TML302", store.place, "it may be the only item of a batch")
+            elif _takes_all(run, store, view, base, base.forward):
+                yield Dismissed("TML302", store.place, "the other slices are kept too, so nothing is wasted")
             elif (place := in_checked_file(run, store.place, loop.call_depth)) is not None:
                 cls = run.index.class_of(store.place.module, store.place.function)
                 is_part_of_a_pass = cls is not None and kinds.is_model_class(cls) and loop.kind is LoopKind.COUNT
-                is_slight = _takes_all(run, store, view, base, base.forward) or is_bounded(store) or is_part_of_a_pass
+                is_slight = is_bounded(store) or is_part_of_a_pass
                 found = finding(
                     "TML302",
                     "note" if is_slight else _level(view, base),

@@ -14,7 +14,7 @@ from torchmemlint.checks.candidates import (
     tests_around,
     where,
 )
-from torchmemlint.checks.scale import SPREADS_OVER_DEVICES
+from torchmemlint.checks.scale import SPREADS_OVER_DEVICES, looks_large
 from torchmemlint.checks.wishes import wish
 from torchmemlint.flow.state.events import (
     Load,
@@ -96,8 +96,15 @@ def _is_for_an_optimizer(call: OutsideCall, state: Value) -> bool:
     return getattr(call.receiver, "role", None) is Role.OPTIMIZER or any(str(key).startswith("optim") for key in keys)
 
 
+def _is_bare(load: Load) -> bool:
+    """The weights alone, without an optimizer's state or anything else beside them."""
+    return not load.checkpoint.fields and ir.called_name(load.place.node) == "load"
+
+
 def _excuse(run: Run, load: Load) -> str | None:
     place, name = load.place, load.bound_as
+    if load.checkpoint.device is Device.HOST and not looks_large(run) and len(load.restored) == 1 and _is_bare(load):
+        return "it is one copy of the weights in host memory, and nothing shows that they are large"
     for release in load.checkpoint.releases:
         if release.statement is not place.statement and ir.is_same(release.statement, place.statement):
             return f"it is loaded again at {where(release)}"

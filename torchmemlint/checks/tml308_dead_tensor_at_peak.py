@@ -17,6 +17,7 @@ from torchmemlint.checks.candidates import (
     tests_around,
 )
 from torchmemlint.checks.liveness import is_read_after
+from torchmemlint.checks.scale import looks_large
 from torchmemlint.checks.wishes import wish
 from torchmemlint.flow.semantics.slots import has_weights
 from torchmemlint.flow.state.events import (
@@ -55,7 +56,13 @@ def check(run: Run) -> Iterator[Verdict]:
                 reported.add((binding.place.node, loss.place.node))
                 yield _bound_through_backward(binding, loss)
     for *_, event in by_route(run, run.events.replacements, lambda event: event.place):
-        if is_here(run, event.place) and _is_second_model(run, event):
+        if not (is_here(run, event.place) and _is_second_model(run, event)):
+            continue
+        if getattr(event.new, "origin", "") == "copy.deepcopy" and not (
+            looks_large(run) or _keeps_the_best(event.place)
+        ):
+            yield Dismissed("TML308", event.place, "nothing shows that the model that is copied is large")
+        else:
             yield _old_model(event)
     yield from map(_old_model, _snapshots_over_older_ones(run))
     yield from _skipped_backward_passes(run)

@@ -63,7 +63,7 @@ def _excuse(run: Run, reset: GradientReset, stepped: Place, held: Forward) -> st
 
 def _is_of_unknown_size(run: Run, held: Forward) -> bool:
     """Only a caller could tell what the model is."""
-    return run.start.root is not None and any(each.is_foreign for each in held.model.lineage())
+    return any(each in run.events.parameters.values() for each in held.model.lineage())
 
 
 def check(run: Run) -> Iterator[Verdict]:
