@@ -98,7 +98,13 @@ def _meets_a_graph(run: Run, write: AttributeWrite) -> bool:
     """It happens during a pass or in a step of descent, and not while weights are set up, averaged or converted."""
     place = write.place
     reads_gradient = any(isinstance(node, ir.Attribute) and node.name == "grad" for node in ir.walk([write.source]))
-    if place.hook or reads_gradient:
+    loop = place.loops[-1] if place.loops else None
+    is_between_layers = (
+        loop is not None
+        and any(forward.grad and forward.place.within(loop) for forward in run.events.forwards)
+        and not any(backward.place.within(loop) for backward in run.events.backwards)
+    )
+    if place.hook or reads_gradient or is_between_layers:
         return True
     earlier = (forward for forward in run.events.forwards if forward.place.time < place.time)
     return any(node.certainty and not node.freed for forward in earlier for node in forward.nodes)
