@@ -29,6 +29,18 @@ DROPPED = {
         "backpropagated at",
     ),
     "once": ("print(net(torch.ones(2)).sum().item())  # here", "TML104", "it runs once"),
+    "one observation": (
+        "import gym\nenv = gym.make('Pong')\nseen = env.reset()\nnet.eval()\nwhile True:\n"
+        "    action = net(torch.tensor(seen)).argmax().item()  # here\n    seen, reward, done, _ = env.step(action)",
+        "TML104",
+        "one observation",
+    ),
+    "a passing term": (
+        "def cost(a, b):\n    product = net(a).sigmoid() * b.sigmoid()\n    root = product.sqrt_()\n"
+        "    total = root.sum()\n    del product  # here\n    return total",
+        "TML404",
+        "goes when the function returns",
+    ),
     "no retry": (
         "try:\n    net(torch.ones(2))\nexcept torch.OutOfMemoryError:  # here\n    print('skipped')",
         "TML306",
@@ -91,6 +103,14 @@ def test_reaching_the_work_budget_is_reported(workspace, monkeypatch, is_enough)
     assert any(each["code"] == "TML101" for each in report["findings"]) is is_enough
     assert bool(report["summary"].get("budget_reached")) is not is_enough
     assert ("work budget ran out" in workspace.run("check", "--verbose").out) is not is_enough
+
+
+def test_bare_weights_on_the_saved_device_matter_only_where_ranks_may_load_them(workspace):
+    restore = "net.load_state_dict(torch.load('last.pt'))\n"
+    workspace.write("launch.py", "import torch\ntorch.distributed.init_process_group()\n")
+    workspace.write("predict.py", SETUP + restore)
+    workspace.write("helpers.py", f"import torch\ndef restore(net: torch.nn.Module):\n    {restore}")
+    assert workspace.found("--select", "TML305") == [("helpers.py", 3, "TML305")]
 
 
 def test_a_classifier_that_flattens_its_own_scores_is_no_language_model(workspace):

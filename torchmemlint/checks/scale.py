@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from torchmemlint.flow.state.events import OutsideCall
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import Const
@@ -14,12 +16,17 @@ _WIDE = 1024
 
 def looks_large(run: Run) -> bool:
     """The file uses what people take up for large models, or the run builds one."""
-    calls = (last_name(path) for _, usage in run.index.checked.outline.scopes() for path in usage.calls)
-    return not _FOR_LARGE_MODELS.isdisjoint(calls) or any(map(_builds_something_large, run.events.outside_calls))
+    return file_calls(run, _FOR_LARGE_MODELS) or any(map(_builds_something_large, run.events.outside_calls))
+
+
+def file_calls(run: Run, names: Collection[str]) -> bool:
+    return any(last_name(path) in names for _, usage in run.index.checked.outline.scopes() for path in usage.calls)
 
 
 def _builds_something_large(call: OutsideCall) -> bool:
     if call.name.startswith(("transformers.", "diffusers.", "torch.nn.Transformer")):
         return True
-    sizes = (each.value for each in call.arguments.values if isinstance(each, Const))
+    # A wide input alone, as after the flattening in a small convolutional network, comes to a few megabytes.
+    given = call.arguments.values[1:] if call.name == "torch.nn.Linear" else call.arguments.values
+    sizes = (each.value for each in given if isinstance(each, Const))
     return call.name.startswith("torch.nn.") and any(isinstance(size, int) and size >= _WIDE for size in sizes)

@@ -17,6 +17,7 @@ from torchmemlint.checks.candidates import (
     quoted,
     step,
 )
+from torchmemlint.checks.scale import file_calls
 from torchmemlint.flow.semantics import kinds
 from torchmemlint.flow.semantics.frameworks import BACKWARD_METHODS
 from torchmemlint.flow.state.events import (
@@ -68,6 +69,17 @@ def _may_be_backpropagated_later(run: Run, nodes: list[Node]) -> bool:
     return not is_program or run.index.is_called_anywhere(BACKWARD_METHODS | {"grad"})
 
 
+def _steps_an_environment(loop: Loop) -> bool:
+    """`observation, reward, done, info = env.step(action)`, or Gymnasium's five results."""
+    return loop.start is not None and any(
+        isinstance(statement, ir.Assign)
+        and ir.called_name(statement.value) == "step"
+        and isinstance(statement.targets[0], ir.Display)
+        and len(statement.targets[0].items) in (4, 5)
+        for statement in ir.statements_in([loop.start.statement])
+    )
+
+
 def _level(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -> str:
     """The level, or else the reason for no finding."""
     returned, is_open = any(node.returned for node in nodes), _may_be_backpropagated_later(run, nodes)
@@ -76,6 +88,8 @@ def _level(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -> 
         return "nothing shows that the call records a graph"
     if not is_sure and ir.is_discarded(forward.place.node, forward.place.statement):
         return "a method that is called for its effect is no forward pass"
+    if loop is not None and _steps_an_environment(loop) and not file_calls(run, ("from_pretrained",)):
+        return "it acts on one observation, whose graph is small and goes with the next step"
     if loop is not None and forward.evaluating:
         return "warning" if is_sure and forward.is_direct and not returned else "note"
     is_named = _is_named_for_inference(run.start.root) and not run.events.backwards

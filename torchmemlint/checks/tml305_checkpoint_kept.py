@@ -14,7 +14,7 @@ from torchmemlint.checks.candidates import (
     tests_around,
     where,
 )
-from torchmemlint.checks.scale import SPREADS_OVER_DEVICES, looks_large
+from torchmemlint.checks.scale import SPREADS_OVER_DEVICES, file_calls, looks_large
 from torchmemlint.checks.wishes import wish
 from torchmemlint.flow.state.events import (
     Load,
@@ -77,7 +77,10 @@ def check(run: Run) -> Iterator[Verdict]:
 def _may_be_costly(run: Run, load: Load) -> bool:
     """It is a whole checkpoint that a variable holds for a while, or every rank of a job would put it on one device."""
     is_held = isinstance(load.place.statement, ir.Assign) and load.place.statement.value is load.place.node
-    return is_held or run.index.is_called_anywhere(SPREADS_OVER_DEVICES)
+    if is_held or file_calls(run, SPREADS_OVER_DEVICES):
+        return True
+    is_script = run.start.root is None  # It would have started the ranks itself.
+    return not is_script and run.index.is_called_anywhere(SPREADS_OVER_DEVICES)
 
 
 def _resumes_training(run: Run, load: Load) -> bool:

@@ -60,6 +60,16 @@ def _is_followed_by_release(run: Run, place: Place) -> bool:
     return any(frame.statement in following[:3] for release in releases for frame in frames_of(release))
 
 
+def _is_a_passing_term(run: Run, deletion: Deletion) -> bool:
+    """An intermediate result in a function that runs no model afterwards, so that its holder soon goes too."""
+    place, value = deletion.place, deletion.value
+    if place.function is None or not isinstance(value, Data) or value.is_module or value.forward is not None:
+        return False
+    later = (each.place for each in (*run.events.forwards, *run.events.backwards) if each.place.time > place.time)
+    works_on = any(frame.function is place.function for each in later for frame in frames_of(each))
+    return not works_on and not (value.shares or value).origin and not _is_followed_by_release(run, place)
+
+
 def check(run: Run) -> Iterator[Verdict]:
     for deletion in run.events.deletions:
         place, value = deletion.place, deletion.value
@@ -71,6 +81,11 @@ def check(run: Run) -> Iterator[Verdict]:
         is_loop_variable = any(loop.start and ir.is_same(loop.start.node, deletion.target) for loop in place.loops)
         if _is_saved_by_graph(run, deletion):
             yield Dismissed("TML404", place, "a graph holds it until the backward pass, whatever is deleted")
+            continue
+        if _is_a_passing_term(run, deletion):
+            yield Dismissed(
+                "TML404", place, f"`{deletion.holder}` goes when the function returns, before any model runs"
+            )
             continue
         if is_wanted and not is_loop_variable and not _is_followed_by_release(run, place):
             yield Dismissed("TML404", place, f"`{deletion.holder}` is still wanted, or has other holders")

@@ -121,7 +121,9 @@ class Fitting:
         fit = self.fit
         found = largest_batch(self._lab, self._reference, fit.needed, self._budget, self._weighing.ran_out)
         if found is None:
-            fit.notes.append("No option, named number or loader was found that sets the batch size of the model's input.")
+            fit.notes.append(
+                "No option, named number or loader was found that sets the batch size of the model's input."
+            )
             return
         self._largest, own, ran = found, found.knob.size, found.trial is not None
         fit.batch_size, fit.largest_batch, fit.largest_batch_ran = own, found.size, ran
