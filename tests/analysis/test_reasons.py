@@ -36,7 +36,7 @@ DROPPED = {
         "one observation",
     ),
     "a passing term": (
-        "def cost(a, b):\n    product = net(a).sigmoid() * b.sigmoid()\n    root = product.sqrt_()\n"
+        "def cost(a, b):\n    product = torch.sigmoid(a) * b\n    root = product.sqrt_()\n"
         "    total = root.sum()\n    del product  # here\n    return total",
         "TML404",
         "goes when the function returns",
