@@ -149,12 +149,30 @@ def test_lines_that_train_in_another_mode_get_no_edit_and_the_flow_names_the_rig
 
 @pytest.mark.parametrize(
     ("body", "should_move"),
-    [("net.zero_grad(False); loss = net(x).sum()", False), ("loss = net(x).sum(); net.zero_grad(False)", True)],
+    [
+        ("net.zero_grad(False); loss = net(x).sum()", False),
+        ("net.zero_grad(False); loss = unseen(x) * 2", False),
+        ("loss = net(x).sum(); net.zero_grad(False)", True),
+        ("loss = 0; loss += unseen(x); net.zero_grad(False); loss = loss / 2", True),
+    ],
 )
 def test_zeroing_after_the_forward_pass_is_told_to_move(tmp_path, body, should_move):
     text = f"{SETUP}for x in range(99):\n    {body}\n    loss.backward()\n"
     (finding,) = Analyzer(AnalysisOptions()).check(tmp_path / "train.py", text).findings
     assert (finding.code, "move it" in finding.advice) == ("TML401", should_move)
+
+
+@pytest.mark.parametrize("word", ["assert", "not", "return", "yield"])
+def test_spacing_that_only_libcst_refuses_hides_no_leak(tmp_path, word):
+    loop = "for x in a:\n        loss = net(x).sum(); loss.backward(); kept.append(loss)"
+    text = f"{SETUP}def train(a):\n    {loop}\n    {word}(1 if a else 2)\n"
+    assert [code for code, _ in check(tmp_path, text)] == ["TML101"]
+
+
+def test_a_script_that_clears_gradients_may_backpropagate_in_a_library(tmp_path):
+    loop = "for x in torch.utils.data.DataLoader(kept):\n    loss = net(x).sum()\n    house.take(loss)\n"
+    assert check(tmp_path, f"{SETUP}import house\n{loop}") == [("TML104", "warning")]
+    assert check(tmp_path, f"{SETUP}import house\n{loop}    house.optimizer.zero_grad()\n") == []
 
 
 def test_an_entry_for_each_name_is_not_taken_for_one_for_each_batch(tmp_path):

@@ -142,6 +142,23 @@ def test_a_bare_zero_grad_follows_the_flag_then_the_configuration_then_the_requi
     assert workspace.found("--torch-version", "1.10") == flagged
 
 
+@pytest.mark.parametrize(
+    ("body", "warned"),
+    [
+        ("opt.zero_grad(); loss = net(x).sum()", ["a.py", "b.py"]),
+        ("loss = net(x).sum(); opt.zero_grad()", ["a.py"]),
+        ("loss = net(x).sum(); opt.zero_grad(); print(net.weight.grad.norm())", ["a.py"]),
+    ],
+)
+def test_under_a_pin_calls_after_the_forward_pass_share_one_warning(workspace, body, warned):
+    workspace.write("requirements.txt", "torch==1.13.1\n")
+    setup = "import torch\nnet = torch.nn.Linear(2, 2)\nopt = torch.optim.SGD(net.parameters())\n"
+    for name in ("a.py", "b.py"):
+        workspace.write(name, f"{setup}for x in loader:\n    {body}\n    loss.backward()\n    opt.step()\n")
+    found = workspace.report()["findings"]
+    assert [(each["path"], each["level"]) for each in found] == [(name, "warning") for name in warned]
+
+
 def test_the_one_note_on_an_old_floor_shows_the_requirement(workspace):
     workspace.write("requirements.txt", "numpy\ntorch>=1.7\n")
     for name in ("a.py", "b.py"):

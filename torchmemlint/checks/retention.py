@@ -14,7 +14,7 @@ from torchmemlint.checks.candidates import (
     where,
 )
 from torchmemlint.checks.wishes import passed_in
-from torchmemlint.flow.semantics.frameworks import BACKWARD_METHODS
+from torchmemlint.flow.semantics.frameworks import SIGNS_OF_BACKWARD
 from torchmemlint.flow.state.events import (
     Store,
 )
@@ -186,7 +186,7 @@ def _unless_needed(
     if node.returned or is_shared:
         who = "the caller" if node.returned else "other code that can reach it"
         return Excuse(f"{who} may backpropagate it", retention.ask_callers and loop.over_data)
-    if loop.over_data and not run.index.is_called_anywhere(BACKWARD_METHODS | {"grad"}):
+    if loop.over_data and not run.index.is_called_anywhere(SIGNS_OF_BACKWARD):
         return lowered
     return replace(retention, level="note") if loop.over_data else Excuse("it goes to code that may backpropagate it")
 

@@ -19,7 +19,7 @@ from torchmemlint.checks.candidates import (
 )
 from torchmemlint.checks.scale import file_calls
 from torchmemlint.flow.semantics import kinds
-from torchmemlint.flow.semantics.frameworks import BACKWARD_METHODS
+from torchmemlint.flow.semantics.frameworks import SIGNS_OF_BACKWARD
 from torchmemlint.flow.state.events import (
     Forward,
 )
@@ -66,7 +66,7 @@ def _may_be_backpropagated_later(run: Run, nodes: list[Node]) -> bool:
     if not any(node.returned or node.escapes for node in nodes):
         return False
     is_program = run.start.root is None or (run.start.step is not None and run.start.step.serves)
-    return not is_program or run.index.is_called_anywhere(BACKWARD_METHODS | {"grad"})
+    return not is_program or run.index.is_called_anywhere(SIGNS_OF_BACKWARD)
 
 
 def _steps_an_environment(loop: Loop) -> bool:

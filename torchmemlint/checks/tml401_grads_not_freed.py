@@ -16,6 +16,7 @@ from torchmemlint.checks.wishes import wish
 from torchmemlint.flow.state.events import (
     GradientReset,
 )
+from torchmemlint.flow.state.graph import Link, ancestors
 from torchmemlint.flow.state.places import GuardKind
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
@@ -27,11 +28,12 @@ from torchmemlint.flow.state.values import (
     options_of,
 )
 from torchmemlint.model.findings import Level
-from torchmemlint.model.options import OLD_FLOOR_MESSAGE
+from torchmemlint.model.options import LATE_RESET_ADVICE, OLD_FLOOR_MESSAGE
 from torchmemlint.syntax import ir
 
 _NONE_BY_DEFAULT = (2, 0)
 _HAS_SET_TO_NONE = (1, 7)
+_MOVE_IT = "It saves most before the forward pass, so move it there too."
 
 
 def check(run: Run) -> Iterator[Verdict]:
@@ -45,7 +47,8 @@ def check(run: Run) -> Iterator[Verdict]:
         elif verdict is not None:
             level, message, advice = verdict
             if _follows_the_forward_pass(run, reset):
-                advice += " It saves most before the forward pass, so move it there too."
+                is_bare = level == "warning" and reset.to_none is None
+                advice = LATE_RESET_ADVICE if is_bare else f"{advice} {_MOVE_IT}"
             can_edit = reset.by_hand or (run.options.torch_version or _HAS_SET_TO_NONE) >= _HAS_SET_TO_NONE
             cost = "A full set of gradients stays through the forward pass, where the activations peak."
             found = finding("TML401", level, place.module, call, message, cost, advice)
@@ -107,9 +110,13 @@ def _has_nothing_to_keep(run: Run, reset: GradientReset) -> bool:
 
 
 def _follows_the_forward_pass(run: Run, reset: GradientReset) -> bool:
-    following = run.events.backward_after(reset.place)
-    return following is not None and any(
-        root.from_call and root.place.time < reset.place.time for root in following.roots
+    """No model, and nothing that could be one, runs between it and the next backward pass."""
+    following, time = run.events.backward_after(reset.place), reset.place.time
+    if following is None:
+        return False
+    later = (node for node in ancestors(following.roots, since=time) if node.place.time > time)
+    return not any(node.link in (Link.FORWARD, Link.UNKNOWN) for node in later) and not any(
+        time < forward.place.time < following.place.time for forward in run.events.forwards
     )
 
 

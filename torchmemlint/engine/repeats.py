@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from torchmemlint.model.findings import SEVERITY, Finding
+from torchmemlint.model.options import LATE_RESET_ADVICE
 
 
 def without_echoes(by_file: dict[str, list[Finding]]) -> dict[str, list[Finding]]:
@@ -23,3 +24,9 @@ def without_echoes(by_file: dict[str, list[Finding]]) -> dict[str, list[Finding]
             if SEVERITY[echo.level] > SEVERITY[original.level]:
                 instead[id(original)] = replace(original, level=echo.level, cost=echo.cost, flow=echo.flow)
     return {path: [kept for each in found if (kept := instead.get(id(each), each))] for path, found in by_file.items()}
+
+
+def with_one_late_reset(findings: list[Finding]) -> list[Finding]:
+    late = [id(each) for each in findings if each.advice.startswith(LATE_RESET_ADVICE)]
+    repeats = set(late[1:])
+    return [each for each in findings if id(each) not in repeats]

@@ -15,10 +15,21 @@ _ERRORS = (cst.ParserSyntaxError, cst.CSTLogicError, cst.CSTValidationError, Syn
 
 def parse_module(text: str, first_line: int = 1) -> cst.Module:
     try:
-        return cst.parse_module(text + "\n", _CONFIG)
+        return _parse(text + "\n")
     except _ERRORS as error:
         line = first_line + getattr(error, "raw_line", 1) - 1
         raise UnanalysableSource("libcst cannot parse this statement", line) from None
+
+
+def _parse(text: str) -> cst.Module:
+    try:
+        return cst.parse_module(text, _CONFIG)
+    except cst.CSTValidationError:
+        # libcst's rules on spacing refuse some code that Python has accepted: `return(a if b else c)`.
+        from unittest.mock import patch
+
+        with patch.object(cst.CSTNode, "__post_init__", lambda _: None):
+            return cst.parse_module(text, _CONFIG)
 
 
 def parse_lines(lines: list[str], first: int, last: int, inner: Iterable[Definition]) -> Sequence[cst.BaseStatement]:

@@ -169,6 +169,9 @@ BACKWARD_METHODS: frozenset[str] = frozenset({"backward", "manual_backward"})
 A tensor's own `backward`, as in `scaler.scale(loss).backward()`, backpropagates the receiver instead.
 """
 
+SIGNS_OF_BACKWARD = BACKWARD_METHODS | {"grad", "zero_grad"}
+"""A program that clears gradients has a backward pass, if only in a library, as with timm's `NativeScaler`."""
+
 DETACHING_CALLS: frozenset[str] = frozenset(
     {
         # LightningModule (unless given enable_graph=True), Fabric, Accelerator, and a wandb run
