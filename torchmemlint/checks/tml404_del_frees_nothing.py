@@ -65,7 +65,8 @@ def _is_a_passing_term(run: Run, deletion: Deletion) -> bool:
     place, value = deletion.place, deletion.value
     if place.function is None or not isinstance(value, Data) or value.is_module or value.forward is not None:
         return False
-    later = (each.place for each in (*run.events.forwards, *run.events.backwards) if each.place.time > place.time)
+    passes = [each.place for each in run.events.forwards] + [each.place for each in run.events.backwards]
+    later = (each for each in passes if each.time > place.time)
     works_on = any(frame.function is place.function for each in later for frame in frames_of(each))
     return not works_on and not (value.shares or value).origin and not _is_followed_by_release(run, place)
 
