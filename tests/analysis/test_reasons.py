@@ -77,6 +77,27 @@ DROPPED = {
         "TML304",
         "a few times",
     ),
+    "read as an array": (
+        "net.eval()\nfor x in loader:\n    y = net(x)  # here\n    print(y.float().cpu().numpy())",
+        "TML104",
+        "would raise",
+    ),
+    "grad asked for": (
+        "def adapt(inner):\n    net.eval()\n    with torch.enable_grad():\n        for x in loader:\n"
+        "            inner.step(net(x).sum())  # here",
+        "TML104",
+        "may backpropagate",
+    ),
+    "hooks of a with block": (
+        "class Tap:\n    def __init__(self, layer):\n"
+        "        self.handle = layer.register_forward_hook(print)  # here\n"
+        "    def close(self):\n        self.handle.remove()\n"
+        "class Taps(dict):\n    def __init__(self):\n        for name in names:\n            self[name] = Tap(net)\n"
+        "    def __exit__(self, *error):\n        for _, tap in reversed(self.items()):\n            tap.close()\n"
+        "for x in loader:\n    with Taps():\n        net(x).sum().backward()",
+        "TML202",
+        "context manager",
+    ),
     "cache emptied once": ("net(torch.ones(2))\ntorch.cuda.empty_cache()  # here", "TML403", "not run on every batch"),
 }
 

@@ -175,6 +175,29 @@ def test_a_script_that_clears_gradients_may_backpropagate_in_a_library(tmp_path)
     assert check(tmp_path, f"{SETUP}import house\n{loop}    house.optimizer.zero_grad()\n") == []
 
 
+def test_a_parameter_that_names_a_model_holds_no_old_weights(tmp_path):
+    load = "model = transformers.AutoModel.from_pretrained('a')"
+    text = f"import torch, transformers\ndef load(model):\n    {load}\n    model.eval()\n    return model\n"
+    assert check(tmp_path, text) == []
+
+
+def test_an_array_of_predictions_says_nothing_of_the_graph_of_the_scores(tmp_path):
+    loop = "for x in torch.utils.data.DataLoader(kept):\n    print(net(x).%s.cpu().numpy())\n"
+    for step in ("argmax(1)", "max(1)[1]", "detach()", "data", "gt(0)", "long()"):
+        assert check(tmp_path, f"{SETUP}net.eval()\n{loop % step}") == [("TML104", "warning")], step
+
+
+def test_a_method_that_only_removes_a_hook_is_followed_every_time(tmp_path):
+    tap = (
+        "class Tap:\n    def __init__(self):\n        self.handle = net.register_forward_hook(print)\n"
+        "    def close(self, quietly):\n        self.handle.remove()\n"
+        "def step(x):\n    tap = Tap()\n    net(x).sum().backward()\n    tap.close(True)\n"
+    )
+    text = SETUP + tap + "for x in range(99):\n    step(x)\n" * 2
+    assert check(tmp_path, text) == []
+    assert set(check(tmp_path, text.replace("tap.close(True)", "pass"))) == {("TML202", "warning")}
+
+
 def test_an_entry_for_each_name_is_not_taken_for_one_for_each_batch(tmp_path):
     assert check(tmp_path, SETUP + "import house\nkept = {name: net(x) for name, x in house.parts()}\n") == []
     assert check(tmp_path, SETUP + "import house\nkept = [net(x) for name, x in house.parts()]\n") != []

@@ -23,7 +23,7 @@ from torchmemlint.flow.semantics.frameworks import SIGNS_OF_BACKWARD
 from torchmemlint.flow.state.events import (
     Forward,
 )
-from torchmemlint.flow.state.graph import Certainty, Node, ancestors
+from torchmemlint.flow.state.graph import Certainty, Link, Node, ancestors
 from torchmemlint.flow.state.places import Loop, LoopKind, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
@@ -32,7 +32,7 @@ from torchmemlint.flow.state.values import (
 )
 from torchmemlint.model.findings import Level
 from torchmemlint.syntax import ir
-from torchmemlint.syntax.outline import Definition
+from torchmemlint.syntax.outline import Definition, last_name
 
 
 def _is_kept(run: Run, group: list[Forward], nodes: list[Node]) -> bool:
@@ -80,6 +80,23 @@ def _steps_an_environment(loop: Loop) -> bool:
     )
 
 
+def _shown_to_have_no_graph(run: Run) -> set[Node]:
+    """By a `.numpy()` with no `.detach()` before it. That says nothing of an output's other parts."""
+    shown: set[Node] = set()
+    pending = list(run.events.read_as_arrays)
+    while pending:
+        node = pending.pop()
+        if node not in shown:
+            shown.add(node)
+            pending += node.parents if node.link in (Link.SAME, Link.LIGHT, Link.SUM, Link.SAVING) else ()
+    return shown
+
+
+def _asks_for_grad(forward: Forward) -> bool:
+    functions = (frame.function for frame in frames_of(forward.place) if frame.function)
+    return any(last_name(path) == "enable_grad" for function in functions for path in function.usage.calls)
+
+
 def _level(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -> str:
     """The level, or else the reason for no finding."""
     returned, is_open = any(node.returned for node in nodes), _may_be_backpropagated_later(run, nodes)
@@ -90,7 +107,7 @@ def _level(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -> 
         return "a method that is called for its effect is no forward pass"
     if loop is not None and _steps_an_environment(loop) and not file_calls(run, ("from_pretrained",)):
         return "it acts on one observation, whose graph is small and goes with the next step"
-    if loop is not None and forward.evaluating:
+    if loop is not None and forward.evaluating and not (is_open and _asks_for_grad(forward)):
         return "warning" if is_sure and forward.is_direct and not returned else "note"
     is_named = _is_named_for_inference(run.start.root) and not run.events.backwards
     if is_open:
@@ -136,6 +153,7 @@ def _is_backpropagated(run: Run, forward: Forward, nodes: list[Node]) -> bool:
 
 def check(run: Run) -> Iterator[Verdict]:
     reported: set[object] = set()
+    graphless = _shown_to_have_no_graph(run)
     recording = (forward for forward in run.events.forwards if forward.grad and not forward.place.hook)
     for group in by_route(run, recording, lambda forward: forward.place):
         forward = group[-1]
@@ -145,6 +163,9 @@ def check(run: Run) -> Iterator[Verdict]:
         if _is_backpropagated(run, forward, nodes):
             if forward.is_direct and _is_teacher(run, forward):
                 yield from _report(run, forward, None, "warning", reported, "whose gradients no optimizer applies")
+            continue
+        if not graphless.isdisjoint(nodes):
+            yield Dismissed("TML104", forward.place, "its result goes to `.numpy()`, which would raise on a graph")
             continue
         repeating = (loop for loop in reversed(forward.place.loops) if loop.is_long and not loop.builds_model)
         loop = next((loop for loop in repeating if loop.kind is not LoopKind.CALLS), None)

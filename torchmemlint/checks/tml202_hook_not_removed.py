@@ -11,6 +11,7 @@ from torchmemlint.checks.candidates import (
     by_route,
     calls_towards,
     finding,
+    frames_of,
     in_checked_file,
     is_here,
     quoted,
@@ -59,6 +60,9 @@ def check(run: Run) -> Iterator[Verdict]:
                 hook.place,
                 f"removed at {where(removals[0])}" if removals else "its handle goes to code that may remove it",
             )
+            continue
+        if hook.removals and any(isinstance(frame.statement, ir.With) for frame in frames_of(hook.place)):
+            yield Dismissed("TML202", hook.place, "the context manager that registers these hooks also removes them")
             continue
         if not isinstance(call, ir.Call):
             continue

@@ -191,6 +191,8 @@ def _bound_through_backward(binding: Binding, loss: OutsideCall) -> Candidate:
 def _is_second_model(run: Run, event: Replacement) -> bool:
     """Weights are loaded or copied afresh, and not from the old ones, into a variable that still has the old."""
     new, statement = event.new, event.place.statement
+    if isinstance(event.target, ir.Name) and event.old in run.events.parameters.values():
+        return False  # The caller still has it, and it may be only the model's name.
     is_fresh = (
         isinstance(statement, ir.Assign)
         and not isinstance(statement.value, ir.Attribute)

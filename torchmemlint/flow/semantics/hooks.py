@@ -35,6 +35,7 @@ def register(run: Run, target: Holder, kind: str, arguments: Arguments) -> Value
 
 def remove(run: Run, hook: Hook, at: ir.Node) -> None:
     place = run.place(at)
+    run.events.activity += 1
     for other in run.events.hooks:
         is_beside = hook.handle_home is not None and other.handle_home is hook.handle_home
         if other is hook or (is_beside and other.place.node is hook.place.node):

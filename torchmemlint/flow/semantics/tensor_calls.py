@@ -83,6 +83,8 @@ def create(run: Run, name: str, arguments: Arguments) -> Data:
 
 
 def _python_result(run: Run, name: str, data: Data, arguments: Arguments) -> Value:
+    if name == "numpy" and data.node is not None and not arguments.values:
+        run.events.read_as_arrays.append(data.node)
     if name == "numpy" and (data.forward is not None or data.is_parameter_sized) and data.size is not Size.SCALAR:
         array = tensors.detached(run, data, arguments.call)
         array.role, array.device, array.is_tensor = Role.ARRAY, Device.HOST, False
