@@ -198,6 +198,45 @@ def test_a_method_that_only_removes_a_hook_is_followed_every_time(tmp_path):
     assert set(check(tmp_path, text.replace("tap.close(True)", "pass"))) == {("TML202", "warning")}
 
 
+CACHING = """\
+import torch
+from torch import nn
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project, self.cache = nn.Linear(2, 2), torch.zeros(64, 2)
+    def forward(self, x, position):
+        self.cache[position] = self.project(x)
+        return x @ self.cache.T
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = Attention()
+    def forward(self, x, position):
+        return x + self.attention(x, position)
+"""
+DECODER = """\
+class Decoder%s(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Block() for _ in range(9))
+    %s
+    def forward(self, x, position):
+        for block in self.blocks:
+            x = block(x, position)
+        return x
+"""
+
+
+@pytest.mark.parametrize(
+    ("decorators", "is_reported"),
+    [([], True), ([""], True), (["@torch.inference_mode()"], False), (["@torch.no_grad()", ""], True)],
+)
+def test_a_cache_has_no_graph_if_every_model_with_that_layer_turns_grad_off(tmp_path, decorators, is_reported):
+    text = CACHING + "".join(DECODER % each for each in enumerate(decorators))
+    assert check(tmp_path, text) == [("TML101", "warning")] * is_reported
+
+
 def test_an_entry_for_each_name_is_not_taken_for_one_for_each_batch(tmp_path):
     assert check(tmp_path, SETUP + "import house\nkept = {name: net(x) for name, x in house.parts()}\n") == []
     assert check(tmp_path, SETUP + "import house\nkept = [net(x) for name, x in house.parts()]\n") != []

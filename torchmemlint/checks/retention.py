@@ -13,6 +13,7 @@ from torchmemlint.checks.candidates import (
     step,
     where,
 )
+from torchmemlint.checks.owners import runs_without_grad
 from torchmemlint.checks.wishes import passed_in
 from torchmemlint.flow.semantics.frameworks import SIGNS_OF_BACKWARD
 from torchmemlint.flow.state.events import (
@@ -112,6 +113,8 @@ def judge(
             excuse = Excuse("it runs only on a first iteration, on listed ones or on a failure")
         elif origin is None or (origin.link is Link.SOURCE and not loop.trains):
             excuse = Excuse("no iteration makes a graph of its own")
+        elif loop.kind is LoopKind.CALLS and _is_for_inference(run):
+            excuse = Excuse("the models that have this layer run it with grad off")
         else:
             ask = assumes_grad(run) and not node.proven and not loop.is_unwritten
             found = _sized(place, Retention("error", cost_of(node, since), loop, origin, node, ask), loops)
@@ -119,6 +122,11 @@ def judge(
                 return found if isinstance(found, Excuse) else _if_it_has_a_graph(run, found)
             return _unless_needed(run, place, found, None if is_endless else holder, attribute)
     return excuse
+
+
+def _is_for_inference(run: Run) -> bool:
+    cls = run.index.class_of(run.start.module, run.start.root)
+    return cls is not None and runs_without_grad(run.index, cls)
 
 
 def most_iterations(loops: list[Loop]) -> int | None:
