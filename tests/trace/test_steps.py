@@ -412,3 +412,34 @@ def test_a_graph_too_large_to_walk_is_judged_on_its_first_steps(traced, monkeypa
     result = traced("total = 0\nfor i in range(40):\n    total = total + model(batch()).mean()\n", steps=None)
     assert result.leak.evidence.bytes_per_step == near(2 * BATCH)
     assert len(result.trace["memory"]) < 10
+
+
+def test_only_outermost_calls_count_even_where_layers_raise_or_threads_overlap(traced):
+    result = traced(
+        """
+        import contextlib, threading
+        class Fussy(nn.Module):
+            def forward(self, x):
+                raise ValueError
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.body, self.fussy = model, nn.Sequential(Fussy())
+            def forward(self, x, fail=False):
+                with contextlib.suppress(*() if fail else [ValueError]):
+                    self.fussy(x)
+                helper = threading.Thread(target=lambda: model(x))
+                helper.start()
+                helper.join()
+                return self.body(x)
+        net, optimizer = Net(), torch.optim.SGD(model.parameters(), 0.1)
+        for i in range(6):
+            with contextlib.suppress(ValueError):
+                net(batch(), fail=True)
+            descend(net(batch()).mean())
+            optimizer.step()
+        """,
+        steps=None,
+    )
+    counts = result.record.counts
+    assert (counts.forward, counts.backward, counts.optimizer) == (3 * 6, 6, 6)

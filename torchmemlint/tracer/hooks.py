@@ -68,6 +68,9 @@ class TraceFunction:
     def attach(self, frame: FrameType, watch: Watch | None, lines: bool = True) -> None:
         frame.f_trace, frame.f_trace_lines = watch, lines
 
+    def skip_calls_within(self, frame: FrameType) -> None:
+        """Nothing to gain: Python has made the frame before this is asked."""
+
     def wake(self) -> None:
         """Nothing to do: only frames are ever muted."""
 
@@ -84,6 +87,9 @@ class Monitoring:
         self._tool = -1
         self._watches: dict[int, Watch] = {}
         self._codes: dict[int, CodeType] = {}
+        self._skipped: CodeType | None = None
+        self._depths: dict[int, int] = {}
+        """By thread, the calls of `_skipped` that are running within the one that is watched."""
 
     def entry_points(self) -> list[Callable[..., Any]]:
         return list(self._callbacks().values())
@@ -119,6 +125,7 @@ class Monitoring:
         api.free_tool_id(self._tool)
         self._watches.clear()
         self._codes.clear()
+        self._depths.clear()
 
     def join_thread(self) -> None:
         """Nothing to do: monitoring covers every thread."""
@@ -138,10 +145,21 @@ class Monitoring:
             wanted = events.PY_RETURN | (events.LINE | events.JUMP | events.PY_YIELD if lines else 0)
             self._api.set_local_events(self._tool, code, wanted)
 
+    def skip_calls_within(self, frame: FrameType) -> None:
+        """Until this watched frame ends, its thread's calls of the same function are only counted.
+
+        Most of an event's cost is in asking for its frame, and a model calls hundreds of modules.
+        """
+        self._skipped = frame.f_code
+        self._depths[threading.get_ident()] = 0
+
     def wake(self) -> None:
         self._api.restart_events()
 
     def _on_start(self, code: CodeType, offset: int) -> Any:
+        if code is self._skipped and (thread := threading.get_ident()) in self._depths:
+            self._depths[thread] += 1
+            return None
         chosen = self._choose(code.co_filename)
         handler = chosen.get(code.co_name) if isinstance(chosen, dict) else chosen
         if handler is None or (handler is chosen and self._is_dozing()):
@@ -173,13 +191,20 @@ class Monitoring:
         self._send(sys._getframe(1), "return", value)
 
     def _on_return(self, code: CodeType, offset: int, value: object) -> None:
-        self._end(sys._getframe(1), value)
+        if code is self._skipped and self._depths.get(thread := threading.get_ident()):
+            self._depths[thread] -= 1
+        else:
+            self._end(sys._getframe(1), value)
 
     def _on_unwind(self, code: CodeType, offset: int, error: BaseException) -> None:
-        self._end(sys._getframe(1), None)
+        if code is self._skipped and self._depths.get(thread := threading.get_ident()):
+            self._depths[thread] -= 1
+        elif id(code) in self._codes:
+            self._end(sys._getframe(1), None)
 
     def _on_raise(self, code: CodeType, offset: int, error: BaseException) -> None:
-        self._send(sys._getframe(1), "exception", (type(error), error, error.__traceback__))
+        if id(code) in self._codes:
+            self._send(sys._getframe(1), "exception", (type(error), error, error.__traceback__))
 
     def _send(self, frame: FrameType, event: str, argument: object) -> None:
         watch = self._watches.get(id(frame))
@@ -189,4 +214,6 @@ class Monitoring:
     def _end(self, frame: FrameType, value: object) -> None:
         watch = self._watches.pop(id(frame), None)
         if watch is not None:
+            if frame.f_code is self._skipped:
+                self._depths.pop(threading.get_ident(), None)
             watch(frame, "return", value)

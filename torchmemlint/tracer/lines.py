@@ -238,6 +238,9 @@ class LineTracer:
         first = stack_of(frame)[0]
         self._hook.attach(first, on_return(first, lambda *_: action()), lines=False)
 
+    def skip_calls_within(self, frame: FrameType) -> None:
+        self._hook.skip_calls_within(frame)
+
     def innermost_run(self, frame: FrameType) -> Run | None:
         watches = (self._own_watch(caller) for caller in reversed(stack_of(frame)))
         return next((watch.runs[-1] for watch in watches if watch is not None and watch.runs), None)

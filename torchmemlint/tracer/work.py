@@ -120,6 +120,12 @@ class Work:
             self._sampler.scale.book(stack)
 
     def _on_module_call(self, frame: FrameType) -> Any:
+        watch = self._on_model_call(frame)
+        if watch is not None and not self.observer.wants_modules:
+            self._lines.skip_calls_within(frame)
+        return watch
+
+    def _on_model_call(self, frame: FrameType) -> Any:
         running = self._phases.running
         if FORWARD not in running:
             return None if BACKWARD in running or _in_backward() else self._enter(FORWARD, frame, self._begin_forward)
@@ -141,7 +147,7 @@ class Work:
         if not self.compiled:
             self._guard.run(hide_from_an_old_compiler)
         self.compiled = True
-        watch = None if OPTIMIZER_STEP in self._phases.running else self._on_module_call(frame)
+        watch = None if OPTIMIZER_STEP in self._phases.running else self._on_model_call(frame)
         host = self._sampler.memory.host
         if COMPILES_UNDER_MODES or not host.following:
             return watch
