@@ -11,6 +11,7 @@ script times its own steps, so the tracer's pauses between steps, in which it fi
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import statistics
 import subprocess
@@ -76,16 +77,21 @@ def steps(script: Path, rounds: int) -> None:
     script.write_text(TRAINING)
     for batch in (8, 1):  # With the second, the GPU waits for Python, and the tracer's cost shows in full.
         runs = [[run(script, traced, WARMUP + STEPS, batch) for traced in (False, True)] for _ in range(rounds)]
-        plain, slowed = (
-            statistics.median(float(seconds) for lines, _ in side for seconds in lines[1 + WARMUP :])
+        untraced, traced = (
+            [[float(seconds) * 1000 for seconds in lines[1 + WARMUP :]] for lines, _ in side]
             for side in zip(*runs, strict=True)
         )
+        plain, slowed = (statistics.median(itertools.chain(*side)) for side in (untraced, traced))
         parameters, device = runs[0][0][0][0].split(" ", 1)
         pauses = statistics.median(report["trace"]["tracer_seconds"] for _, (_, report) in runs)
         print(
-            f"{int(parameters) / 1e6:,.0f}M parameters, batch {batch}, {device}: {plain * 1000:.1f} ms a step "
-            f"untraced, {slowed * 1000:.1f} ms traced ({slowed / plain:.2f}x); {pauses:.2f} s of pauses in all"
+            f"{int(parameters) / 1e6:,.0f}M parameters, batch {batch}, {device}: {plain:.1f} ms a step "
+            f"untraced, {slowed:.1f} ms traced ({slowed / plain:.2f}x); {pauses:.2f} s of pauses in all"
         )
+        # On a shared host, two untraced runs can differ by more than tracing costs.
+        for name, side in (("untraced", untraced), ("traced", traced)):
+            medians = ", ".join(f"{statistics.median(times):.1f}" for times in side)
+            print(f"    {name}, by round: {medians}; fastest step {min(map(min, side)):.1f}")
 
 
 def holder(script: Path, rounds: int) -> None:
