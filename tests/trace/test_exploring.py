@@ -61,6 +61,12 @@ EVERY = {
     "a loop's variable": ("for step in range(1, 10**9):", "if step % 5000 == 0:"),
     "a sum, and more tests": ("for step in range(10**9):", "if step > 0 and (step + 1) % args.every == 0 and args:"),
     "an attribute in a while loop": ("while True:\n        args.done += 1", "if not args.done % args.every:"),
+    "a loader that the body restarts": (
+        "while True:\n        args.done += 1\n        next(batches)",
+        "if not args.done % args.every:",
+    ),
+    "a loader behind a generator": ("for step, _ in enumerate(batches, 1):", "if step % 5000 == 0:"),
+    "a cycled loader": ("for step, _ in enumerate(itertools.cycle(loader), 1):", "if step % 5000 == 0:"),
     "a helper": ("for step in range(1, 10**9):", "if is_due(step):"),
     "a guard": ("for step in range(1, 10**9):", "if step % 5000 != 0:\n            continue\n        if args:"),
 }
@@ -69,8 +75,13 @@ EVERY = {
 @pytest.mark.parametrize(("header", "test"), EVERY.values(), ids=EVERY)
 def test_code_that_runs_every_nth_step(explored, header, test, capfd):
     body = f"""
-import argparse
+import argparse, itertools
 args = argparse.Namespace(every=5000, done=0)
+loader = torch.utils.data.DataLoader(range(50))
+def forever():
+    while True:
+        yield from loader
+batches = forever()
 def is_due(step):
     return step % args.every == 0
 def main():
@@ -221,6 +232,11 @@ BOUNDED = {
     "a key by modulo": ("table[step % limit] = value", 1),
     "a key that wraps": ("table[used] = value\n    used = (used + 1) % limit", 1),
     "an early return": ("remember(step, value)", 1),
+    "the best, by a slice": ("kept.append(value)\n    kept = sorted(kept, key=id)[:limit]", 1),
+    "the best, by a heap": ("kept = __import__('heapq').nlargest(limit, [*kept, value], key=id)", 1),
+    "the best, in place": ("kept.insert(0, value)\n    del kept[limit:]", 1),
+    "the best of a table": ("table[step] = value\n    table = dict(sorted(table.items())[:limit])", 1),
+    "the last, in a new list": ("kept = (kept + [value])[-limit:]", 1),
 }
 
 
@@ -241,6 +257,25 @@ for step in range(10**9):
 """
     (finding,) = explored(body, TRAINER).alone
     assert (finding.level, finding.evidence.details["final_bytes"]) == ("note", pytest.approx(5000 * BATCH, rel=0.2))
+
+
+@pytest.mark.parametrize("cut", ["    kept = kept[: step + 1]", "kept = sorted(kept, key=id)[:50]"])
+def test_a_cut_that_moves_or_comes_only_at_the_end_is_no_bound(explored, cut):
+    result = explored(f"for step in range(10**9):\n    train()\n    kept.append(batch())\n{cut}\n", TRAINER)
+    assert (result.leak.level, result.leak.evidence.details["final_bytes"]) == ("error", None)
+
+
+def test_a_queue_in_one_tensor_is_bounded_in_rows(explored):
+    body = """
+class Bank:
+    keys = torch.empty(0, 128)
+bank = Bank()
+for step in range(10**9):
+    train()
+    bank.keys = torch.cat([bank.keys, batch()])[-12800:]
+"""
+    (finding,) = explored(body, TRAINER).alone
+    assert (finding.level, finding.evidence.details["final_bytes"]) == ("note", near(100 * BATCH))
 
 
 EPOCHS = """

@@ -139,3 +139,41 @@ def test_a_package_installed_to_a_folder_is_not_the_users(traced, write, monkeyp
     """)
     assert (result.leak.evidence.holder, list(result.record.ran)[-1]) == ("tracker.kept", "train.py")
     assert result.line(result.leak) == "out = model(batch()).detach()"
+
+
+SUSPENDED = {
+    "an await": """
+        import asyncio
+        async def answer():
+            await asyncio.sleep(0)
+            return model(batch()).detach()
+        async def main():
+            for key in range(20):
+                kept[key] = await answer()  # stores
+                key = None
+        kept = {}
+        asyncio.run(main())
+    """,
+    "a yield that is sent the value": """
+        def collector():
+            while True:
+                kept.append((yield))  # stores
+        kept, sink = [], collector()
+        next(sink)
+        for _ in range(20):
+            sink.send(model(batch()).detach())
+    """,
+    "a consumer in C": """
+        def results():
+            for _ in range(20):
+                yield model(batch()).detach()
+        kept = []
+        kept.extend(results())  # stores
+    """,
+}
+
+
+@pytest.mark.parametrize("body", SUSPENDED.values(), ids=SUSPENDED)
+def test_the_storing_line_where_a_function_is_suspended(traced, body):
+    result = traced(body)
+    assert (result.leak.evidence.holder, result.line(result.leak).endswith("# stores")) == ("kept", True)

@@ -234,3 +234,11 @@ def test_a_rule_with_no_measurement_is_not_cleared_and_a_bare_zero_grad_is(trace
     assert (finding.evidence.verdict, finding.level) == ("not-run", "error")
     finding, _ = judged(result, "TML401", "zero_grad( )")
     assert (finding.evidence.verdict, finding.level) == ("not-observed", "note")
+
+
+def test_a_holder_that_grows_is_not_called_dead_or_flat(traced):
+    result = traced("weights = {}\nfor i in range(20):\n    weights[i] = model(batch()).detach()\n")
+    finding, others = judged(result, "TML308", "weights[i]", level="note")
+    assert (finding.evidence.verdict, [other.code for other in others]) == ("not-observed", ["TML901"])
+    finding, _ = judged(result, "TML305", "weights[i]", level="note")
+    assert (finding.evidence.verdict, "does not grow" in finding.evidence.summary) == ("confirmed", False)

@@ -338,6 +338,8 @@ def _final_size(point: Growth, window: Window) -> float:
     per_step = window.rate(series.bytes) + window.rate(series.host_bytes) + window.rate(series.heap_bytes)
     per_step += window.rate(series.nodes) * HOST_BYTES_PER_NODE if per_step < WORTH_A_NOTE else 0
     entries = window.rate([length or 0 for length in point.lengths])
+    if not entries and point.shapes and all(point.shapes[window.first :]):  # A queue that is one tensor has rows.
+        entries = window.rate([shape[0] if shape else 0 for shape in point.shapes])
     return float(per_step / (entries or 1) * (point.capacity or 0))
 
 

@@ -130,6 +130,9 @@ class Judge:
     def _held(self) -> list[Held]:
         return sorted((entry for loop in self._loops for entry in loop.held), key=lambda entry: -entry.bytes)
 
+    def _grows(self, entry: Held) -> bool:
+        return any(retention.level and retention.holder == entry.holder for retention in self._retentions)
+
     def _constant(self, finding: Finding) -> Judgement | None:
         """Memory that stays from step to step without growing."""
         code, lines = finding.code, self._lines(finding)
@@ -153,7 +156,8 @@ class Judge:
                 kept = entry.saved_bytes if is_named or retained else 0
             if kept >= WORTH_A_NOTE:
                 what = " of saved activations" if kept == entry.saved_bytes else ""
-                summary = f"`{entry.holder}` holds {size(kept)}{what} between steps; it does not grow"
+                summary = f"`{entry.holder}` holds {size(kept)}{what} between steps"
+                summary += "" if self._grows(entry) else "; it does not grow"
                 return self._confirmed(summary, entry.holder, kept, pattern="constant"), _flat(finding, kept)
         return None
 
@@ -162,7 +166,7 @@ class Judge:
         for dead in record.dead:
             if dead.place in places or _last_name(dead.holder) in self._names(finding):
                 return evidence_for(dead, record), level_of(dead, record) or "note"
-        for entry in self._held():
+        for entry in (entry for entry in self._held() if not self._grows(entry)):
             if _last_name(entry.holder) in self._names(finding) and entry.bytes - entry.model_bytes >= WHOLE_TENSORS:
                 dead = Dead("unread", entry.holder, min(places), entry.bytes - entry.model_bytes, 0)
                 summary = f"`{entry.holder}` holds {size(dead.bytes)} between steps; it does not grow"

@@ -101,6 +101,7 @@ class Monitoring:
             events.LINE: self._on_line,
             events.JUMP: self._on_jump,
             events.PY_YIELD: self._on_yield,
+            events.PY_RESUME: self._on_resume,
             events.PY_RETURN: self._on_return,
             events.PY_UNWIND: self._on_unwind,
             events.RAISE: self._on_raise,
@@ -142,7 +143,7 @@ class Monitoring:
         code, events = frame.f_code, self._api.events
         if id(code) not in self._codes:
             self._codes[id(code)] = code
-            wanted = events.PY_RETURN | (events.LINE | events.JUMP | events.PY_YIELD if lines else 0)
+            wanted = events.PY_RETURN | (events.LINE | events.JUMP | events.PY_YIELD | events.PY_RESUME if lines else 0)
             self._api.set_local_events(self._tool, code, wanted)
 
     def skip_calls_within(self, frame: FrameType) -> None:
@@ -169,6 +170,14 @@ class Monitoring:
         watch = handler(frame)
         if watch is not None:
             self.attach(frame, watch, frame.f_trace_lines)
+        return None
+
+    def _on_resume(self, code: CodeType, offset: int) -> Any:
+        """A trace function takes this for a call, so what the consumer has done meanwhile is laid at its own line."""
+        handler = self._choose(code.co_filename)
+        if isinstance(handler, dict) or self._is_dozing():
+            return self._api.DISABLE
+        handler(sys._getframe(1))
         return None
 
     def _line_in(self, frame: FrameType) -> Any:

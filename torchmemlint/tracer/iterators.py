@@ -72,9 +72,20 @@ def end_loop(frame: FrameType) -> bool:
     return True
 
 
+def _sources(iterator: object) -> list[object]:
+    if type(iterator) not in (enumerate, zip):
+        return [iterator]
+    parts = (part for value in gc.get_referents(iterator) for part in (value if type(value) is tuple else [value]))
+    return [source for part in parts for source in _sources(part)]
+
+
 def items_left(iterator: object) -> int | None:
     """None where only the program's own code could tell."""
-    if type(iterator) in (enumerate, zip):
-        parts = (part for value in gc.get_referents(iterator) for part in (value if type(value) is tuple else [value]))
-        return min((left for left in map(items_left, parts) if left is not None), default=None)
-    return operator.length_hint(iterator) if type(iterator) in _COUNTED else None
+    return min(
+        (operator.length_hint(source) for source in _sources(iterator) if type(source) in _COUNTED), default=None
+    )
+
+
+def hides_its_length(iterator: object) -> bool:
+    """Whether it may give more or fewer items than what it draws on."""
+    return any(type(source) in (itertools.cycle, itertools.islice, itertools.chain) for source in _sources(iterator))

@@ -22,6 +22,7 @@ from .places import FOREIGN, USER, owner_of, path_of, torch_folder, user_stack
 from .probes import Finish, Probes
 from .runs import Run
 from .sampler import Sampler
+from .stores import TRIMS_READ
 from .tensors import never_compile
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -99,7 +100,8 @@ class FrameWatch:
             self._follow_loops(frame, line)
         if line in self.outline.marked or line in self.tests:
             self._before_line(frame, line)
-        self.closing, self.line = False, line
+        self.closing = False
+        self.line = line if line > 0 else self.line  # After an `await` or a `yield`, the same statement goes on.
         return self
 
     def _after_line(self, frame: FrameType, line: int, hits: dict[int, int]) -> None:
@@ -121,6 +123,8 @@ class FrameWatch:
             shared.on_product(frame)
         if line in outline.publishing:
             shared.guard.pause(shared.loops.explorer.before_publishing)
+        if line in outline.trims and self.hits is not None and self.hits[line] <= TRIMS_READ:
+            shared.guard.run(shared.sampler.stores.read_trim, self.path, outline.trims[line], frame)
         if self.probe is not None:
             return
         statement, test = outline.probed.get(line), self.tests.get(line)

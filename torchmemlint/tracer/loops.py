@@ -11,7 +11,7 @@ from typing import Any
 
 from .explorer import Explorer
 from .guard import Guard
-from .iterators import items_left, iterator_of
+from .iterators import hides_its_length, items_left, iterator_of
 from .outline import Loop
 from .peak import FORWARD, OPTIMIZER_STEP
 from .places import path_of, user_stack
@@ -163,9 +163,12 @@ class Loops:
 
 
 def _length(run: Run, frame: FrameType) -> int | None:
-    left = None if run.loop is None or run.loop.is_while else items_left(iterator_of(frame))
+    iterator = None if run.loop is None or run.loop.is_while else iterator_of(frame)
+    left = items_left(iterator)
     if left is not None:
         return run.iteration + left
+    if run.kind != FORWARD and (run.restarts_loader or hides_its_length(iterator)):
+        return None  # Training by a count of steps goes round its loader many times.
     # Only the sampler of indices is asked: the length of a streamed data set is the program's own code.
     with contextlib.suppress(TypeError, AttributeError):
         return (

@@ -74,6 +74,15 @@ class Probed:
     targets: tuple[ast.expr, ...] = ()
 
 
+class Trim(NamedTuple):
+    """A statement that cuts a container down, such as `best = sorted(best)[:keep]`."""
+
+    name: str
+    scope: str | None
+    """None for an attribute, which any function may fill."""
+    limit: ast.expr
+
+
 class Call(NamedTuple):
     name: str
     line: int
@@ -98,6 +107,7 @@ class Outline:
     probed: dict[int, Probed] = field(default_factory=dict)
     limits: list[tuple[str, ast.expr]] = field(default_factory=list)
     """(container, expression) for each `len(container) > limit` and `container[-limit:]`."""
+    trims: dict[int, Trim] = field(default_factory=dict)
     loop_lines: set[int] = field(default_factory=set)
     products: set[int] = field(default_factory=set)
     """Lines with a matrix product or the like. They stand in for model calls in a program of bare tensors."""
@@ -137,6 +147,7 @@ def outline_of(path: str) -> Outline:
         _note_stores(outline, node, scope)
         _note_probed(outline, node)
         _note_limit(outline, node)
+        _note_trim(outline, node, scope)
         _note_work(outline, node)
         _note_uses(outline, node, scope, statement)
         if isinstance(node, ast.Lambda):
@@ -184,7 +195,7 @@ def _complete(outline: Outline) -> None:
     outline.own_variables |= {(s.scope, s.name) for s in outline.stores if s.scope != "<module>" and s.is_variable}
     if outline.has_models:
         outline.products.clear()
-    outline.marked = {*outline.loop_lines, *outline.products, *outline.probed, *outline.publishing}
+    outline.marked = {*outline.loop_lines, *outline.products, *outline.probed, *outline.publishing, *outline.trims}
 
 
 def _note_work(outline: Outline, node: ast.AST) -> None:
@@ -270,6 +281,37 @@ def _note_limit(outline: Outline, node: ast.AST) -> None:
             edge = trimmed.slice.lower if isinstance(node, ast.Assign) else trimmed.slice.upper
             if isinstance(edge, ast.UnaryOp) and isinstance(edge.op, ast.USub):
                 outline.limits.append((last_name(node.targets[0]), edge.operand))
+
+
+def _note_trim(outline: Outline, node: ast.AST, scope: str) -> None:
+    match node:
+        case ast.Delete([ast.Subscript(target, ast.Slice(ast.expr() as limit, None, None))]):
+            pass
+        case ast.Assign([target], value) if (kept := _entries_kept(value)) is not None:
+            limit = kept
+            if isinstance(target, ast.Subscript) and isinstance(target.slice, ast.Slice):
+                target = target.value
+            if ast.unparse(target) not in map(ast.unparse, filter(_is_name, ast.walk(value))):
+                return
+        case _:
+            return
+    if _is_name(target):
+        outline.trims[node.lineno] = Trim(last_name(target), scope if isinstance(target, ast.Name) else None, limit)
+
+
+def _is_name(node: ast.AST) -> bool:
+    return isinstance(node, (ast.Name, ast.Attribute))
+
+
+def _entries_kept(value: ast.expr) -> ast.expr | None:
+    match value:
+        case ast.Subscript(_, ast.Slice(None, limit, None) | ast.Slice(ast.UnaryOp(ast.USub(), limit), None, None)):
+            return limit
+        case ast.Call(ast.Name("nlargest" | "nsmallest") | ast.Attribute(_, "nlargest" | "nsmallest"), [limit, *_]):
+            return limit
+        case ast.Call(ast.Name("dict" | "list" | "tuple" | "OrderedDict"), [inner]):
+            return _entries_kept(inner)
+    return None
 
 
 def _bounds_something(branch: ast.If | ast.While) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from .conditions import Condition
 from .outline import Loop
 from .peak import BACKWARD, FORWARD, OPTIMIZER_STEP
-from .places import Stack
+from .places import USER, Stack, owner_of
 from .stores import last_name
 from .stretch import MIN_SAMPLES, Stretch
 
@@ -42,6 +42,8 @@ class Run:
         self.iteration = 0
         self.length: int | None = None
         """The iterations that it would have in all."""
+        self.restarts_loader = False
+        """The user's own code draws the batches, so the loop need not end where the loader does."""
         self.earlier_passes = 0
         self.encloses_training = False
         self.work: set[str] = set()
@@ -94,7 +96,10 @@ class Run:
         is_unrolled = self.kind == FORWARD and self.in_training_mode and self.records_graphs
         return is_unrolled and self.parent is not None and self.parent.loop is not None
 
-    def note_batch(self, iterator: object) -> None:
+    def note_batch(self, iterator: object, stack: Stack) -> None:
+        if self.loop is not None and stack and owner_of(self.path) is USER:
+            path, line = stack[0]
+            self.restarts_loader |= path != self.path or not self.loop.line <= line <= self.loop.header_end
         if len(self._drawn) < _LOADERS_KEPT or weakref.ref(iterator) in self._drawn:
             self._drawn[weakref.ref(iterator)] += 1
 

@@ -15,13 +15,14 @@ import torch
 from .census import LIBRARY_SCOPE, Link, Path
 from .frames import variables_of
 from .objects import ATTRIBUTE, ITEM, attributes_of, is_a, items_of, length_of, value_of
-from .outline import outline_of
+from .outline import Trim, outline_of
 from .places import USER, Place, Stack, owner_of, path_of, user_stack
 from .tensors import native
 
 _MAX_WATCHES = 48
 _MAX_LINES = 4
 _SHORT = 1024
+TRIMS_READ = 3
 _REPLACED = (torch.Tensor, tuple)
 
 
@@ -60,6 +61,7 @@ class StoreWatcher:
     def __init__(self) -> None:
         self.watches: list[tuple[object, _Watch]] = []
         self._threads: set[int] = set()
+        self._trims: dict[tuple[str, Trim], list[int | None]] = collections.defaultdict(list)
 
     def watch(self, owner: object, link: Link, sighting: Sighting) -> None:
         is_variable = is_a(link.value, _REPLACED) and (link.parent is None or link.kind not in (ATTRIBUTE, ITEM))
@@ -80,6 +82,19 @@ class StoreWatcher:
             if len(kept) == len(self.watches):
                 return
             self.watches = kept
+
+    def read_trim(self, file: str, trim: Trim, frame: FrameType) -> None:
+        limit = value_of(trim.limit, {**frame.f_globals, **variables_of(frame)})
+        self._trims[file, trim].append(limit if type(limit) is int else None)
+
+    def trimmed_to(self, path: Path, length: int | None) -> int | None:
+        """The length that the holder is cut to again and again. A cut that comes once, at the end, bounds nothing."""
+        for (file, trim), limits in list(self._trims.items()):
+            is_here = trim.scope is None or path[0] == f"{file}:{trim.scope}"
+            is_fixed = len(limits) > 1 and len(set(limits)) == 1
+            if trim.name == path[-1].lstrip(".") and is_here and is_fixed and 0 < (length or 0) <= (limits[0] or 0):
+                return limits[0]
+        return None
 
     def check(self, frame: FrameType | None, line: int | None) -> None:
         """Blames any change since the last check on `line` of `frame`, or on the user's line that `frame` is under."""

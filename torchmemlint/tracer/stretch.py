@@ -71,7 +71,7 @@ class Stretch:
                 watcher.watch(self, holdings.links[path], self._sightings[path])
         points = growth_points(self._trees, 2)
         self.paths = sorted(points, key=lambda p: -points[p]["bytes"][-1] - points[p]["heap_bytes"][-1])[:_MAX_POINTS]
-        self._points = [self._describe(path, points[path], holdings, conditions) for path in self.paths]
+        self._points = [self._describe(path, points[path], holdings, watcher, conditions) for path in self.paths]
         self._held = largest_holders(census)
 
     def explained(self) -> int:
@@ -87,7 +87,9 @@ class Stretch:
     def repeated_lines(self) -> dict[str, set[int]]:
         return {path: {line for line, n in lines.items() if n > 1 and line > 0} for path, lines in self._busy.items()}
 
-    def _describe(self, path: Path, series: dict[str, Any], holdings: Holdings, tests: Conditions) -> dict[str, Any]:
+    def _describe(
+        self, path: Path, series: dict[str, Any], holdings: Holdings, watcher: StoreWatcher, tests: Conditions
+    ) -> dict[str, Any]:
         origins = holdings.origins(path)
         sighting = self._sightings[path]
         stores = list(sighting.stacks)
@@ -98,7 +100,7 @@ class Stretch:
             stores = [(place,)] if place else []
         tallies = [tree.get(path) or Tally() for tree in self._trees]
         link: Link | None = holdings.links.get(path)
-        capacity = (link and built_in_limit(link)) or sighting.capacity
+        capacity = (link and built_in_limit(link)) or sighting.capacity or watcher.trimmed_to(path, tallies[-1].length)
         if not capacity and tallies[-1].length:
             capacity = tests.capacity_of(last_name(path), tallies[-1].length, [stack[0] for stack in stores])
         is_joined = any(feeds_itself(path, stack[0], busy) for stack in stores)

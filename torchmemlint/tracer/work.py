@@ -214,7 +214,7 @@ class Work:
     def _on_batch(self, frame: FrameType) -> None:
         run = self._lines.innermost_run(frame)
         if run is not None:
-            self._guard.run(lambda: run.note_batch(variables_of(frame)["self"]))
+            self._guard.run(lambda: run.note_batch(variables_of(frame)["self"], user_stack(frame)))
 
     def _on_new_module(self, frame: FrameType) -> None:
         for run in self._activity.live:
