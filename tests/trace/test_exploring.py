@@ -182,6 +182,35 @@ optuna.create_study().optimize(objective, n_trials=1000)
     assert (result.leak.evidence.holder, result.line(result.leak)) == ("models", "models[trial.number] = net")
 
 
+SEARCH = """
+def search(objective, trials):
+    for trial in range(trials):
+        objective(trial)
+"""
+OBJECTIVE = """
+import sys
+sys.path.insert(0, "site-packages")
+from tuning import search
+def objective(trial):
+    net = nn.Linear(512 * (1 + (trial == 2)), 512)
+    optimizer = torch.optim.Adam(net.parameters())
+    for step in range(10**6):
+        net(torch.ones(net.in_features)).mean().backward()
+        optimizer.step()
+    models.append(net)
+models = []
+search(objective, 1000)
+"""
+
+
+def test_every_trial_of_a_librarys_loop_is_a_step(explored, write):
+    write(SEARCH, "site-packages/tuning.py", prelude="")
+    result = explored(OBJECTIVE)
+    outer = next(loop for loop in result.record.loops if loop.parent is None)
+    assert ([sample.iteration for sample in outer.samples], result.leak.evidence.holder) == ([1, 2, 3, 4], "models")
+    assert result.trace["peak"]["parts"]["optimizer"] == near(2 * 1024 * 512 * 4)
+
+
 SERVERS = {
     "a pool": "with concurrent.futures.ThreadPoolExecutor(4) as pool:\n    list(pool.map(handle, range(60)))",
     "a thread a request": "for i in range(30):\n    t = threading.Thread(target=handle, args=[i]); t.start(); t.join()",

@@ -167,6 +167,16 @@ def test_a_notebook(write):
     assert json_report("report", "run.json")[1] == report
 
 
+def test_a_notebook_is_not_edited_and_the_report_says_so(write):
+    cells = [TRAINER, "for step in range(20):\n    kept.append(model(batch()).mean())"]
+    notebook = json.dumps({"nbformat": 4, "cells": [{"cell_type": "code", "source": source} for source in cells]})
+    path = write(notebook, "train.ipynb", prelude="")
+    result, report = json_report("trace", "--fix", "train.ipynb")
+    (edit,) = report["trace"]["fix"]["edits"]
+    assert (edit["path"], edit["line"], edit["status"]) == ("train.ipynb:cell 2", 2, "no edit")
+    assert ("does not edit notebooks" in edit["summary"], result.returncode, path.read_text()) == (True, 1, notebook)
+
+
 @pytest.mark.parametrize("code", ["TML905", "TML906", "TML908"])
 def test_a_rule_pages_examples(write, code):
     run = functools.partial(trace, explore=True) if code == "TML906" else forked  # Workers report to the launcher.

@@ -19,6 +19,7 @@ from torchmemlint.proof.trial import Request, Runner, Trial
 from torchmemlint.sources.reading import decode_module, is_notebook, read_bytes
 
 MAX_RUNS = 40
+IN_A_NOTEBOOK = "`trace --fix` does not edit notebooks; make the edit yourself, or use `check --fix`"
 _INSTALLED = {"site-packages", "dist-packages"}
 _ROOM = 0.6
 """The share of a device that a weighed run keeps filled. The rest is for the operation that is running."""
@@ -66,7 +67,7 @@ class Lab:
         if _INSTALLED.intersection(Path(path).parts):
             raise Rejected("the file belongs to an installed package")
         if not os.path.exists(path) and is_notebook(path.rpartition(":")[0]):
-            raise Rejected("`trace --fix` does not edit notebooks; make this edit yourself, or use `check --fix`")
+            raise Rejected(IN_A_NOTEBOOK)
         try:
             if path not in self.originals:
                 self.originals[path] = read_bytes(path)

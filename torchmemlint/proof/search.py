@@ -8,12 +8,13 @@ from typing import Any
 from torchmemlint.edits.candidates import Candidate, Effect, candidates
 from torchmemlint.edits.letting_go import candidates_from_the_run
 from torchmemlint.edits.program import Program
+from torchmemlint.evidence.notebooks import as_run
 from torchmemlint.evidence.retention import WORTH_A_NOTE
 from torchmemlint.model.findings import SEVERITY, Evidence, Finding
 from torchmemlint.proof import allocator, cure
 from torchmemlint.proof.agreement import Baseline
 from torchmemlint.proof.attempts import Attempt, Status, changed_lines
-from torchmemlint.proof.lab import Interrupted, Lab, Rejected, Unprovable
+from torchmemlint.proof.lab import IN_A_NOTEBOOK, Interrupted, Lab, Rejected, Unprovable
 from torchmemlint.proof.readers import Doubts, Readers, Unproved, doubts_about
 from torchmemlint.proof.trial import Request, Trial
 from torchmemlint.tracer.settings import DEFAULT_STEPS
@@ -98,6 +99,10 @@ class Search:
 
     def _improve(self) -> bool:
         for finding in self._targets():
+            if finding.cell is not None:
+                if self._is_new((finding.code, finding.path, finding.cell, finding.line)):
+                    self._record(self._attempt(as_run(finding), None, "no edit", IN_A_NOTEBOOK))
+                continue
             program = self._state.trial.program
             place = program.statement_at(finding.path, finding.line)
             # Lines move as edits are kept, so a finding goes by its text.

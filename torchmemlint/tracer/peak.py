@@ -9,7 +9,7 @@ import time
 from collections.abc import Set
 from typing import Any
 
-from .ledger import GRADIENTS, Block
+from .ledger import GRADIENTS, OPTIMIZER, Block
 from .places import Stack
 
 FORWARD, BACKWARD, OPTIMIZER_STEP = "forward", "backward", "optimizer"
@@ -91,6 +91,9 @@ class Phases:
 def part_of(block: Block, moment: int, phases: Phases, mid_step: bool) -> str:
     if block.role is not None:
         return block.role
+    made_by_step = phases.at(block.born) == OPTIMIZER_STEP and phases.around(OPTIMIZER_STEP, block.born)
+    if made_by_step and block.reached is None and (block.died or 0) > made_by_step[1]:
+        return OPTIMIZER  # Of a trial that began and ended between two walks.
     made_by_backward = phases.around(BACKWARD, block.born)
     freed_by_backward = phases.around(BACKWARD, block.died)
     if made_by_backward and not block.reached:

@@ -66,6 +66,7 @@ class Run:
         self._computes = False
         self._optimizers: set[int] = set()
         self._stepped: set[int] = set()
+        self._has_own_optimizer = False
         self._rounds = self._restarts = 0
         self._start_over()
 
@@ -142,6 +143,8 @@ class Run:
         self.work.add(OPTIMIZER_STEP)
         if created < self.started:
             self._stepped.add(optimizer)
+        else:
+            self._has_own_optimizer = True
 
     def end_iteration(self, clock: float) -> bool:
         """Tells whether the iteration completed a step. `clock` leaves out the tracer's own time."""
@@ -166,6 +169,10 @@ class Run:
         return True
 
     def _every_optimizer_stepped(self) -> bool:
+        if self._has_own_optimizer and not self._stepped:
+            # A library's loop is first seen inside its first trial, whose optimizer then looks older than the loop.
+            self._optimizers.clear()
+        self._has_own_optimizer = False
         if self._stepped - self._optimizers:
             self._optimizers |= self._stepped
             if self.steps and self._restarts < _MAX_RESTARTS:
