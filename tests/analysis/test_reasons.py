@@ -126,6 +126,14 @@ def test_reaching_the_work_budget_is_reported(workspace, monkeypatch, is_enough)
     assert ("work budget ran out" in workspace.run("check", "--verbose").out) is not is_enough
 
 
+def test_set_up_code_that_was_not_followed_is_named_but_not_counted(workspace):
+    builder = "def build():\n" + "    torch.cuda.empty_cache()\n" * 400 + "    return {}\n"
+    workspace.write("setting_up.py", f"import torch\n{builder}")
+    workspace.write("train.py", f"{SETUP}from setting_up import build\noptions = build()\nnet(options).backward()\n")
+    assert "train.py:7: gave up: set-up calls" in workspace.run("check", "--verbose", "train.py").out
+    assert "budget_reached" not in workspace.report("train.py")["summary"]
+
+
 def test_bare_weights_on_the_saved_device_matter_only_where_ranks_may_load_them(workspace):
     restore = "net.load_state_dict(torch.load('last.pt'))\n"
     workspace.write("launch.py", "import torch\ntorch.distributed.init_process_group()\n")

@@ -6,8 +6,9 @@ import warnings
 from pathlib import PurePath
 from typing import NamedTuple
 
-from torchmemlint.edits.remedies import Remedies, Wish
+from torchmemlint.edits.remedies import Remedies
 from torchmemlint.edits.splice import splice_module
+from torchmemlint.edits.wish import Wish
 from torchmemlint.model.findings import Finding
 
 ADVICE = "The usual advice."

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from torchmemlint.edits.remedies import Wish
+from torchmemlint.edits.wish import Wish
 from torchmemlint.flow.state.places import Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.model.findings import SEVERITY, Finding, FlowStep, Level

@@ -22,7 +22,7 @@ from torchmemlint.checks.retention import (
     judge,
 )
 from torchmemlint.checks.wishes import wish
-from torchmemlint.edits.remedies import Wish
+from torchmemlint.edits.wish import Wish
 from torchmemlint.flow.state.events import (
     Carry,
 )

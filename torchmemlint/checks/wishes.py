@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torchmemlint.edits.remedies import Wish
+from torchmemlint.edits.wish import Wish
 from torchmemlint.flow.state.graph import Link, Node, ancestors
 from torchmemlint.flow.state.places import Invocation, Loop, Place
 from torchmemlint.flow.state.run import Run

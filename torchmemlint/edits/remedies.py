@@ -9,26 +9,16 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 from itertools import accumulate
 from pathlib import PurePath
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from torchmemlint.edits import gradient_fixes, graph_fixes, hook_fixes, storage_fixes
 from torchmemlint.edits.file import File
 from torchmemlint.edits.judge import Judge, Offer, Project, Verdict
+from torchmemlint.edits.wish import Wish
 from torchmemlint.model.findings import Finding
 
-Span = tuple[int, int]
-"""Offsets in code points into the file's text. An expression's may take in its parentheses."""
 Text = tuple[str, str]
 """A file's path and its text."""
-
-
-class Wish(NamedTuple):
-    kind: str
-    """A key of `_ON_EXPRESSIONS` or `_ON_ONE_NODE`."""
-    spans: tuple[Span, ...]
-    name: str = ""
-    is_tensor: bool = False
-    """The check saw a tensor there on every path."""
 
 
 class Others(Protocol):

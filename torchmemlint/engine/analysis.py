@@ -15,11 +15,12 @@ from torchmemlint.flow.interpreter.runs import interpret
 from torchmemlint.flow.interpreter.starts import Starts
 from torchmemlint.flow.semantics.reach import Reach
 from torchmemlint.flow.state.budget import CALLER, FIRST_LOOK, USUAL, WORK_BUDGET, Budget
+from torchmemlint.flow.state.places import Place
 from torchmemlint.flow.state.run import Run, Start
 from torchmemlint.index.project import Index
 from torchmemlint.index.workspace import Workspace
 from torchmemlint.model.findings import Remark
-from torchmemlint.model.options import AnalysisOptions, FileResult, UnanalysableSource
+from torchmemlint.model.options import SET_UP_NOT_FOLLOWED, AnalysisOptions, FileResult, UnanalysableSource
 from torchmemlint.syntax import limits
 from torchmemlint.syntax.outline import Definition
 
@@ -51,7 +52,8 @@ class _FileCheck:
         self._reach = Reach(index)
         self._starts = Starts(self._reach, options.declarations)
         self._left_for_callers: float = 0
-        self._gave_up: dict[int, str] = {}
+        self._out_of_budget: dict[int, str] = {}
+        self._left_unread: dict[int, str] = {}
 
     def run(self, drafts: Drafts | None) -> None:
         module = self._index.checked
@@ -65,19 +67,21 @@ class _FileCheck:
             if drafts and (completed := drafts.completed_in_silence(start.root)) is not None:
                 done |= completed
                 continue
-            verdicts += self._from_start(start, done, drafts)
             collect_young()
+            verdicts += self._from_start(start, done, drafts)
         self._left_for_callers = WORK_BUDGET * USUAL
         verdicts += self._from_elsewhere(self._starts.training_loops(), None)
         with_fixes = not (drafts and drafts.is_draft)
         self._result.findings, self._result.dismissed = merged(self._index, verdicts, with_fixes)
-        self._result.gave_up = [Remark(str(module.path), line, "", why) for line, why in sorted(self._gave_up.items())]
+        reasons = sorted((self._left_unread | self._out_of_budget).items())
+        self._result.gave_up = [Remark(str(module.path), line, "", why) for line, why in reasons]
+        self._result.budget_reached = len(self._out_of_budget)
 
     def _from_start(self, start: Start, done: set[Definition], drafts: Drafts | None) -> list[Verdict]:
         try:
             run = self._own_run(start)
         except UnanalysableSource as error:
-            self._gave_up[error.line or 1] = str(error)
+            self._left_unread[error.line or 1] = str(error)
             return []
         done |= run.events.completed
         self._left_for_callers = WORK_BUDGET * USUAL
@@ -98,10 +102,11 @@ class _FileCheck:
         return interpret(self._reach, self._options, start, Budget(USUAL, reserve=1 - USUAL))
 
     def _note_unfollowed(self, run: Run) -> None:
-        places = [place for call in run.budget.missed_work if (place := in_checked_file(run, call)) is not None]
-        if places:
+        if (line := _first_line(run, run.budget.missed_work)) is not None:
             reason = "the work budget ran out under this call, so the calls that were left count as unseen code"
-            self._gave_up.setdefault(places[0].line, reason)
+            self._out_of_budget.setdefault(line, reason)
+        elif (line := _first_line(run, run.budget.unfollowed)) is not None:
+            self._left_unread.setdefault(line, SET_UP_NOT_FOLLOWED)
 
     def _runs(self, starts: Iterable[Start], about: Definition | None) -> Iterator[Run]:
         """For as long as the budget lasts. Another file's faults are for its own check to report."""
@@ -109,7 +114,9 @@ class _FileCheck:
             if self._left_for_callers <= 0:
                 is_here = about in self._index.checked.outline.definitions
                 if about is not None and is_here:
-                    self._gave_up.setdefault(about.line, "the work budget ran out before all its callers were seen")
+                    self._out_of_budget.setdefault(
+                        about.line, "the work budget ran out before all its callers were seen"
+                    )
                 return
             budget = Budget(CALLER)
             try:
@@ -159,6 +166,10 @@ class _FileCheck:
         return (
             settled + answers + [_refuted(run, each) for each in verdicts if each.ask_callers and each.site in refuted]
         )
+
+
+def _first_line(run: Run, calls: list[Place]) -> int | None:
+    return next((place.line for call in calls if (place := in_checked_file(run, call)) is not None), None)
 
 
 def _is_silent(start: Start, found: list[Verdict]) -> bool:

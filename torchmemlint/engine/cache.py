@@ -1,6 +1,6 @@
 """Outcomes that are reused while the file, its settings and everything that the analysis looked at stay the same.
 
-Validity goes by content alone. Times serve only to refuse an outcome whose inputs changed while it was being made.
+Validity goes by content. An outcome whose inputs changed while it was being made, as their times show, is refused.
 """
 
 from __future__ import annotations
@@ -47,6 +47,7 @@ class Cache:
             digest=entry["digest"],
             dismissed=tuple(Remark(*remark) for remark in entry["dismissed"]),
             gave_up=tuple(Remark(*remark) for remark in entry["gave_up"]),
+            budget_reached=entry["budget_reached"],
             files=tuple(entry["files"]),
             searches=tuple((root, name) for root, name, *_ in entry["searches"]),
         )
@@ -73,6 +74,7 @@ class Cache:
             "skipped_cells": outcome.skipped_cells,
             "dismissed": list(map(astuple, outcome.dismissed)),
             "gave_up": list(map(astuple, outcome.gave_up)),
+            "budget_reached": outcome.budget_reached,
             "files": files,
             "searches": searches,
         }

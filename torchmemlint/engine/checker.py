@@ -95,8 +95,8 @@ class Checker:
         report.summary["files_checked"] = sum(outcome.error is None for outcome in outcomes.values())
         if skipped := sum(len(outcome.skipped_cells) for outcome in outcomes.values()):
             report.summary["cells_skipped"] = skipped
-        if gave_up := sum(len(outcome.gave_up) for outcome in outcomes.values()):
-            report.summary["budget_reached"] = gave_up
+        if reached := sum(outcome.budget_reached for outcome in outcomes.values()):
+            report.summary["budget_reached"] = reached
         if baselined:
             report.summary["baselined"] = baselined
         return report

@@ -14,6 +14,8 @@ def collect_rarely() -> None:
 
 
 def collect_young() -> None:
-    """For just after a run, whose objects are cheapest to take apart while the processor still has them at hand."""
-    if gc.get_count()[0] > _OBJECTS_IN_THE_CPU_CACHE:
+    """For between runs, whose objects are cheapest to take apart while the processor still has them at hand."""
+    objects, collections, _ = gc.get_count()
+    # The first collection goes through all that was imported, which a short check is better off without.
+    if objects > (_OBJECTS_IN_THE_CPU_CACHE if collections else _OBJECTS_BETWEEN_COLLECTIONS):
         gc.collect(0)

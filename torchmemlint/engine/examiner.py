@@ -59,6 +59,7 @@ def _examine(workspace: Workspace, task: Task, document: Document) -> Outcome:
         skipped_cells=() if suppressions.cover_everything else tuple(problems),
         dismissed=tuple(result.dismissed if program is None else map(program.remark_in_cell, result.dismissed)),
         gave_up=tuple(result.gave_up if program is None else map(program.remark_in_cell, result.gave_up)),
+        budget_reached=result.budget_reached,
         files=tuple(sorted(map(os.fspath, result.files))),
         searches=tuple(sorted(result.searches)),
     )

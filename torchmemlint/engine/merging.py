@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from torchmemlint.checks.candidates import Candidate, Dismissed, Verdict, frames_of
-from torchmemlint.edits.remedies import Remedies, Text
 from torchmemlint.index.project import Index
 from torchmemlint.model.findings import SEVERITY, Finding, Remark
 from torchmemlint.syntax import ir
+
+if TYPE_CHECKING:
+    from torchmemlint.edits.remedies import Remedies, Text
 
 
 class _OtherFiles:
@@ -43,9 +46,15 @@ def merged(index: Index, verdicts: list[Verdict], with_fixes: bool = True) -> tu
     for verdict in verdicts:
         if isinstance(verdict, Candidate):
             groups.setdefault((verdict.finding.line, verdict.finding.column, verdict.finding.code), []).append(verdict)
-    remedies = Remedies(str(index.checked.path), index.checked.text, _OtherFiles(index)) if with_fixes else None
+    remedies = _remedies(index) if with_fixes and groups else None
     findings = [_worst(remedies, group, needed) for _, group in sorted(groups.items())]
     return findings, _reasons(index, dismissals, {(finding.line, finding.code) for finding in findings})
+
+
+def _remedies(index: Index) -> Remedies:
+    from torchmemlint.edits.remedies import Remedies
+
+    return Remedies(str(index.checked.path), index.checked.text, _OtherFiles(index))
 
 
 def _worst(remedies: Remedies | None, group: list[Candidate], needed: set[ir.Node]) -> Finding:

@@ -33,5 +33,6 @@ class Outcome(NamedTuple):
     """Of the bytes that were analysed; None where another attempt might end differently, which is never cached."""
     dismissed: tuple[Remark, ...] = ()
     gave_up: tuple[Remark, ...] = ()
+    budget_reached: int = 0
     files: tuple[str, ...] = ()
     searches: tuple[tuple[str, str], ...] = ()

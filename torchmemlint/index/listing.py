@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
+from torchmemlint.index.digests import FEW_FILES, digests_of
 from torchmemlint.index.neighbours import Neighbours
 from torchmemlint.index.store import Store, digest
-from torchmemlint.sources.reading import read_optional
 from torchmemlint.sources.roots import INSTALL_FOLDERS
 from torchmemlint.sources.walk import walk
 
@@ -29,28 +30,27 @@ class Entry(NamedTuple):
 Summarise = Callable[[list[str]], Iterable[Entry]]
 
 
-def _modules_under(root: str) -> Iterator[tuple[str, bytes]]:
+def _modules_under(root: str) -> Iterator[str]:
     """Under a huge root, those nearest the top."""
     # What lies beside a module in site-packages belongs to other projects.
     max_entries = 1 if os.path.basename(root) in INSTALL_FOLDERS else _MAX_ENTRIES
     paths = walk(root, (".py",), max_entries=max_entries, max_entries_per_folder=_MAX_ENTRIES_PER_FOLDER)
-    for _, path in zip(range(MAX_MODULES), paths, strict=False):
-        if (data := read_optional(path, MAX_MODULE_BYTES)) is not None:
-            yield path, data
+    return islice(paths, MAX_MODULES)
 
 
 class Listing:
     def __init__(self, root: str, summarise: Summarise) -> None:
         self._root, self._summarise = root, summarise
         self.store: Store | None = None
-        self._files: list[tuple[str, str, list[str]] | None] = []
+        self._files: list[tuple[str, str, str] | None] = []
         """Each file's path, digest and imports. One that has changed leaves a gap, so that the numbers stand."""
-        self._numbers_by_name: dict[str, list[int]] = {}
+        self._numbers_by_name: dict[str, str] = {}
+        """Lists are kept as words of a string here and above, which load and save several times faster."""
         self._neighbours: Neighbours | None = None
 
     @cached_property
     def digests(self) -> dict[str, str]:
-        return {path: digest(data) for path, data in _modules_under(self._root)}
+        return digests_of(_modules_under(self._root), MAX_MODULE_BYTES, self.store, f"digests {self._root}")
 
     @cached_property
     def stamp(self) -> str:
@@ -66,27 +66,32 @@ class Listing:
     def files_with(self, name: str, near: str) -> list[str]:
         """Those that have the name, among the files that are connected to `near`."""
         neighbours = self.update()
-        files = (self._files[number] for number in self._numbers_by_name.get(name, ()))
+        files = (self._files[int(number)] for number in self._numbers_by_name.get(name, "").split())
         return sorted(file[0] for file in files if file and file[0] != near and neighbours.connects(file[0], near))
 
     def update(self) -> Neighbours:
         if self._neighbours is None:
-            if not self._files and self.store and (stored := self.store.load(f"listing {self._root}")):
+            name = f"listing {self._root}"
+            if not self._files and self.store and (stored := self.store.load(name)):
                 self._files, self._numbers_by_name = stored
-            if self._take_in_changes() and self.store:
-                self.store.save(f"listing {self._root}", [self._files, self._numbers_by_name])
+            if self._take_in_changes() > FEW_FILES and self.store:
+                self.store.save(name, [self._files, self._numbers_by_name])
             self._neighbours = Neighbours(self._root, {file[0]: file[2] for file in self._files if file})
         return self._neighbours
 
-    def _take_in_changes(self) -> bool:
-        before = self._files
-        self._files = [file if file and self.digests.get(file[0]) == file[1] else None for file in before]
+    def _take_in_changes(self) -> int:
+        """Returns the number of files that it had to summarise."""
+        self._files = [file if file and self.digests.get(file[0]) == file[1] else None for file in self._files]
         if self._files.count(None) > len(self.digests):
             self._files, self._numbers_by_name = [], {}
         known = {file[0] for file in self._files if file}
         new = [path for path in self.digests if path not in known]
+        added: dict[str, list[str]] = {}
         for path, entry in zip(new, self._summarise(new) if new else (), strict=True):
+            number = str(len(self._files))
             for name in entry.names:
-                self._numbers_by_name.setdefault(name, []).append(len(self._files))
-            self._files.append((path, self.digests[path], entry.imports))
-        return self._files != before
+                added.setdefault(name, []).append(number)
+            self._files.append((path, self.digests[path], " ".join(entry.imports)))
+        for name, numbers in added.items():
+            self._numbers_by_name[name] = " ".join([self._numbers_by_name.get(name, ""), *numbers])
+        return len(new)

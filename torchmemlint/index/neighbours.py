@@ -12,7 +12,8 @@ from torchmemlint.sources.roots import ancestors
 class Neighbours:
     """Files are connected if they share a folder or a top package, or if imports join those, in either direction."""
 
-    def __init__(self, root: str, imports: Mapping[str, list[str]]) -> None:
+    def __init__(self, root: str, imports: Mapping[str, str]) -> None:
+        """`imports` has what each file imports, with spaces between the names."""
         self._root = root
         self._imports = imports
         self._units: dict[str, str] = {}
@@ -32,7 +33,7 @@ class Neighbours:
     @cached_property
     def _groups(self) -> dict[str, set[str]]:
         groups: dict[str, set[str]] = {}
-        edges = {(os.path.dirname(path), name) for path, names in self._imports.items() for name in names}
+        edges = {(os.path.dirname(path), name) for path, names in self._imports.items() for name in names.split()}
         for folder, name in edges:
             if (target := self._folder_imported(folder, name)) is not None:
                 ours, theirs = (groups.setdefault(unit, {unit}) for unit in map(self._unit, (folder, target)))

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterator
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from torchmemlint.index.classes import ClassInfo, own_path
+from torchmemlint.index.listing import MAX_MODULES
 from torchmemlint.index.symbols import Defined, Outside, Symbols
 from torchmemlint.index.workspace import Workspace
 from torchmemlint.model.options import FileResult
@@ -51,12 +53,13 @@ class Index:
 
     def subclasses(self, cls: ClassInfo) -> Iterator[ClassInfo]:
         """At any depth, the direct ones first."""
-        found = [cls]
+        found, seen = [cls], {cls}
         for base in found:
             for module in self._modules_with(f"class of {base.definition.name}", base.module):
-                for definition in module.outline.definitions:
-                    other = self.class_info(module, definition) if definition.bases else None
-                    if other is not None and other not in found and base in other.lineage:
+                for definition in module.outline.derived_classes:
+                    other = self.class_info(module, definition)
+                    if other not in seen and base in other.lineage:
+                        seen.add(other)
                         found.append(other)
                         yield other
 
@@ -163,10 +166,13 @@ class Index:
 
     def _files_with(self, name: str) -> list[str]:
         if name not in self._files:
-            root = os.fspath(search_root(self.checked.path))
-            self._result.searches.add((root, name))
-            self._files[name] = self._workspace.listing(root).files_with(name, os.fspath(self.checked.path))
+            self._result.searches.add((self._root, name))
+            self._files[name] = self._workspace.listing(self._root).files_with(name, os.fspath(self.checked.path))
         return self._files[name]
+
+    @cached_property
+    def _root(self) -> str:
+        return os.fspath(search_root(self.checked.path))
 
     def _modules_with(self, name: str, home: Module) -> Iterator[Module]:
         """The home and the checked file come first, and the project is listed only if they are not enough."""
@@ -175,17 +181,25 @@ class Index:
         yield from (module for module in self._load(self._files_with(name), home) if module not in near)
 
     def _load(self, files: Collection[str], home: Module) -> Iterator[Module]:
-        """Nearest first, and tests last: the near ones are the likeliest to mean the same thing by a name."""
-
-        def distance(path: Path) -> tuple[bool, int, Path]:
-            is_test = path.name.startswith("test_") or not {"test", "tests"}.isdisjoint(path.parts[shared(path) :])
-            return is_test, -shared(path), path
-
-        def shared(path: Path) -> int:
-            return sum(path.parts[:depth] == home.path.parts[:depth] for depth in range(1, len(path.parts)))
-
-        paths = dict.fromkeys([home.path, self.checked.path, *sorted(map(Path, files), key=distance)])
+        paths = dict.fromkeys([home.path, self.checked.path, *_nearest_first(files, home.path)])
         return filter(None, map(self.symbols.load, paths))
+
+
+def _nearest_first(files: Collection[str], home: Path) -> list[Path]:
+    """Tests come last: the near files are the likeliest to mean the same thing by a name."""
+
+    def distance(path: Path) -> tuple[bool, int, tuple[str, ...]]:
+        parts, shared = path.parts, 0
+        for ours, theirs in zip(parts[:-1], home.parts, strict=False):
+            if ours != theirs:
+                break
+            shared += 1
+        return parts[-1].startswith("test_") or not {"test", "tests"}.isdisjoint(parts[shared:]), -shared, parts
+
+    return sorted(map(_as_path, files), key=distance)
+
+
+_as_path = lru_cache(maxsize=MAX_MODULES)(Path)
 
 
 def _can_start(scope: Definition | None, callee: Definition) -> bool:

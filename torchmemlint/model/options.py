@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torchmemlint.model.findings import Finding, Remark
 
+SET_UP_NOT_FOLLOWED = "set-up calls get little of the work budget, so some from here on count as unseen code"
 OLD_FLOOR_MESSAGE = (
     "This project admits a torch older than 2.0, on which a bare `zero_grad()` keeps the gradients' memory."
 )
@@ -61,6 +62,8 @@ class FileResult:
     findings: list[Finding] = field(default_factory=list)
     dismissed: list[Remark] = field(default_factory=list)
     gave_up: list[Remark] = field(default_factory=list)
+    budget_reached: int = 0
+    """How many of those are places where the work budget did not cover a step's work."""
     files: set[Path] = field(default_factory=set)
     """Every other file that was read or looked for, absent ones included."""
     searches: set[tuple[str, str]] = field(default_factory=set)

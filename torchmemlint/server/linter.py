@@ -16,6 +16,7 @@ from torchmemlint.engine.drafts import Drafts
 from torchmemlint.engine.tasks import Task
 from torchmemlint.model.errors import ConfigurationError
 from torchmemlint.model.findings import Finding
+from torchmemlint.model.options import SET_UP_NOT_FOLLOWED
 from torchmemlint.server.buffers import Buffer
 from torchmemlint.sources.roots import search_root
 from torchmemlint.sources.walk import walk
@@ -75,7 +76,8 @@ class Linter(Checker):
         outcomes = self.examine([buffer.path], self.settings.for_run([buffer.path]))
         report, outcome = self.report(outcomes), outcomes[buffer.path]
         unchecked = [error.message for error in report.errors] + list(outcome.skipped_cells)
-        for remark in report.gave_up:
+        # Most programs have set-up code that is not followed, and a mark on it would only be in the way.
+        for remark in (each for each in report.gave_up if each.reason != SET_UP_NOT_FOLLOWED):
             cell = "" if remark.cell is None else f"cell {remark.cell}, "
             unchecked += [f"{cell}line {remark.line}: {remark.reason}"] if remark.path == buffer.path else []
         findings = tuple(finding for finding in report.findings if finding.path == buffer.path)

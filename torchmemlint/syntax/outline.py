@@ -97,6 +97,7 @@ class Outline:
         """The first and last lines of the top-level statements other than imports, strings and definitions."""
         self.definitions = definitions
         """At any depth, in the order of the file."""
+        self.derived_classes = [definition for definition in definitions if definition.bases]
         self.members: dict[str, Definition] = {}
         self.imports = {name.alias: name for name in reversed(usage.imports) if name.alias != "*"}
         self.star_imports = [name.module for name in usage.imports if name.alias == "*"]

@@ -10,6 +10,7 @@ from torchmemlint.model.options import UnanalysableSource
 from torchmemlint.syntax.outline import Definition
 
 _CONFIG = cst.PartialParserConfig(encoding="utf-8", default_indent="    ", default_newline="\n")
+_VALIDATE = cst.CSTNode.__post_init__
 _ERRORS = (cst.ParserSyntaxError, cst.CSTLogicError, cst.CSTValidationError, SyntaxError)
 
 
@@ -22,14 +23,12 @@ def parse_module(text: str, first_line: int = 1) -> cst.Module:
 
 
 def _parse(text: str) -> cst.Module:
+    """Without libcst's checks of each node, which are slow and refuse valid code such as `return(a if b else c)`."""
+    cst.CSTNode.__post_init__ = tuple  # type: ignore[method-assign,assignment]
     try:
         return cst.parse_module(text, _CONFIG)
-    except cst.CSTValidationError:
-        # libcst's rules on spacing refuse some code that Python has accepted: `return(a if b else c)`.
-        from unittest.mock import patch
-
-        with patch.object(cst.CSTNode, "__post_init__", lambda _: None):
-            return cst.parse_module(text, _CONFIG)
+    finally:
+        cst.CSTNode.__post_init__ = _VALIDATE  # type: ignore[method-assign]
 
 
 def parse_lines(lines: list[str], first: int, last: int, inner: Iterable[Definition]) -> Sequence[cst.BaseStatement]:

@@ -81,9 +81,9 @@ def follow(run: Run, following: Following, function: Func, arguments: Arguments)
         return _generator(run, function, source, arguments, share)
     if isinstance(source, Definition) and _recurses_over_batches(source):
         return _as_a_loop(run, function, arguments, share)
-    before = run.events.count(), run.heap.grad, run.budget.unfollowed
+    before = run.events.count(), run.heap.grad, len(run.budget.unfollowed)
     result = run_body(run, function, arguments, share)
-    if before == (run.events.count(), run.heap.grad, run.budget.unfollowed) and isinstance(source, Definition):
+    if before == (run.events.count(), run.heap.grad, len(run.budget.unfollowed)) and isinstance(source, Definition):
         following.learn(run, source, arguments, result, is_idle)
     return result
 
@@ -120,7 +120,7 @@ def _is_covered(run: Run, function: Func, arguments: Arguments, share: float) ->
                 return True
         budget.missed_work.append(run.place(arguments.call))
         budget.lost_results |= takes_results
-    budget.unfollowed += 1
+    budget.unfollowed.append(run.place(arguments.call))
     return False
 
 

@@ -6,7 +6,7 @@ It chooses which functions are worth entering, so that the code of tokenizers, c
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from torchmemlint.flow.semantics import evidence, kinds, operations
 from torchmemlint.flow.semantics.frameworks import BACKWARD_METHODS, framework_of
@@ -238,14 +238,14 @@ class Reach:
         is_given = site.scope is not None and evidence.is_model_parameter(self.index, site.module, site.scope, receiver)
         return is_given or receiver in evidence.models_in(*site) or self._is_method_that_runs_model(site, name)
 
-    def _filling_in(self, method: Defined) -> list[Defined]:
+    def _filling_in(self, method: Defined) -> Iterator[Defined]:
         """What subclasses put in the place of an abstract method."""
         usage, cls = method.definition.usage, self.index.class_of(*method)
         is_abstract = "NotImplementedError" in usage.reads | usage.calls or any(
             name.endswith("abstractmethod") for name in method.definition.decorators
         )
         subclasses = self.index.subclasses(cls) if cls and is_abstract and usage.size <= _SIZE_OF_A_STUB else ()
-        return [found for each in subclasses if (found := each.method(method.definition.name))]
+        return (found for each in subclasses if (found := each.method(method.definition.name)))
 
     def _is_own_model_call(self, cls: ClassInfo, path: str) -> bool:
         steps = steps_of(path)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from torchmemlint.flow.state.events import Carry, Concatenation, Replacement
 from torchmemlint.flow.state.graph import Link, Node

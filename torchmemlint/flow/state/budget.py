@@ -37,7 +37,7 @@ class Budget:
     limit: float = field(init=False)
     reserve: float = 0
     spent_on_sought: float = 0
-    unfollowed: int = 0
+    unfollowed: list[Place] = field(default_factory=list)
     """The calls that it did not cover. They count as unseen code."""
     missed_work: list[Place] = field(default_factory=list)
     """Those among them that were in a loop or were given a step's tensors."""

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from torchmemlint.flow.state.graph import Backward, Node
 from torchmemlint.flow.state.places import Hook, Loop, Place, Value
 from torchmemlint.flow.state.values import NOTHING, Arguments, Data, Frame, Holder
@@ -13,8 +15,7 @@ from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import Definition
 
 
-@dataclass(eq=False, slots=True)
-class Kept:
+class Kept(Struct, eq=False):
     """One tensor of a store."""
 
     data: Data
@@ -22,8 +23,7 @@ class Kept:
     """Stands for it inside the container, so a backward pass that reaches this came through the container."""
 
 
-@dataclass(eq=False, slots=True)
-class Store:
+class Store(Struct, eq=False):
     place: Place
     container: Holder
     target: ir.Expr | None
@@ -35,8 +35,7 @@ class Store:
     is_keyed: bool = False
 
 
-@dataclass(eq=False, slots=True)
-class Carry:
+class Carry(Struct, eq=False):
     """A variable whose graph includes what the same statement gave it on an earlier iteration."""
 
     place: Place
@@ -53,8 +52,7 @@ class Carry:
     through_unknown: bool
 
 
-@dataclass(eq=False, slots=True)
-class AttributeWrite:
+class AttributeWrite(Struct, eq=False):
     place: Place
     holder: Holder
     target: ir.Attribute
@@ -63,8 +61,7 @@ class AttributeWrite:
     tap: Node | None
 
 
-@dataclass(eq=False, slots=True)
-class Concatenation:
+class Concatenation(Struct, eq=False):
     """`x = torch.cat([x, new])`."""
 
     place: Place
@@ -73,8 +70,7 @@ class Concatenation:
     result: Data
 
 
-@dataclass(eq=False, slots=True)
-class Forward:
+class Forward(Struct, eq=False):
     """An outermost call of a model, or of one of its methods."""
 
     place: Place
@@ -88,8 +84,7 @@ class Forward:
     """A call of the model itself, not of a method that may or may not run it."""
 
 
-@dataclass(eq=False, slots=True)
-class GradientReset:
+class GradientReset(Struct, eq=False):
     place: Place
     target: Value
     to_none: bool | None
@@ -97,21 +92,19 @@ class GradientReset:
     by_hand: bool = False
 
 
-@dataclass(eq=False, slots=True)
-class Load:
+class Load(Struct, eq=False):
     place: Place
     checkpoint: Data
     location: Value | None
     """Its `map_location`."""
-    restored: list[Value] = field(default_factory=list)
+    restored: list[Value] = []
     """What is made from it and goes to `load_state_dict`."""
     bound_as: str | None = None
     """A variable that still holds it during training."""
     training: Place | None = None
 
 
-@dataclass(eq=False, slots=True)
-class Deletion:
+class Deletion(Struct, eq=False):
     place: Place
     target: ir.Expr
     value: Holder
@@ -119,8 +112,7 @@ class Deletion:
     """A variable that still reaches the value."""
 
 
-@dataclass(eq=False, slots=True)
-class Attempt:
+class Attempt(Struct, eq=False):
     """A `try` statement's body and one of its handlers."""
 
     handler: ir.Handler
@@ -131,8 +123,7 @@ class Attempt:
     """The times at which each ran."""
 
 
-@dataclass(eq=False, slots=True)
-class OutsideCall:
+class OutsideCall(Struct, eq=False):
     """A call of a library's function, or of a method whose code is not in the project."""
 
     place: Place
@@ -143,8 +134,7 @@ class OutsideCall:
     result: Value
 
 
-@dataclass(eq=False, slots=True)
-class Binding:
+class Binding(Struct, eq=False):
     """A variable that holds a model's whole output as a backward pass begins."""
 
     place: Place
@@ -153,8 +143,7 @@ class Binding:
     data: Data
 
 
-@dataclass(eq=False, slots=True)
-class Replacement:
+class Replacement(Struct, eq=False):
     """A variable that held a model or its weights is given others, which were made while it still held the old."""
 
     place: Place

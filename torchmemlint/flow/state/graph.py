@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
+
+from msgspec import Struct
 
 from torchmemlint.flow.state.places import Place
 from torchmemlint.syntax import ir
@@ -43,8 +45,7 @@ class Link(Enum):
     """The result of code that cannot be seen, which may well cut the graph."""
 
 
-@dataclass(eq=False, slots=True)
-class Node:
+class Node(Struct, eq=False):
     link: Link
     parents: tuple[Node, ...]
     place: Place
@@ -57,7 +58,7 @@ class Node:
     last_use: int = 0
     proof: Certainty = Certainty.NONE
     """What a backward pass shows about it."""
-    backwards: list[Backward] = field(default_factory=list)
+    backwards: list[Backward] = []
     escapes: bool = False
     """It, or something made from it, is handed to unseen code that may well backpropagate it."""
     returned: bool = False

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from torchmemlint.flow.state.graph import Certainty, Link, Node
 from torchmemlint.flow.state.places import Place
@@ -15,13 +16,12 @@ Slot = tuple[Holder, Hashable]
 Changes = dict[Slot, Value | None]
 
 
-@dataclass(slots=True)
-class Junction:
+class Junction(Struct, eq=False):
     """A point that several paths lead to: the end of a function, of a loop, or of an iteration."""
 
     mark: int
     fork_depth: int
-    paths: list[Changes] = field(default_factory=list)
+    paths: list[Changes] = []
     only_path: bool = False
     """The present state is the one path that leads there, so there is nothing to join."""
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from msgspec import Struct
+
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition
@@ -83,8 +85,7 @@ class Value:
     """The loops that give it a new value on each iteration."""
 
 
-@dataclass(eq=False, slots=True)
-class Iteration:
+class Iteration(Struct, eq=False):
     loop: Loop
     began: int
     is_repeat: bool = False
@@ -101,20 +102,18 @@ class GuardKind(Enum):
     OTHER = auto()
 
 
-@dataclass(eq=False, slots=True)
-class Guard:
+class Guard(Struct, eq=False):
     kind: GuardKind
     loop_depth: int
     call_depth: int
 
 
-@dataclass(eq=False, slots=True)
-class Invocation:
+class Invocation(Struct, eq=False):
     """A call that the analysis followed."""
 
     caller: Place
     callee: Definition | None
-    arguments: list[tuple[ir.Expr | None, Value]] = field(default_factory=list)
+    arguments: list[tuple[ir.Expr | None, Value]] = []
     ended: int = 0
 
 
@@ -134,8 +133,7 @@ class Hook:
     """The container that its handle is in. One `.remove()` in a loop stands for all of this line's hooks there."""
 
 
-@dataclass(eq=False, slots=True)
-class Place:
+class Place(Struct, eq=False):
     module: Module
     node: ir.Node
     statement: ir.Node

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from pathlib import Path
 
+from msgspec import Struct
+
 from torchmemlint.flow.state.graph import Node
 from torchmemlint.flow.state.places import NO_LOOPS, Hook, Iteration, Loop, Place
 from torchmemlint.flow.state.places import Value as Value
@@ -377,16 +379,15 @@ def truth(value: Value) -> bool | None:
     return True if isinstance(value, GradMode) else None
 
 
-@dataclass(slots=True)
-class Arguments:
+class Arguments(Struct, eq=False):
     """The evaluated arguments of a call."""
 
     call: ir.Node
-    positional: list[Value] = field(default_factory=list)
-    keywords: dict[str, Value] = field(default_factory=dict)
-    spread: list[Value] = field(default_factory=list)
+    positional: list[Value] = []
+    keywords: dict[str, Value] = {}
+    spread: list[Value] = []
     """What `*` and `**` were applied to, where the items could not be told apart."""
-    sources: list[tuple[ir.Expr | None, Value]] = field(default_factory=list)
+    sources: list[tuple[ir.Expr | None, Value]] = []
 
     @property
     def values(self) -> list[Value]:
