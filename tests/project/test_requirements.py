@@ -166,3 +166,19 @@ def test_the_one_note_on_an_old_floor_shows_the_requirement(workspace):
     (note,) = workspace.report()["findings"]
     assert (note["level"], note["flow"][0]["path"], note["flow"][0]["line"]) == ("note", "requirements.txt", 2)
     assert " 2 | torch>=1.7" in workspace.run("check", "--show-notes").out
+
+
+@pytest.mark.parametrize(
+    ("main", "beside", "version"),
+    [
+        ("torch", "requirements_export.txt", None),
+        ("torch>=2.1", "requirements-old.txt", (2, 1)),
+        ("torch", "constraints.txt", (1, 13)),
+        ("torchvision", "requirements-gpu.txt", (1, 13)),
+        ("-r requirements-gpu.txt", "requirements-gpu.txt", (1, 13)),
+    ],
+)
+def test_the_main_requirements_file_outranks_those_beside_it(workspace, main, beside, version):
+    workspace.write("requirements.txt", main)
+    workspace.write(beside, "torch==1.13.1")
+    assert oldest(workspace) == version

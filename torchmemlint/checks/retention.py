@@ -19,7 +19,16 @@ from torchmemlint.flow.semantics.frameworks import SIGNS_OF_BACKWARD
 from torchmemlint.flow.state.events import (
     Store,
 )
-from torchmemlint.flow.state.graph import Certainty, Cost, Link, Node, ancestors, cost_of, origin_of
+from torchmemlint.flow.state.graph import (
+    Certainty,
+    Cost,
+    Link,
+    Node,
+    ancestors,
+    cost_of,
+    origin_of,
+    shown_to_have_no_graph,
+)
 from torchmemlint.flow.state.places import GuardKind, Loop, LoopKind, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
@@ -113,6 +122,10 @@ def judge(
             excuse = Excuse("it runs only on a first iteration, on listed ones or on a failure")
         elif origin is None or (origin.link is Link.SOURCE and not loop.trains):
             excuse = Excuse("no iteration makes a graph of its own")
+        elif not loop.trains and origin in shown_to_have_no_graph(run.events.read_as_arrays):
+            excuse = Excuse("the model's result goes to `.numpy()`, which would raise on a graph")
+        elif not loop.trains and not loop.is_unwritten and _only_looks_up(run, loop):
+            excuse = Excuse("the loop only looks up embeddings, whose graphs keep nothing but the indices")
         elif loop.kind is LoopKind.CALLS and _is_for_inference(run):
             excuse = Excuse("the models that have this layer run it with grad off")
         else:
@@ -122,6 +135,11 @@ def judge(
                 return found if isinstance(found, Excuse) else _if_it_has_a_graph(run, found)
             return _unless_needed(run, place, found, None if is_endless else holder, attribute)
     return excuse
+
+
+def _only_looks_up(run: Run, loop: Loop) -> bool:
+    models = [forward.model for forward in run.events.forwards if forward.place.within(loop)]
+    return bool(models) and all(getattr(model, "origin", "").endswith("nn.Embedding") for model in models)
 
 
 def _is_for_inference(run: Run) -> bool:

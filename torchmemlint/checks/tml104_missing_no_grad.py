@@ -18,16 +18,17 @@ from torchmemlint.checks.candidates import (
     step,
 )
 from torchmemlint.checks.scale import file_calls
-from torchmemlint.flow.semantics import kinds
+from torchmemlint.flow.semantics import evidence, kinds
 from torchmemlint.flow.semantics.frameworks import SIGNS_OF_BACKWARD
 from torchmemlint.flow.state.events import (
     Forward,
 )
-from torchmemlint.flow.state.graph import Certainty, Link, Node, ancestors
+from torchmemlint.flow.state.graph import Certainty, Node, ancestors, shown_to_have_no_graph
 from torchmemlint.flow.state.places import Loop, LoopKind, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     Data,
+    Instance,
     contents,
 )
 from torchmemlint.model.findings import Level
@@ -80,18 +81,6 @@ def _steps_an_environment(loop: Loop) -> bool:
     )
 
 
-def _shown_to_have_no_graph(run: Run) -> set[Node]:
-    """By a `.numpy()` with no `.detach()` before it. That says nothing of an output's other parts."""
-    shown: set[Node] = set()
-    pending = list(run.events.read_as_arrays)
-    while pending:
-        node = pending.pop()
-        if node not in shown:
-            shown.add(node)
-            pending += node.parents if node.link in (Link.SAME, Link.LIGHT, Link.SUM, Link.SAVING) else ()
-    return shown
-
-
 def _asks_for_grad(forward: Forward) -> bool:
     functions = (frame.function for frame in frames_of(forward.place) if frame.function)
     return any(last_name(path) == "enable_grad" for function in functions for path in function.usage.calls)
@@ -127,6 +116,11 @@ def _level(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -> 
     )
 
 
+def _is_mostly_frozen(run: Run, forward: Forward) -> bool:
+    """A head on a frozen backbone saves little."""
+    return isinstance(forward.model, Instance) and evidence.freezes_a_part(run.index, forward.model.cls)
+
+
 def _is_teacher(run: Run, forward: Forward) -> bool:
     """A model in evaluation mode that gets gradients which no optimizer applies, and that passes none on."""
     stepped = [optimizer for _, optimizer in run.events.optimizer_steps]
@@ -153,7 +147,7 @@ def _is_backpropagated(run: Run, forward: Forward, nodes: list[Node]) -> bool:
 
 def check(run: Run) -> Iterator[Verdict]:
     reported: set[object] = set()
-    graphless = _shown_to_have_no_graph(run)
+    graphless = shown_to_have_no_graph(run.events.read_as_arrays)
     recording = (forward for forward in run.events.forwards if forward.grad and not forward.place.hook)
     for group in by_route(run, recording, lambda forward: forward.place):
         forward = group[-1]
@@ -172,6 +166,8 @@ def check(run: Run) -> Iterator[Verdict]:
         if loop is not None and any(backward.place.within(loop) for backward in run.events.backwards):
             loop = None  # Grad cannot be turned off for all of it, so the forward pass stands alone.
         level = _level(run, forward, nodes, loop)
+        if level == "warning" and _is_mostly_frozen(run, forward):
+            level = "note"
         if level not in ("warning", "note"):
             is_worth_asking = assumes_grad(run) and (forward.evaluating or (loop is not None and loop.over_data))
             yield Dismissed("TML104", forward.place, level, ask_callers=is_worth_asking and forward.is_direct)

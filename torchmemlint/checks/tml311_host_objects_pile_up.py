@@ -22,7 +22,7 @@ from torchmemlint.checks.stores import graph_free, holder_name, never_cleared, s
 from torchmemlint.flow.state.events import (
     OutsideCall,
 )
-from torchmemlint.flow.state.places import LoopKind, Place
+from torchmemlint.flow.state.places import GuardKind, LoopKind, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     Role,
@@ -81,6 +81,11 @@ def _figure(run: Run, call: OutsideCall) -> Verdict:
     )
     if not is_each_epoch and (not loops or all(loop.count is not None and loop.count < _FEW for loop in loops)):
         return Dismissed("TML311", place, "nothing shows that it runs again and again in a job", assumes_grad(run))
+    is_now_and_then = not is_each_epoch and all(
+        not loop.trains and GuardKind.PERIODIC in place.guards_within(loop) for loop in loops
+    )
+    if is_now_and_then:
+        return Dismissed("TML311", place, "it plots a few batches of one evaluation")
     found = finding(
         "TML311",
         "warning",

@@ -16,7 +16,8 @@ from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition, steps_of
 
-_WHOLE_FILE_READERS = ("json.load", "pickle.load", "?.readlines", "?.splitlines")
+_WHOLE_FILE_READERS = ("json.load", "pickle.load")
+"""A file that is read by lines is mostly a list of file names, of a few megabytes at most."""
 
 
 def check_outline(index: Index) -> Iterator[Verdict]:
@@ -112,11 +113,7 @@ def _lists(index: Index, cls: ClassInfo) -> Iterator[Candidate]:
     for attribute in sorted(indexed):
         for module, statement in _set_up_as(cls, attribute):
             call = statement.value.func if isinstance(statement.value, ir.Call) else None
-            name = (
-                index.symbols.outside_name(module, ir.path_of(call)) or f"?.{ir.called_name(statement.value)}"
-                if call
-                else ""
-            )
+            name = index.symbols.outside_name(module, ir.path_of(call)) if call else ""
             if module is cls.module and name in _WHOLE_FILE_READERS:
                 found = finding(
                     "TML312",

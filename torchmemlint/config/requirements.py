@@ -17,6 +17,7 @@ from torchmemlint.config.toml import parse_toml, table_at
 from torchmemlint.sources.reading import decode_settings, read_optional
 from torchmemlint.sources.roots import is_boundary
 
+_TORCH = re.compile(r"torch(?![\w.-])", re.IGNORECASE)
 _VERSIONED_TORCH = re.compile(r"torch\s*(?:\[[^\]]*\])?\s*\(?\s*[<>=~!@]", re.IGNORECASE)
 _TORCH_WHEEL = re.compile(r"(?:^|[/\\])torch-(\d+\.\d+)[^/\\\s]*\.whl")
 _INCLUDE = re.compile(r"(?:-[rc]\s*|--(?:requirement|constraint)[\s=]+)(.+)")
@@ -154,9 +155,20 @@ def _nodes(code: str) -> list[ast.AST]:
 
 
 def _in_requirements_files(folder: str, names: list[str]) -> _Found:
-    pending = [os.path.join(folder, name) for name in names if _is_requirements_file(name.lower())]
+    """Where `requirements.txt` names torch, the files beside it are for tools and other platforms."""
+    main = list(_in_files_and_includes([os.path.join(folder, "requirements.txt")]))
+    names = [name for name in names if _is_requirements_file(name.lower())]
+    if any(_TORCH.match(each.text) for each in main):
+        yield from main
+        yield from _in_files_and_includes([os.path.join(folder, name) for name in names if "constraints" in name])
+        return
+    paths = [os.path.join(folder, name) for name in names]
     for inside, _, files in os.walk(os.path.join(folder, "requirements")):
-        pending += [os.path.join(inside, name) for name in files if name.endswith((".txt", ".in"))]
+        paths += [os.path.join(inside, name) for name in files if name.endswith((".txt", ".in"))]
+    yield from _in_files_and_includes(paths)
+
+
+def _in_files_and_includes(pending: list[str]) -> _Found:
     seen = set()
     while pending:
         path = pending.pop()

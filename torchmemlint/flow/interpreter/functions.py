@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from torchmemlint.flow.interpreter import grad_modes
+from torchmemlint.flow.interpreter import grad_modes, unfollowed
 from torchmemlint.flow.interpreter.following import Following, has_results, is_of_interest, is_work
 from torchmemlint.flow.semantics import evidence, items, kinds
 from torchmemlint.flow.semantics.frameworks import framework_of
@@ -38,7 +38,7 @@ from torchmemlint.flow.state.values import (
 from torchmemlint.index.classes import ClassInfo
 from torchmemlint.model.options import UnanalysableSource
 from torchmemlint.syntax import ir
-from torchmemlint.syntax.outline import Definition, last_name
+from torchmemlint.syntax.outline import Definition
 
 
 def invoke(run: Run, following: Following, function: Func, arguments: Arguments) -> Value:
@@ -46,8 +46,6 @@ def invoke(run: Run, following: Following, function: Func, arguments: Arguments)
     if result is not None:
         return result
     run.escape(following.kept_for(run, function))
-    if run.events.hooks:
-        _let_handles_escape(function)
     summary = following.inert.get(function.source) if isinstance(function.source, Definition) else None
     summary = summary if summary and following.is_idle(run, function, arguments) else None
     if isinstance(summary, Plain):
@@ -67,9 +65,8 @@ def follow(run: Run, following: Following, function: Func, arguments: Arguments)
         )
     is_idle = following.is_idle(run, function, arguments)
     share = following.share(run, function, arguments, is_idle)
-    if not share:
-        return None
-    if not _is_covered(run, function, arguments, share) or not can_parse(function):
+    if not share or not _is_covered(run, function, arguments, share) or not can_parse(function):
+        unfollowed.assume_its_effects(run, function, arguments)
         return None
     # Recursion is followed for as long as it takes a known container apart.
     depth = sum(call.callee is source for call in run.stack.calls) + (
@@ -134,16 +131,6 @@ def can_parse(function: Func) -> bool:
 
 def body_of(function: Func) -> ir.Function:
     return function.module.function(function.source) if isinstance(function.source, Definition) else function.source
-
-
-def _let_handles_escape(method: Func) -> None:
-    """A method that is not followed may be the one that removes its object's hooks."""
-    receiver = method.receiver
-    if isinstance(receiver, Instance) and any(last_name(path) == "remove" for path in receiver.cls.calls):
-        for value in receiver.fields.values():
-            for data in contents(value):
-                if data.hook is not None:
-                    data.hook.handle_escapes = True
 
 
 def _generator(run: Run, function: Func, source: Definition, arguments: Arguments, share: float) -> Value:

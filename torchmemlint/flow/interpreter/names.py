@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 from functools import lru_cache
 
-from torchmemlint.flow.semantics import evidence
+from torchmemlint.flow.semantics import evidence, kinds
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     NOTHING,
@@ -67,9 +67,15 @@ def read(run: Run, expr: ir.Name) -> Value:
 
 def _unbound_local(run: Run, frame: Frame, function: Definition, expr: ir.Name) -> Value:
     if function is frame.function:
-        return evidence.unknown_parameter(run, frame.module, function, expr.id, expr)
+        value = evidence.unknown_parameter(run, frame.module, function, expr.id, expr)
+        if frame.is_foreign and isinstance(value, Holder):
+            value.frozen |= expr.id in evidence.frozen_in(frame.module, function)
+        return value
     # A variable of the function around the root lasts through all of the root's calls.
     top, key = run.heap.globals_of(frame.module), f"{function.line}:{expr.id}"
+    cls = run.index.class_of(frame.module, function)
+    if key not in top.fields and cls and expr.id == function.receiver and "classmethod" not in function.decorators:
+        top.fields[key] = kinds.foreign_instance(cls)
     if key not in top.fields:
         value = top.fields[key] = evidence.unknown_parameter(run, frame.module, function, expr.id, expr)
         if isinstance(value, Holder):

@@ -52,15 +52,23 @@ def models_in(module: Module, scope: Definition | None) -> frozenset[str]:
 @lru_cache(maxsize=4096)
 def frozen_in(module: Module, scope: Definition | None) -> frozenset[str]:
     """The paths that a scope freezes, by their own flags or by handing them to a function such as `freeze(net)`."""
-    found = set()
+    found: set[str] = set()
     for inner in module.outline.definitions if scope is None else scope.with_inner():
-        if any("freeze" in last_name(path) for path in inner.usage.calls):
-            calls = (node for node in ir.walk(module.body(inner)) if isinstance(node, ir.Call) and node.arguments)
-            found |= {ir.path_of(call.arguments[0].value) for call in calls if "freeze" in (ir.called_name(call) or "")}
+        if any(word in last_name(path) for path in inner.usage.calls for word in ("freeze", "_requires_grad")):
+            found.update(path for node in ir.walk(module.body(inner)) for path in _frozen_by(node))
     for usage in _usages(module, scope):
         found |= {path.removesuffix(end) for path in usage.switched_off for end in _FREEZES if path.endswith(end)}
         found |= {path.removesuffix(".freeze") for path in usage.calls if path.endswith(".freeze")}
     return frozenset(found)
+
+
+def _frozen_by(call: ir.Node) -> list[str]:
+    """`freeze(net)`, or `set_requires_grad(net, False)` with its arguments in any order."""
+    if not isinstance(call, ir.Call):
+        return []
+    name, values = ir.called_name(call) or "", [argument.value for argument in call.arguments]
+    turns_off = "_requires_grad" in name and any(isinstance(it, ir.Literal) and it.value is False for it in values)
+    return [ir.path_of(value) for value in (values if turns_off else values[:1] if "freeze" in name else ())]
 
 
 def learn_from_use(holder: Holder, path: str, module: Module, scope: Definition | None, freezing: bool) -> None:
@@ -103,6 +111,33 @@ def is_only_evaluated(cls: ClassInfo, attribute: str) -> bool:
 def freezes_itself(cls: ClassInfo) -> bool:
     constructor = cls.method("__init__")
     return constructor is not None and constructor.definition.receiver in frozen_in(*constructor)
+
+
+def freezes_a_part(index: Index, cls: ClassInfo, outer: tuple[ClassInfo, ...] = ()) -> bool:
+    """It freezes itself as it is built, or builds a model that does."""
+    constructor = cls.method("__init__")
+    if constructor is None or cls in outer:
+        return False
+    module, method = constructor
+    built = (index.symbols.resolve(module, path, method) for path in sorted(method.usage.calls))
+    classes = (index.class_info(*each) for each in built if isinstance(each, Defined) and each.definition.is_class)
+    return freezes_itself(cls) or any(freezes_a_part(index, each, (*outer, cls)) for each in classes)
+
+
+def has_no_parameters(cls: ClassInfo) -> bool:
+    """Nothing that it builds or is given could be one, as with a pooling or a padding layer."""
+    if not all(base.endswith("nn.Module") for base in cls.outside_bases) or not cls.method("forward"):
+        return False
+    own = (path.removeprefix("self.") for path in cls.calls if path.startswith("self."))
+    calls_a_layer = any(not cls.method(name) and name != "register_buffer" for name in own)
+    made = (name for name in map(last_name, cls.calls) if name[:1].isupper())
+    makes_weights = any(not name.endswith(("Error", "Tensor")) for name in made)
+    calls_a_variable = any(
+        path in method.usage.writes or path in method.parameters
+        for _, method in cls.methods()
+        for path in method.usage.calls
+    )
+    return not calls_a_layer and not makes_weights and not calls_a_variable
 
 
 def annotated_types(index: Index, module: Module, function: Definition, parameter: str) -> list[Symbol]:

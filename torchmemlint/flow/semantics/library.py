@@ -9,7 +9,19 @@ from torchmemlint.flow.semantics.frameworks import DETACHING_CALLS, STEP_CALLBAC
 from torchmemlint.flow.semantics.unseen import call_unknown
 from torchmemlint.flow.state.graph import Link
 from torchmemlint.flow.state.run import Run
-from torchmemlint.flow.state.values import LOOSE, NONE, Arguments, Const, Func, Plain, Role, Value, contents, varying
+from torchmemlint.flow.state.values import (
+    LOOSE,
+    NONE,
+    Arguments,
+    Const,
+    Data,
+    Func,
+    Plain,
+    Role,
+    Value,
+    contents,
+    varying,
+)
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import last_name
 
@@ -52,6 +64,8 @@ def _of_data(run: Run, dotted: str, arguments: Arguments) -> Value | None:
         return standard.range_of(run, name, arguments)
     if name.endswith("DataLoader"):
         return run.data(run.place(arguments.call), role=Role.LOADER)
+    if dotted in ("numpy.array", "numpy.asarray") and isinstance(tensor := arguments.get(0), Data) and tensor.node:
+        run.events.read_as_arrays.append(tensor.node)
     if dotted in _ARRAY_COPIES and any(data.role is Role.ARRAY for data in contents(arguments.get(0) or NONE)):
         array = tensors.derive(run, arguments.positional[:1], None, arguments.call)
         array.role, array.is_tensor = Role.ARRAY, False

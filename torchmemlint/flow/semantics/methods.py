@@ -127,7 +127,7 @@ def _well_known(run: Run, receiver: Holder, name: str, arguments: Arguments) -> 
         return hooks.register(run, receiver, operations.HOOK_KINDS[name], arguments)
     elif name == "load_state_dict":
         # An optimizer takes the loaded tensors over, so there is no second copy.
-        if not (isinstance(receiver, Data) and receiver.role is Role.OPTIMIZER):
+        if not _is_optimizer_or_scheduler(receiver):
             models.restore(run, arguments)
     elif (name in DETACHING_CALLS and arguments.values) or name in _LOGGING:
         return Plain()
@@ -141,6 +141,16 @@ def _well_known(run: Run, receiver: Holder, name: str, arguments: Arguments) -> 
             backward.note_bound_checkpoints(run, run.place(arguments.call), is_whole_job=True)
         return None if is_computed(receiver) else models.call_method(run, receiver, name, arguments)
     return NONE
+
+
+def _is_optimizer_or_scheduler(receiver: Holder) -> bool:
+    """Torch's own, or another library's that was given a learning rate or a warm-up."""
+    if not isinstance(receiver, Data) or receiver.is_module:
+        return False
+    call = receiver.made.node
+    keywords = {each.keyword for each in call.arguments} if isinstance(call, ir.Call) else set()
+    is_made_as_one = not keywords.isdisjoint(("lr", "num_warmup_steps"))
+    return receiver.role is Role.OPTIMIZER or "lr_scheduler" in receiver.origin or is_made_as_one
 
 
 def _is_trainer(receiver: Holder) -> bool:

@@ -59,7 +59,8 @@ def forward(run: Run, model: Holder, arguments: Arguments, method: str = "forwar
     if not outer:
         _note_pass(run, model, arguments, place, is_direct)
     result = _look_into(run, model, arguments, method)
-    own = Certainty.NONE if frozen else Certainty.SURE
+    is_weightless = result is None and isinstance(model, Instance) and evidence.has_no_parameters(model.cls)
+    own = Certainty.NONE if frozen or is_weightless else Certainty.SURE
     hooked = hooks.fire_forward(run, model, place, own) if is_direct and not outer else []
     is_seen = result is not None
     if result is None:

@@ -127,7 +127,8 @@ def _convert(run: Run, name: str, data: Data, arguments: Arguments) -> Value:
 
 def _view(run: Run, name: str, data: Data, arguments: Arguments) -> Value:
     result = tensors.view(run, data, arguments.call)
-    result.is_flattened |= name in operations.REARRANGING
+    is_one_row = name in ("view", "reshape") and getattr(arguments.get(0), "value", None) == 1
+    result.is_flattened = not is_one_row and (result.is_flattened or name in operations.REARRANGING)
     has_gaps = isinstance(data.sliced, ir.Subscript) and len(data.sliced.indices) > 1
     if has_gaps and name in operations.RESHAPING:
         result.shares = result.sliced = None

@@ -173,7 +173,7 @@ class Events:
     hooks: list[Hook] = field(default_factory=list)
     loads: list[Load] = field(default_factory=list)
     read_as_arrays: list[Node] = field(default_factory=list)
-    """What `.numpy()` is called on, which would raise if it had a graph."""
+    """What `.numpy()` or `np.array` is called on, which would raise if it had a graph."""
     deletions: list[Deletion] = field(default_factory=list)
     attempts: list[Attempt] = field(default_factory=list)
     guarded_calls: list[Place] = field(default_factory=list)

@@ -97,6 +97,22 @@ def ancestors(nodes: Iterable[Node], since: int = 0) -> Iterator[Node]:
                 pending.append(parent)
 
 
+def shown_to_have_no_graph(read_as_arrays: Iterable[Node]) -> set[Node]:
+    """By a `.numpy()` with no `.detach()` before it.
+
+    A part of an output that is read as it is may be the labels, and says nothing of the other parts.
+    """
+    seen: set[tuple[Node, bool]] = set()
+    pending = [(node, False) for node in read_as_arrays]
+    while pending:
+        node, is_computed_with = reached = pending.pop()
+        is_passed = node.link in (Link.SAME, Link.LIGHT, Link.SUM, Link.SAVING)
+        if reached not in seen and (is_passed or (is_computed_with and node.link in (Link.PART, Link.FIELD))):
+            pending += [(parent, is_computed_with or node.link is Link.SAVING) for parent in node.parents]
+        seen.add(reached)
+    return {node for node, _ in seen}
+
+
 def backpropagate(nodes: list[Node], backward: Backward) -> None:
     pending = list(nodes)
     while pending:
