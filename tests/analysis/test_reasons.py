@@ -98,6 +98,28 @@ DROPPED = {
         "TML202",
         "context manager",
     ),
+    "a tiny data set": (
+        "import torchvision\ndata = torchvision.datasets.CIFAR10('.')\nstate = torch.load('last.pt')  # here\n"
+        "net.load_state_dict(state['net'])\nfor x in loader:\n    net(x).sum().backward()",
+        "TML305",
+        "so small a data set",
+    ),
+    "another framework": (
+        "net.eval()\nfor x in loader:\n    if framework == 'tf':\n        print(net(x))  # here",
+        "TML104",
+        "another framework",
+    ),
+    "a test": (
+        "import pytest\ndef test_shapes():\n    net.eval()\n    for x in loader:\n        print(net(x).shape)  # here",
+        "TML104",
+        "in a test",
+    ),
+    "deleted at the end": (
+        "def fit():\n    head = torch.nn.Linear(2, 2)\n    optimizer = torch.optim.SGD(head.parameters())\n"
+        "    del head  # here\n    print('done')",
+        "TML404",
+        "goes when the function returns",
+    ),
     "cache emptied once": ("net(torch.ones(2))\ntorch.cuda.empty_cache()  # here", "TML403", "not run on every batch"),
 }
 

@@ -242,8 +242,10 @@ def test_an_entry_for_each_name_is_not_taken_for_one_for_each_batch(tmp_path):
     assert check(tmp_path, SETUP + "import house\nkept = [net(x) for name, x in house.parts()]\n") != []
 
 
-@pytest.mark.parametrize(("version", "expected"), [(None, [("TML104", "warning")]), ((0, 3), [])], ids=str)
-def test_volatile_turns_grad_off_only_on_the_torch_that_had_it(tmp_path, version, expected):
+@pytest.mark.parametrize(
+    ("version", "expected"), [((1, 13), [("TML104", "warning")]), ((0, 3), []), (None, [])], ids=str
+)
+def test_volatile_turns_grad_off_unless_the_project_asks_for_a_torch_without_it(tmp_path, version, expected):
     loop = "for x in torch.utils.data.DataLoader(kept):\n    net(torch.autograd.Variable(x, volatile=True))\n"
     assert check(tmp_path, f"{SETUP}net.eval()\n{loop}", torch_version=version) == expected
 
@@ -359,3 +361,19 @@ def test_a_store_in_another_file_is_fixed_at_the_call(workspace):
     path = workspace.write("train.py", f"from meters import add\n{SETUP}{loop}")
     workspace.run("check", "--fix", "--unsafe-fixes")
     assert path.read_text().endswith("add(loss.detach())\n")
+
+
+@pytest.mark.parametrize(("kept", "expected"), [("output.numel()", False), ("output.detach()", True)])
+def test_a_hook_that_each_call_adds_is_noted_only_if_it_keeps_tensors(tmp_path, kept, expected):
+    text = (
+        f"{SETUP}def profile(model: torch.nn.Module, x):\n    def count(layer, inputs, output):\n"
+        f"        kept.append({kept})\n    model.register_forward_hook(count)\n    model(x)\n"
+    )
+    assert (("TML202", "note") in check(tmp_path, text)) is expected
+
+
+@pytest.mark.parametrize(("call", "expected"), [("score()", False), ("out = net(torch.ones(2))", True)])
+def test_a_data_swap_meets_no_graph_of_a_function_that_has_returned(tmp_path, call, expected):
+    score = "def score():\n    return net(torch.ones(2)).sum().item()\n"
+    text = f"{SETUP}{score}{call}\nnet.weight.data = net.weight.data.clone()\n"
+    assert (("TML301", "note") in check(tmp_path, text)) is expected

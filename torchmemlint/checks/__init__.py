@@ -7,9 +7,12 @@ import pkgutil
 from collections.abc import Callable, Iterator
 from functools import cache
 
-from torchmemlint.checks.candidates import Verdict
+from torchmemlint.checks.candidates import Candidate, Dismissed, Verdict
+from torchmemlint.flow.semantics.reach import packages_of
 from torchmemlint.flow.state.run import Run
 from torchmemlint.index.project import Index
+
+_TEST_CLASSES = ("test", "tests", "tester", "testcase")
 
 
 @cache
@@ -20,8 +23,24 @@ def _functions(name: str) -> list[Callable[..., Iterator[Verdict]]]:
 
 
 def check_run(run: Run) -> Iterator[Verdict]:
+    is_test_suite = not packages_of(run.index.checked).isdisjoint(("unittest", "pytest"))
     for check in _functions("check"):
-        yield from check(run)
+        for verdict in check(run):
+            yield _in_a_test(run, verdict) if is_test_suite else verdict
+
+
+def _in_a_test(run: Run, verdict: Verdict) -> Verdict:
+    """Tests run small models for a few steps, so only growth is worth a word there."""
+    function = run.start.root
+    scopes = [each.name.lower() for each in (function, function and function.parent) if each]
+    if not isinstance(verdict, Candidate) or not any(
+        name.startswith("test") or name.endswith(_TEST_CLASSES) for name in scopes
+    ):
+        return verdict
+    if verdict.finding.level != "note" and verdict.finding.code != "TML104":
+        return verdict
+    place = run.place(verdict.site)
+    return Dismissed(verdict.finding.code, place, "it is in a test, whose model is small")
 
 
 def check_outline(index: Index) -> Iterator[Verdict]:

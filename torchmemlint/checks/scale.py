@@ -11,12 +11,19 @@ from torchmemlint.syntax.outline import last_name
 
 SPREADS_OVER_DEVICES = ("DistributedDataParallel", "FullyShardedDataParallel", "init_process_group", "Accelerator")
 _FOR_LARGE_MODELS = frozenset({*SPREADS_OVER_DEVICES, "fully_shard", "from_pretrained", "autocast", "GradScaler"})
+_TINY_DATA_SETS = frozenset({"MNIST", "FashionMNIST", "KMNIST", "EMNIST", "CIFAR10", "CIFAR100", "SVHN", "USPS"})
 _WIDE = 1024
 
 
 def looks_large(run: Run) -> bool:
     """The file uses what people take up for large models, or the run builds one."""
     return file_calls(run, _FOR_LARGE_MODELS) or any(map(_builds_something_large, run.events.outside_calls))
+
+
+def looks_small(run: Run) -> bool:
+    """The file trains on one of the classic sets of tiny images, whose models are nowhere near the size of a card."""
+    paths = (path for _, usage in run.index.checked.outline.scopes() for path in (*usage.calls, *usage.reads))
+    return any(last_name(path) in _TINY_DATA_SETS for path in paths) and not looks_large(run)
 
 
 def file_calls(run: Run, names: Collection[str]) -> bool:

@@ -16,6 +16,7 @@ from torchmemlint.checks.candidates import (
     frames_of,
     quoted,
     step,
+    tests_around,
 )
 from torchmemlint.checks.scale import file_calls
 from torchmemlint.flow.semantics import evidence, kinds
@@ -34,6 +35,8 @@ from torchmemlint.flow.state.values import (
 from torchmemlint.model.findings import Level
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import Definition, last_name
+
+_OTHER_FRAMEWORKS = ("tf", "tensorflow", "keras", "jax", "flax", "paddle", "onnx", "onnxruntime")
 
 
 def _is_kept(run: Run, group: list[Forward], nodes: list[Node]) -> bool:
@@ -116,6 +119,12 @@ def _level(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -> 
     )
 
 
+def _is_for_another_framework(place: Place) -> bool:
+    """It is under `if self.framework == "tf":`."""
+    tests = (test for test in tests_around(place) if isinstance(test, ir.Compare) and test.operator == "Equal")
+    return any(isinstance(test.right, ir.Literal) and test.right.value in _OTHER_FRAMEWORKS for test in tests)
+
+
 def _is_mostly_frozen(run: Run, forward: Forward) -> bool:
     """A head on a frozen backbone saves little."""
     return isinstance(forward.model, Instance) and evidence.freezes_a_part(run.index, forward.model.cls)
@@ -157,6 +166,9 @@ def check(run: Run) -> Iterator[Verdict]:
         if _is_backpropagated(run, forward, nodes):
             if forward.is_direct and _is_teacher(run, forward):
                 yield from _report(run, forward, None, "warning", reported, "whose gradients no optimizer applies")
+            continue
+        if _is_for_another_framework(forward.place):
+            yield Dismissed("TML104", forward.place, "this branch is for another framework's model")
             continue
         if not graphless.isdisjoint(nodes):
             yield Dismissed("TML104", forward.place, "its result goes to `.numpy()`, which would raise on a graph")

@@ -90,6 +90,7 @@ def check(run: Run) -> Iterator[Verdict]:
             and is_here(run, hook.place)
             and run.start.root is not None
             and _is_added_by_each_call(run, hook)
+            and _may_keep_tensors(run, hook)
         ):
             message = (
                 f"Each call of `{run.start.root.name}` registers another hook on {target}, and discards the handle."
@@ -125,6 +126,14 @@ def _is_added_by_each_call(run: Run, hook: Hook) -> bool:
         and not is_guarded
         and not any(loop.trains for found in later for loop in found.place.loops)
     )
+
+
+def _may_keep_tensors(run: Run, hook: Hook) -> bool:
+    """Unlike one that counts operations or prints shapes."""
+    stores = (store.place for store in run.events.stores if any(kept.data.forward for kept in store.kept))
+    writes = (write.place for write in run.events.attribute_writes if write.tap)
+    is_unseen = not isinstance(hook.callback, Func) or hook.callback.source not in run.events.visited
+    return is_unseen or any(place.hook and place.hook.callback is hook.callback for place in (*stores, *writes))
 
 
 def _pins_its_wrapper(run: Run, hook: Hook) -> bool:

@@ -106,7 +106,13 @@ def _meets_a_graph(run: Run, write: AttributeWrite) -> bool:
     )
     if place.hook or reads_gradient or is_between_layers:
         return True
-    earlier = (forward for forward in run.events.forwards if forward.place.time < place.time)
+    earlier = (
+        forward
+        for forward in run.events.forwards
+        if forward.place.time < place.time
+        # The graph of a function that has returned went with its variables.
+        if not any(0 < call.ended < place.time for call in forward.place.calls)
+    )
     return any(node.certainty and not node.freed for forward in earlier for node in forward.nodes)
 
 

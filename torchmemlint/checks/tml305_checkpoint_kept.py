@@ -14,7 +14,7 @@ from torchmemlint.checks.candidates import (
     tests_around,
     where,
 )
-from torchmemlint.checks.scale import SPREADS_OVER_DEVICES, file_calls, looks_large
+from torchmemlint.checks.scale import SPREADS_OVER_DEVICES, file_calls, looks_large, looks_small
 from torchmemlint.checks.wishes import wish
 from torchmemlint.flow.state.events import (
     Load,
@@ -52,7 +52,9 @@ def check(run: Run) -> Iterator[Verdict]:
         if load.training is None:
             _note_attribute(run, load)
         reason = _excuse(run, load) if load.training is not None else None
-        if reason is not None:
+        if looks_small(run):
+            yield Dismissed("TML305", place, "a model for so small a data set has a small checkpoint")
+        elif reason is not None:
             yield Dismissed("TML305", place, reason)
         elif (place.function, load.bound_as) in reported:
             yield Dismissed(

@@ -12,6 +12,7 @@ from torchmemlint.checks.candidates import (
     is_here,
     quoted,
 )
+from torchmemlint.checks.scale import looks_small
 from torchmemlint.checks.wishes import wish
 from torchmemlint.flow.state.events import (
     GradientReset,
@@ -78,7 +79,7 @@ def _of_zero_grad(run: Run, reset: GradientReset, call: ir.Call) -> tuple[Level,
         return ("warning", message, advice) if is_written_out else "the caller chooses, through `set_to_none`"
     if version < _HAS_SET_TO_NONE:
         return "note", OLD_FLOOR_MESSAGE, "Require torch 2.0 or later."
-    if run.options.is_only_a_floor or _saves_little(run, reset):
+    if run.options.is_only_a_floor or looks_small(run) or _saves_little(run, reset):
         return "note", OLD_FLOOR_MESSAGE, "Require torch 2.0 or later, or pass `set_to_none=True`."
     release = f"{version[0]}.{version[1]}"
     message = f"On torch {release}, which this project asks for, a bare `zero_grad()` keeps the gradients' memory."

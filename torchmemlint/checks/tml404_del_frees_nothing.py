@@ -60,11 +60,27 @@ def _is_followed_by_release(run: Run, place: Place) -> bool:
     return any(frame.statement in following[:3] for release in releases for frame in frames_of(release))
 
 
+def _is_at_the_end(run: Run, deletion: Deletion) -> bool:
+    """Of the function whose variable the holder is. At most a `print` follows."""
+    place, function = deletion.place, deletion.place.function
+    if function is None or deletion.holder not in function.usage.writes.keys() - function.usage.declared:
+        return False
+    rest = [each for each in place.module.body(function) if each.end > place.statement.start]
+    calls = (ir.called_name(node) for node in ir.walk(rest) if isinstance(node, ir.Call))
+    return (
+        rest[0] is place.statement
+        and all(name == "print" for name in calls)
+        and not any(isinstance(each, ir.Return) for each in rest)
+    )
+
+
 def _is_a_passing_term(run: Run, deletion: Deletion) -> bool:
     """An intermediate result in a function that runs no model afterwards, so that its holder soon goes too."""
     place, value = deletion.place, deletion.value
-    if place.function is None or not isinstance(value, Data) or value.is_module or value.forward is not None:
+    if place.function is None:
         return False
+    if not isinstance(value, Data) or value.is_module or value.forward is not None:
+        return _is_at_the_end(run, deletion)
     passes = [each.place for each in run.events.forwards] + [each.place for each in run.events.backwards]
     later = (each for each in passes if each.time > place.time)
     works_on = any(frame.function is place.function for each in later for frame in frames_of(each))

@@ -186,7 +186,11 @@ def unpack(run: Run, value: Value, target: ir.Display) -> list[Value]:
     count = len(target.items)
     has_star = any(isinstance(item, ir.Starred) for item in target.items)
     columns: list[list[Value]] = [[] for _ in range(count)]
-    for option in options_of(value):
+    options = options_of(value)
+    if any(isinstance(option, Box) and option.kind == "tuple" and len(option.fields) == count for option in options):
+        # A model that returns a tuple in training and a tensor otherwise is unpacked only in training.
+        options = tuple(option for option in options if not (isinstance(option, Data) and option.is_tensor))
+    for option in options:
         known = items_of(option) if isinstance(option, (Box, Instance)) else []
         if known and (
             isinstance(option, Instance) or (isinstance(option, Box) and option.kind != "dict" and is_exact(option))

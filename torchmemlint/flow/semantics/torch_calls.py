@@ -170,7 +170,7 @@ def _variable(run: Run, name: str, arguments: Arguments) -> Value | None:
     if not isinstance(first, Data):
         return None
     variable = tensors.detached(run, first, arguments.call)
-    if "volatile" in arguments.keywords and (run.options.torch_version or _IGNORES_VOLATILE) < _IGNORES_VOLATILE:
+    if "volatile" in arguments.keywords and (run.options.torch_version or (0, 0)) < _IGNORES_VOLATILE:
         run.heap.set_grad(None)
     if truth(arguments.keywords.get("requires_grad", NONE)):
         tensors.set_requires_grad(run, variable, True, arguments.call)
