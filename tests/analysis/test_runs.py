@@ -11,12 +11,12 @@ SETUP = "import torch\nnet = torch.nn.Linear(2, 2)\nkept = []\n"
 LEAK = "kept.append(net(torch.ones(2)))\n"
 
 
-def check(folder, text, **options):
+def check(folder, text, notes=False, **options):
     (folder / "pyproject.toml").touch()
     path = folder / "train.py"
     path.write_text(text, encoding="utf-8")
     findings = Analyzer(AnalysisOptions(**options)).check(path, text).findings
-    return [(finding.code, finding.level) for finding in findings if finding.level != "note"]
+    return [(finding.code, finding.level) for finding in findings if notes or finding.level != "note"]
 
 
 @pytest.mark.parametrize(
@@ -369,11 +369,11 @@ def test_a_hook_that_each_call_adds_is_noted_only_if_it_keeps_tensors(tmp_path, 
         f"{SETUP}def profile(model: torch.nn.Module, x):\n    def count(layer, inputs, output):\n"
         f"        kept.append({kept})\n    model.register_forward_hook(count)\n    model(x)\n"
     )
-    assert (("TML202", "note") in check(tmp_path, text)) is expected
+    assert (("TML202", "note") in check(tmp_path, text, notes=True)) is expected
 
 
 @pytest.mark.parametrize(("call", "expected"), [("score()", False), ("out = net(torch.ones(2))", True)])
 def test_a_data_swap_meets_no_graph_of_a_function_that_has_returned(tmp_path, call, expected):
     score = "def score():\n    return net(torch.ones(2)).sum().item()\n"
     text = f"{SETUP}{score}{call}\nnet.weight.data = net.weight.data.clone()\n"
-    assert (("TML301", "note") in check(tmp_path, text)) is expected
+    assert (("TML301", "note") in check(tmp_path, text, notes=True)) is expected
