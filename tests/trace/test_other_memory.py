@@ -84,6 +84,31 @@ def test_loader_workers(write):
     assert len(result.record.workers) == 3
 
 
+OUT_OF_ORDER = f"""{TRAINER}
+import multiprocessing, time
+steps = multiprocessing.Value("i", 0)
+class Uneven:
+    def __len__(self): return 64
+    def __getitem__(self, index):
+        # On each step the last worker hands in one batch ahead, before the batch that is due arrives.
+        is_ahead = index % 8 == 7
+        while steps.value < min(index // 8 if is_ahead else index, 7):
+            time.sleep(0.01)
+        time.sleep(0 if is_ahead or index > 7 else 0.15)
+        return torch.zeros(2048, 128)
+for x in torch.utils.data.DataLoader(Uneven(), None, num_workers=8, prefetch_factor=8):
+    descend(model(x).mean())
+    steps.value += 1
+    if steps.value == 7:
+        break
+"""
+
+
+def test_batches_that_wait_for_a_slower_worker_are_no_growth(write):
+    result = trace(write(OUT_OF_ORDER))
+    assert (result.alone, result.record.counts.total >= 7) == ([], True)
+
+
 DEAD = {
     "a model that is never read again": (
         "teacher = nn.Linear(4096, 2048)\nteacher(torch.ones(4096))\n{}\nfor step in range(99):\n    train()",

@@ -23,6 +23,8 @@ class Activity:
         """Of the variables that hold a model, and of the functions that have called one."""
         self.models: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
         self.optimizers: weakref.WeakValueDictionary[int, torch.optim.Optimizer] = weakref.WeakValueDictionary()
+        self.loaders: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        """DataLoader iterators. A `for` loop keeps its own where no variable leads to it."""
         self.unstepped: set[int] = set()
         self.profiled_at: Stack = ()
 

@@ -112,6 +112,7 @@ class Census:
         self,
         frames: Iterable[FrameType],
         optimizers: Iterable[torch.optim.Optimizer],
+        loaders: Iterable[object],
         first: list[Link],
         last: set[Path],
     ) -> None:
@@ -120,6 +121,7 @@ class Census:
         last = {*last, OUTPUTS}
         self._walk_objects(first + [root for root in users if root.key not in last], None)
         self.walk([root for root in selves if root.key not in last])
+        self.walk([queue for loader in loaders for queue in _queues_of(loader)])
         self.walk(libraries)
         self.walk([root for root in users + selves if root.key in last])
         handled = sys.exc_info()[1]
@@ -261,6 +263,13 @@ def _leads_to_a_tensor(value: Any) -> bool:
             break
         pending += (child for _, _, child in edges_of(pending.pop(), 8))
     return bool(pending) and is_a(pending[-1], (torch.Tensor, torch.nn.Module))
+
+
+def _queues_of(loader: object) -> list[Link]:
+    root = Link(None, OTHER, (LIBRARY_SCOPE, f"<{type_name(loader)}>"), loader)
+    return [
+        Link(root, ATTRIBUTE, name, value) for name, value in attributes_of(loader).items() if name in _LOADER_QUEUES
+    ]
 
 
 def _is_in_a_loader(link: Link | None) -> bool:

@@ -63,7 +63,8 @@ class Sampler:
         census = Census(self.memory, self._settled_until(now), self._barren)
         self._walked_at = now if since is not None else self._walked_at
         first = self.worker_roots() if self.worker_roots else []
-        census.take([] if first else frames, list(self.activity.optimizers.values()), first, last or set())
+        optimizers, loaders = list(self.activity.optimizers.values()), list(self.activity.loaders.values())
+        census.take([] if first else frames, optimizers, loaders, first, last or set())
         if since is not None and not first:
             self.orphans.adopt(census, since)
         census.close()

@@ -212,9 +212,13 @@ class Work:
         self._activity.profiled_at = user_stack(frame)
 
     def _on_batch(self, frame: FrameType) -> None:
-        run = self._lines.innermost_run(frame)
+        self._guard.run(self._note_batch, frame, self._lines.innermost_run(frame))
+
+    def _note_batch(self, frame: FrameType, run: Run | None) -> None:
+        iterator = variables_of(frame)["self"]
+        self._activity.loaders[id(iterator)] = iterator
         if run is not None:
-            self._guard.run(lambda: run.note_batch(variables_of(frame)["self"], user_stack(frame)))
+            run.note_batch(iterator, user_stack(frame))
 
     def _on_new_module(self, frame: FrameType) -> None:
         for run in self._activity.live:
