@@ -25,7 +25,9 @@ from torchmemlint.flow.state.values import (
     Value,
     contents,
 )
+from torchmemlint.index.classes import ClassInfo
 from torchmemlint.model.findings import Level
+from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import Definition
 
 _TEXTS: dict[str, tuple[Level, str]] = {
@@ -55,6 +57,11 @@ def check(run: Run) -> Iterator[Verdict]:
             if kind is None:
                 yield Dismissed("TML106", write.place, "nothing shows that it is a tensor of any size")
                 continue
+            if kind == "input" and value in given and _gets_no_gradient(cls, given.index(value)):
+                yield Dismissed(
+                    "TML106", write.place, "it gets no gradient, so it is indices or a mask, not activations"
+                )
+                continue
             # Where backward lets go of it, only a pass with no backward keeps it.
             level = "note" if cls.clearers(write.target.name) else _TEXTS[kind][0]
             if not (level == "note" and has_note and kind == "tensor" and write.value is not value):
@@ -71,6 +78,15 @@ def _kind(run: Run, method: Definition, value: Data, given: list[Value]) -> str 
         return "output"
     is_tensor = value.is_tensor or (is_input and value is given[0] and _is_computed_with(run, value))
     return ("input" if is_input else "tensor") if is_tensor and value.size > Size.SMALL else None
+
+
+def _gets_no_gradient(cls: ClassInfo, position: int) -> bool:
+    """Every `return` of `backward` has None in that place."""
+    backward = cls.method("backward")
+    body = ir.statements_in(backward.module.body(backward.definition)) if backward else ()
+    results = [getattr(each.value, "items", ()) for each in body if isinstance(each, ir.Return)]
+    gradients = [result[position] if position < len(result) else None for result in results]
+    return bool(gradients) and all(isinstance(each, ir.Literal) and each.value is None for each in gradients)
 
 
 def _is_computed_with(run: Run, value: Data) -> bool:

@@ -45,6 +45,21 @@ def _is_cut_back(event: Concatenation) -> bool:
     )
 
 
+def _starts_afresh(event: Concatenation, loop: Loop) -> bool:
+    """Each iteration first assigns it something that does not come from its old value."""
+    is_here = loop.start is not None and loop.call_depth == len(event.place.calls)
+    body = getattr(loop.start.statement, "body", []) if loop.start and is_here else []
+    earlier = [each for each in body if each.end <= event.place.statement.start]
+    first = next((each for each in earlier if ir.contains(each, event.target)), None)
+    return (
+        isinstance(first, ir.Assign)
+        and not ir.contains(first.value, event.target)
+        and any(
+            ir.is_same(each, event.target) for target in first.targets for each in getattr(target, "items", [target])
+        )
+    )
+
+
 def _is_slight(piece: Data) -> bool:
     return piece.size is Size.SCALAR or (piece.device is Device.HOST and piece.is_flattened and piece.size < Size.BATCH)
 
@@ -64,6 +79,8 @@ def _excuse(run: Run, group: list[Concatenation], loop: Loop) -> str | None:
     is_limited = GuardKind.LIMIT in event.place.guards_within(loop) or _stops_at_a_length(event)
     if is_limited or (loop.count is not None and loop.count <= _FEW):
         return "it runs a few times only"
+    if _starts_afresh(event, loop):
+        return "each iteration starts it afresh"
     added = [data for part in event.result.joins[1:] for data in contents(part)]
     if added and all(map(_is_slight, added)):
         return "it adds a few numbers at a time"

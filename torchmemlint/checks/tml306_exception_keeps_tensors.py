@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 from collections.abc import Iterator
 
 from torchmemlint.checks.candidates import (
@@ -14,7 +15,7 @@ from torchmemlint.checks.candidates import (
     span_of,
     step,
 )
-from torchmemlint.flow.semantics import kinds
+from torchmemlint.flow.semantics import kinds, operations
 from torchmemlint.flow.state.events import (
     Attempt,
 )
@@ -53,6 +54,14 @@ def _callee(place: Place) -> str:
     return ir.path_of(place.node.func) if isinstance(place.node, ir.Call) else ""
 
 
+def _is_one_operation(path: str) -> bool:
+    """As `len` and `tensor.to` are. A failed one leaves no frames that could hold tensors."""
+    receiver, _, name = path.rpartition(".")
+    if not receiver:
+        return hasattr(builtins, name) and name not in ("eval", "next")
+    return receiver != "self" and (name in operations.KNOWN or name.endswith("_"))
+
+
 def check(run: Run) -> Iterator[Verdict]:
     work = [forward.place for forward in run.events.forwards] + [backward.place for backward in run.events.backwards]
     for attempt in {attempt.handler: attempt for attempt in run.events.attempts}.values():
@@ -83,11 +92,7 @@ def _retries(run: Run, attempt: Attempt) -> Iterator[Verdict]:
     for call in _calls(run, attempt, attempt.handling):
         name = _callee(call)
         is_recursive = function is not None and name.rpartition(".")[2] == function.name and name.count(".") <= 1
-        if (
-            is_recursive
-            or call.node in heavy
-            or (name in outermost and name not in ("str", "len", "print", "int", "float"))
-        ):
+        if is_recursive or call.node in heavy or (name in outermost and not _is_one_operation(name)):
             yield Candidate(
                 call.node,
                 finding(

@@ -26,7 +26,7 @@ from torchmemlint.flow.state.events import (
     Replacement,
 )
 from torchmemlint.flow.state.graph import Link, Node
-from torchmemlint.flow.state.places import Place
+from torchmemlint.flow.state.places import GuardKind, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     PLAIN,
@@ -58,7 +58,9 @@ def check(run: Run) -> Iterator[Verdict]:
     for *_, event in by_route(run, run.events.replacements, lambda event: event.place):
         if not (is_here(run, event.place) and _is_second_model(run, event)):
             continue
-        if getattr(event.new, "origin", "") == "copy.deepcopy" and not (
+        if event.place.loops and GuardKind.ABSENT in event.place.guards_within(event.place.loops[-1]):
+            yield Dismissed("TML308", event.place, "it is loaded only while there is none")
+        elif getattr(event.new, "origin", "") == "copy.deepcopy" and not (
             looks_large(run) or _keeps_the_best(event.place)
         ):
             yield Dismissed("TML308", event.place, "nothing shows that the model that is copied is large")

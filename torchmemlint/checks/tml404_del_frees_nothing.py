@@ -67,10 +67,11 @@ def _is_at_the_end(run: Run, deletion: Deletion) -> bool:
         return False
     rest = [each for each in place.module.body(function) if each.end > place.statement.start]
     calls = (ir.called_name(node) for node in ir.walk(rest) if isinstance(node, ir.Call))
+    results = (each.value for each in rest if isinstance(each, ir.Return) and each.value)
     return (
         rest[0] is place.statement
         and all(name == "print" for name in calls)
-        and not any(isinstance(each, ir.Return) for each in rest)
+        and all(isinstance(result, ir.Literal) for result in results)
     )
 
 
@@ -79,8 +80,10 @@ def _is_a_passing_term(run: Run, deletion: Deletion) -> bool:
     place, value = deletion.place, deletion.value
     if place.function is None:
         return False
+    if _is_at_the_end(run, deletion):
+        return True
     if not isinstance(value, Data) or value.is_module or value.forward is not None:
-        return _is_at_the_end(run, deletion)
+        return False
     passes = [each.place for each in run.events.forwards] + [each.place for each in run.events.backwards]
     later = (each for each in passes if each.time > place.time)
     works_on = any(frame.function is place.function for each in later for frame in frames_of(each))

@@ -23,6 +23,16 @@ from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition, last_name
 
 
+def _has_look_alike(module: Module, scope: Definition | None) -> bool:
+    """Among the imports that the scope sees is Paddle or MLX, say, and nothing of torch's."""
+    imports = [*module.outline.usage.imports]
+    while scope is not None:
+        imports += scope.usage.imports
+        scope = scope.parent
+    packages = {name.module.partition(".")[0] for name in imports}
+    return packages.isdisjoint(operations.TORCH_PACKAGES) and not packages.isdisjoint(operations.LOOK_ALIKE_PACKAGES)
+
+
 class Starts:
     def __init__(self, reach: Reach, declared: Declarations) -> None:
         self._reach, self._declared = reach, declared
@@ -33,12 +43,12 @@ class Starts:
         module = self._index.checked
         if self._is_other_framework(module):
             return
-        if module.outline.statements and self._may_matter(Site(module, None)):
+        if module.outline.statements and self._may_matter(Site(module, None)) and not _has_look_alike(module, None):
             yield Start(module, None)
         functions = [definition for definition in module.outline.definitions if not definition.is_class]
         for function in callers_first(functions):
             step = self._step_of(module, function)
-            if step is not None or self._may_matter(Site(module, function)):
+            if (step is not None or self._may_matter(Site(module, function))) and not _has_look_alike(module, function):
                 yield Start(module, function, step=step)
 
     def shows_a_model(self, start: Start) -> bool:
@@ -94,8 +104,7 @@ class Starts:
         is_torch_like = any(
             name in ("backward", "zero_grad", "cuda", "detach", *operations.HOOK_KINDS) for name in calls
         )
-        is_rival = not packages_of(module).isdisjoint(("paddle", "mindspore", "mxnet", "chainer"))
-        return is_rival or not (is_torch_like or any(map(self._reach.has_torch, self._index.importers(module))))
+        return not (is_torch_like or any(map(self._reach.has_torch, self._index.importers(module))))
 
     def _may_matter(self, site: Site) -> bool:
         """A scope that only computes a result keeps nothing, and neither does one that has nothing to do with torch."""

@@ -148,8 +148,10 @@ GRAPH_KEEPING_CALLS = _names(
 )
 LOOP_WRAPPERS = _names("tqdm track progress_bar iter aiter reversed islice cycle")
 """Yield what their first argument yields."""
-OTHER_ARRAY_PACKAGES = _names(
-    "numpy sklearn keras tensorflow jax flax paddle mindspore mxnet chainer xgboost lightgbm catboost onnxruntime"
+LOOK_ALIKE_PACKAGES = _names("paddle mindspore mxnet chainer mlx")
+"""Their models have torch's methods, such as `eval` and `parameters`."""
+OTHER_ARRAY_PACKAGES = LOOK_ALIKE_PACKAGES | _names(
+    "numpy sklearn keras tensorflow jax flax xgboost lightgbm catboost onnxruntime"
 )
 """A file that has these and no torch near it is no PyTorch code, whatever its methods are called."""
 TENSOR_FREE_PACKAGES = OTHER_ARRAY_PACKAGES | _names(
