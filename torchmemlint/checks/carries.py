@@ -17,6 +17,7 @@ from torchmemlint.flow.state.values import (
     ITEM,
     Instance,
 )
+from torchmemlint.syntax.outline import last_name
 
 
 def carry_groups(run: Run, through_model: bool) -> Iterator[list[Carry]]:
@@ -53,8 +54,15 @@ def is_reset(run: Run, carry: Carry) -> bool:
             owner.cls.writers(name, in_setup=False) if isinstance(owner, Instance) and isinstance(name, str) else []
         )
         under_way = {frame.function for frame in frames_of(carry.place)}
-        return bool(resets) or any(method not in under_way for _, method in writers)
+        is_written = any(method not in under_way for _, method in writers)
+        return bool(resets) or is_written or (isinstance(name, str) and _is_dropped_from_outside(run, name))
     return any(reset.within(carry.loop) for reset in resets)
+
+
+def _is_dropped_from_outside(run: Run, attribute: str) -> bool:
+    """`for layer in self.modules(): layer.cache = None`."""
+    users = run.index.attribute_users(attribute, run.index.checked)
+    return any(last_name(path) == attribute for module, scope in users for path in module.outline.usage_of(scope).drops)
 
 
 def attribute_of(carry: Carry) -> str | None:

@@ -16,6 +16,7 @@ from torchmemlint.checks.candidates import (
     step,
 )
 from torchmemlint.flow.semantics import kinds, operations
+from torchmemlint.flow.semantics.reach import Reach
 from torchmemlint.flow.state.events import (
     Attempt,
 )
@@ -24,6 +25,7 @@ from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     Plain,
 )
+from torchmemlint.index.project import Site
 from torchmemlint.syntax import ir
 
 
@@ -54,12 +56,15 @@ def _callee(place: Place) -> str:
     return ir.path_of(place.node.func) if isinstance(place.node, ir.Call) else ""
 
 
-def _is_one_operation(path: str) -> bool:
-    """As `len` and `tensor.to` are. A failed one leaves no frames that could hold tensors."""
+def _may_hold_tensors(run: Run, call: Place) -> bool:
+    """Whether the frames of a failed call could. A single operation, such as `len` or `tensor.to`, leaves none."""
+    path, reach = _callee(call), Reach(run.index)
+    if (callee := reach.callee(Site(call.module, call.function), path)) is not None:
+        return reach.runs_model(*callee) or reach.touches_torch(Site(*callee)) or reach.has_bearing(*callee)
     receiver, _, name = path.rpartition(".")
     if not receiver:
-        return hasattr(builtins, name) and name not in ("eval", "next")
-    return receiver != "self" and (name in operations.KNOWN or name.endswith("_"))
+        return not hasattr(builtins, name) or name == "next"
+    return receiver == "self" or not (name in (*operations.KNOWN, "Parameter") or name.endswith("_"))
 
 
 def check(run: Run) -> Iterator[Verdict]:
@@ -92,7 +97,7 @@ def _retries(run: Run, attempt: Attempt) -> Iterator[Verdict]:
     for call in _calls(run, attempt, attempt.handling):
         name = _callee(call)
         is_recursive = function is not None and name.rpartition(".")[2] == function.name and name.count(".") <= 1
-        if is_recursive or call.node in heavy or (name in outermost and not _is_one_operation(name)):
+        if is_recursive or call.node in heavy or (name in outermost and _may_hold_tensors(run, call)):
             yield Candidate(
                 call.node,
                 finding(

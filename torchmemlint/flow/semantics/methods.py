@@ -39,6 +39,7 @@ from torchmemlint.flow.state.values import (
     truth,
 )
 from torchmemlint.index.classes import ADDING
+from torchmemlint.index.symbols import Defined
 from torchmemlint.syntax import ir
 
 _LOGGING = frozenset(
@@ -104,13 +105,21 @@ def _of_project_class(run: Run, data: Data, name: str, arguments: Arguments) -> 
                 else run.call_method(data.acts_as, name, arguments)
             )
     sought = next((each for each in run.start.sought if each.definition.name == name), None)
-    if sought is not None:
+    if sought is not None and _takes_keywords(sought, arguments):
         run.events.guessed = True
         function = kinds.without_caller(*sought, run.index.class_of(*sought))
         if isinstance(function.receiver, Instance):
             function.receiver.owner = data
         return run.call(function, arguments)
     return None
+
+
+def _takes_keywords(method: Defined, arguments: Arguments) -> bool:
+    """`tokenizer.decode(ids, skip_special_tokens=True)` is no call of an autoencoder's `decode(z)`."""
+    parameters = method.module.function(method.definition).parameters
+    return any(each.star == "**" for each in parameters) or arguments.keywords.keys() <= {
+        each.name for each in parameters
+    }
 
 
 def _well_known(run: Run, receiver: Holder, name: str, arguments: Arguments) -> Value | None:
