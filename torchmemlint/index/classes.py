@@ -83,11 +83,7 @@ class ClassInfo:
 
     def clearers(self, attribute: str) -> list[Defined]:
         """The methods, set-up aside, that delete or empty an attribute or take something out of it."""
-        return [
-            found
-            for found in self.users(attribute)
-            if found.definition.name not in SETUP_METHODS and _clears(found.definition, attribute)
-        ]
+        return self._clearers.get(attribute, [])
 
     @cached_property
     def calls(self) -> set[str]:
@@ -117,7 +113,15 @@ class ClassInfo:
                 found.setdefault(attribute, []).append(method)
         return found
 
+    @cached_property
+    def _clearers(self) -> dict[str, list[Defined]]:
+        found: dict[str, list[Defined]] = {}
+        for method in self.methods():
+            for attribute in _cleared_by(method.definition) if method.definition.name not in SETUP_METHODS else ():
+                found.setdefault(attribute, []).append(method)
+        return found
 
-def _clears(method: Definition, attribute: str) -> bool:
+
+def _cleared_by(method: Definition) -> set[str]:
     removals = (path for path in method.usage.calls if steps_of(path)[-1] in REMOVING)
-    return any(attribute in steps_of(path)[1:] for path in (*method.usage.drops, *removals))
+    return {name for path in (*method.usage.drops, *removals) for name in steps_of(path)[1:]}
