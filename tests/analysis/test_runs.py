@@ -377,3 +377,25 @@ def test_a_data_swap_meets_no_graph_of_a_function_that_has_returned(tmp_path, ca
     score = "def score():\n    return net(torch.ones(2)).sum().item()\n"
     text = f"{SETUP}{score}{call}\nnet.weight.data = net.weight.data.clone()\n"
     assert (("TML301", "note") in check(tmp_path, text, notes=True)) is expected
+
+
+@pytest.mark.parametrize(("decorator", "notes"), [("@torch.no_grad()\n", []), ("", [("ranker.py", 9, "TML104")])])
+def test_a_models_predict_is_left_to_the_evaluator_that_turns_grad_off(workspace, decorator, notes):
+    base = "import torch\nclass Base(torch.nn.Module):\n    def predict(self, x):\n        raise NotImplementedError\n"
+    workspace.write("base.py", base)
+    workspace.write("other.py", base.replace("Base", "Other"))
+    workspace.write(
+        "ranker.py",
+        """import torch
+from base import Base
+class Ranker(Base):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Linear(2, 2)
+    def predict(self, x):
+        x = x.float()
+        return self.net(x)
+""",
+    )
+    workspace.write("evaluator.py", f"import torch\n{decorator}def score(model, x):\n    return model.predict(x)\n")
+    assert workspace.found("ranker.py") == notes

@@ -18,6 +18,7 @@ from torchmemlint.checks.candidates import (
     step,
     tests_around,
 )
+from torchmemlint.checks.owners import is_called_without_grad
 from torchmemlint.checks.scale import file_calls
 from torchmemlint.flow.semantics import evidence, kinds
 from torchmemlint.flow.semantics.frameworks import SIGNS_OF_BACKWARD
@@ -65,6 +66,14 @@ def _is_named_for_inference(function: Definition | None) -> bool:
     )
 
 
+def _fills_in_for_an_evaluator(run: Run) -> bool:
+    """`predict` on one of a project's many models, which a trainer calls without knowing the model's class."""
+    root, cls = run.start.root, run.index.class_of(run.start.module, run.start.root)
+    if root is None or cls is None or cls.method(root.name, after=cls.definition) is None:
+        return False
+    return is_called_without_grad(run.index, root)
+
+
 def _may_be_backpropagated_later(run: Run, nodes: list[Node]) -> bool:
     """By a caller or by unseen code. In a program that has no backward pass anywhere, nothing is."""
     if not any(node.returned or node.escapes for node in nodes):
@@ -102,6 +111,8 @@ def _level(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -> 
     if loop is not None and forward.evaluating and not (is_open and _asks_for_grad(forward)):
         return "warning" if is_sure and forward.is_direct and not returned else "note"
     is_named = _is_named_for_inference(run.start.root) and not run.events.backwards
+    if is_named and (is_open or loop is None) and _fills_in_for_an_evaluator(run):
+        return "it fills in a base class's method, which is called in a file that turns grad off"
     if is_open:
         return "note" if is_named else "a caller or unseen code may backpropagate the result"
     if loop is None:
