@@ -80,6 +80,8 @@ class Excuse:
 
 
 def cost_sentence(retention: Retention) -> str:
+    if retention.cost is Cost.NODES and not retention.origin.freed:
+        return "The graph's nodes stay, with whatever they saved, so memory grows on every iteration."
     return _COSTS[retention.cost].format(
         "until memory runs out" if retention.is_unbounded else "for as long as it is kept"
     )

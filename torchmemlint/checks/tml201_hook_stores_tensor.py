@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torchmemlint.checks.candidates import (
     Candidate,
@@ -98,15 +99,28 @@ def _judge(run: Run, store: Store) -> Iterator[Candidate]:
                 "nothing clears it."
             )
             cost = "Memory grows on every forward or backward pass for as long as the hook is registered."
-            yield from _report(
+            reports = _report(
                 run, place, _level(store, kept.data, loops, has_graph), message, cost, store.source, has_graph
             )
+            yield from map(_left_to_callers, reports) if _is_the_callers(run, store, loops) else reports
         elif (
             has_graph and store.loops and store.loops[-1].kind is LoopKind.CALLS and kept.tap and not kept.tap.returned
         ):
             message = f"A hook keeps an activation with its autograd graph in {holder}."
             cost = "The graph and the activations behind it stay until the store is cleared."
             yield from _report(run, place, "note", message, cost, store.source, has_graph)
+
+
+def _is_the_callers(run: Run, store: Store, loops: list[Loop]) -> bool:
+    """The function only registers the hook, and is given the store by a caller that may well empty it."""
+    given = run.events.parameters.values()
+    return all(loop.is_unwritten for loop in loops) and any(
+        holder in given and not holder.is_module for holder in store.container.lineage()
+    )
+
+
+def _left_to_callers(candidate: Candidate) -> Candidate:
+    return replace(candidate, finding=replace(candidate.finding, level="note"), ask_callers=True)
 
 
 def _level(store: Store, data: Data, loops: list[Loop], has_graph: bool) -> Level:

@@ -17,6 +17,7 @@ from torchmemlint.checks.candidates import (
     is_here,
     span_of,
     step,
+    tests_around,
 )
 from torchmemlint.checks.stores import graph_free, holder_name, never_cleared, store_groups
 from torchmemlint.flow.state.events import (
@@ -25,6 +26,7 @@ from torchmemlint.flow.state.events import (
 from torchmemlint.flow.state.places import GuardKind, LoopKind, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
+    Data,
     Role,
     Size,
 )
@@ -63,6 +65,17 @@ def _closes_figures(place: Place) -> bool:
     )
 
 
+def _is_given_axes(run: Run, place: Place) -> bool:
+    """It is under `if ax is None:` or `if not ax:`, and the call that led here passed something."""
+    tested = (
+        test.left if isinstance(test, ir.Compare) else test.value
+        for test in tests_around(place)
+        if isinstance(test, (ir.Compare, ir.Unary)) and test.operator in ("Is", "Not")
+    )
+    parameters = place.function.parameters if place.function and place.calls else ()
+    return any(ir.dotted(each) in parameters and isinstance(run.events.last_value(each), Data) for each in tested)
+
+
 def _figure(run: Run, call: OutsideCall) -> Verdict:
     place, arguments = call.place, call.arguments
     if "num" in arguments.keywords or (
@@ -81,6 +94,8 @@ def _figure(run: Run, call: OutsideCall) -> Verdict:
     )
     if not is_each_epoch and (not loops or all(loop.count is not None and loop.count < _FEW for loop in loops)):
         return Dismissed("TML311", place, "nothing shows that it runs again and again in a job", assumes_grad(run))
+    if _is_given_axes(run, place):
+        return Dismissed("TML311", place, "it opens one only when it is given no axes, and its caller gives some")
     is_now_and_then = not is_each_epoch and all(
         not loop.trains and GuardKind.PERIODIC in place.guards_within(loop) for loop in loops
     )

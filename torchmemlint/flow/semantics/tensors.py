@@ -147,7 +147,7 @@ def index(run: Run, data: Data, key: Value, at: ir.Node) -> Data:
     if not isinstance(at, ir.Subscript):
         return result
     indices = [(item, run.events.last_value(item) or key) for item in at.indices]
-    if any(isinstance(value, Box) or is_computed(value) for _, value in indices):
+    if any(isinstance(value, Box) or is_computed(value) or _is_several(item) for item, value in indices):
         result.shares, result.sliced = None, None  # Indexing by a tensor or a list copies.
         result.size = min(result.size, Size.UNKNOWN)
     elif any(_picks_few(item, value) for item, value in indices):
@@ -155,6 +155,11 @@ def index(run: Run, data: Data, key: Value, at: ir.Node) -> Data:
         result.sliced = made if isinstance(made, ir.Call) and ir.called_name(made) in operations.SPLITS else at
         result.size = min(result.size, Size.SMALL)
     return result
+
+
+def _is_several(item: ir.Expr) -> bool:
+    """`order[:10]` is no single number, whatever `order` is."""
+    return isinstance(item, ir.Subscript) and any(isinstance(each, (ir.Slice, ir.Display)) for each in item.indices)
 
 
 def _picks_few(item: ir.Expr, value: Value) -> bool:
