@@ -76,6 +76,10 @@ ROUTES = {
     "    thread.start()\n    thread.join()",
     "futures": "with concurrent.futures.ThreadPoolExecutor(1) as pool:\n"
     "    futures = [pool.submit(score, x) for x in loader]",
+    "pool map": "def answer(i):\n    table[i] = model(batches[i])\nbatches = list(loader)\n"
+    "with concurrent.futures.ThreadPoolExecutor(1) as pool:\n    list(pool.map(answer, range(len(batches))))",
+    "map of the model": "kept = list(map(model, loader))",
+    "map in a function": "def scores():\n    kept.extend(map(score, loader))\nscores()",
     "asyncio": "async def one(x):\n    return score(x)\nasync def run():\n    for x in loader:\n"
     "        kept.append(await one(x))\nasyncio.run(run())",
     "gather": "async def one(x):\n    return score(x)\nasync def run():\n"
@@ -148,4 +152,11 @@ def test_the_leak_is_real_and_reported(name):
         namespace, _ = measure.run(HEAD + route + "\n")
     assert namespace and sum(each() is not None for each in inputs) >= 15
     found = [each for each in check(HEAD + route + "\n") if each["code"] in ("TML101", "TML102")]
+    assert any(each["level"] != "note" for each in found)
+
+
+@pytest.mark.parametrize("name", ROUTES)
+def test_the_leak_is_reported_where_the_batches_are_a_plain_list(name):
+    head = HEAD.replace("torch.utils.data.DataLoader(torch.randn(64, 8), batch_size=4)", "list(torch.randn(64, 4, 8))")
+    found = [each for each in check(head + ROUTES[name] + "\n") if each["code"] in ("TML101", "TML102")]
     assert any(each["level"] != "note" for each in found)

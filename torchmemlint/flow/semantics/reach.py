@@ -40,6 +40,9 @@ _HANDLING = {
     "update",
 }
 _LOADING = frozenset({"load_checkpoint", "resume_or_load", "load_file"})
+_CALLING = frozenset(
+    {"map", "starmap", "imap", "imap_unordered", "submit", "apply_async", "run_in_executor", "to_thread", "Thread"}
+)
 _CALLS_OF_A_GETTER = 1
 """A function with no more costs next to nothing, and mostly hands on an object that does matter."""
 _SIZE_OF_A_STUB = 3
@@ -58,7 +61,20 @@ class Reach:
 
     def runs_model(self, module: Module, function: Definition) -> bool:
         """Whether a call of it may run a forward or a backward pass, at any depth."""
-        return _once(self._runs_model, function, lambda: self.calls_model(Site(module, function), function.usage.calls))
+        site = Site(module, function)
+        return _once(
+            self._runs_model, function, lambda: self.calls_model(site, function.usage.calls) or self._maps_a_model(site)
+        )
+
+    def _maps_a_model(self, site: Site) -> bool:
+        """As `map(score, batches)` and `pool.submit(net, x)` do, which run it without a call that names it."""
+
+        def is_model(path: str) -> bool:
+            if (callee := self.callee(site, path)) is not None:
+                return self.runs_model(*callee)
+            return site.scope is not None and evidence.is_model_parameter(self.index, site.module, site.scope, path)
+
+        return _calls_for_it(site) and any(map(is_model, sorted(site.module.outline.usage_of(site.scope).reads)))
 
     def calls_model(self, site: Site, paths: Iterable[str]) -> bool:
         return any(self._is_model_call(site, path) for path in sorted(paths))
@@ -123,7 +139,11 @@ class Reach:
             self.index.symbols.outside_name(site.module, steps_of(path)[0], site.scope).partition(".")[0]
             for path in usage.calls
         }
-        return not packages.isdisjoint(_MODELLED_PACKAGES) or self.calls_model(site, usage.calls)
+        return (
+            not packages.isdisjoint(_MODELLED_PACKAGES)
+            or self.calls_model(site, usage.calls)
+            or self._maps_a_model(site)
+        )
 
     def only_computes(self, site: Site) -> bool:
         """Whether all that it does is arithmetic and building layers, itself and through this file's functions."""
@@ -134,6 +154,7 @@ class Reach:
             return (
                 self._handles_memory(site)
                 or self._uses_model(site)
+                or _calls_for_it(site)
                 or any(not self.only_computes(Site(*each)) for each in callees if each and each.module is site.module)
             )
 
@@ -263,6 +284,11 @@ class Reach:
         classes = (found for found in (*own, *built) if isinstance(found, Defined) and found.definition.is_class)
         methods = (self.index.class_info(*found).method(name) for found in classes)
         return any(self.runs_model(*method) for method in methods if method)
+
+
+def _calls_for_it(site: Site) -> bool:
+    """It hands a function to something that calls it."""
+    return not _CALLING.isdisjoint(map(last_name, site.module.outline.usage_of(site.scope).calls))
 
 
 def _takes_in(method: Definition) -> bool:
