@@ -274,7 +274,8 @@ class Reach:
             return False
         if len(steps) <= 2 or kinds.is_model_class(cls) or framework_of(cls):
             return True
-        return any(f"self.{steps[1]}" in evidence.models_in(found.module, found.definition) for found in cls.lineage)
+        models = (model for found in cls.lineage for model in evidence.models_in(found.module, found.definition))
+        return any(is_under(model, f"self.{steps[1]}") for model in models)
 
     def _is_method_that_runs_model(self, site: Site, name: str) -> bool:
         """Of one of the classes that the file defines or that the scope builds."""
