@@ -399,3 +399,21 @@ class Ranker(Base):
     )
     workspace.write("evaluator.py", f"import torch\n{decorator}def score(model, x):\n    return model.predict(x)\n")
     assert workspace.found("ranker.py") == notes
+
+
+def test_a_backward_that_libcst_refuses_costs_no_finding_in_the_forward(workspace):
+    workspace.write(
+        "op.py",
+        """import torch
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x: torch.Tensor):
+        ctx.x = x
+        return x * 2
+    @staticmethod
+    def backward(ctx, upstream):
+        (factor): int = 2
+        return upstream * factor
+""",
+    )
+    assert workspace.found() == [("op.py", 5, "TML106")]

@@ -104,20 +104,10 @@ def _keeps_graph_of(run: Run, value: Data, sources: set[Node]) -> bool:
     return is_tensor and not sources.isdisjoint(past) and not any(each.from_call for each in past)
 
 
-def _sets_a_numbered_attribute(call: ir.Node) -> bool:
-    """`setattr(self, f"bias_{i}", value)`, where the value is not plainly made from a `getattr`."""
-    if not isinstance(call, ir.Call) or ir.called_name(call) != "setattr":
-        return False
-    is_numbered = any(isinstance(argument.value, ir.Formatted) for argument in call.arguments)
-    return is_numbered and not any(ir.called_name(node) == "getattr" for node in ir.walk(call))
-
-
 def _judge(run: Run, carry: Carry) -> Retention | Excuse:
     loop, is_cut = carry.loop, is_reset(run, carry)
     if is_cut and loop.is_unwritten and not loop.trains:
         return Excuse("another method resets it")
-    if _sets_a_numbered_attribute(carry.place.node):
-        return Excuse("its name is computed, so what was read may be another attribute")
     # State that nothing ever resets cannot be meant for a backward pass, whoever reads it.
     is_endless = loop.kind is LoopKind.CALLS and not is_cut
     found = judge(run, carry.place, carry.node, [loop], carry.holder, attribute_of(carry), is_endless)

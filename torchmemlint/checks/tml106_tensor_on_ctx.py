@@ -12,6 +12,7 @@ from torchmemlint.checks.candidates import (
     quoted,
 )
 from torchmemlint.checks.wishes import wish
+from torchmemlint.flow.interpreter.functions import can_parse
 from torchmemlint.flow.semantics import kinds
 from torchmemlint.flow.state.events import (
     AttributeWrite,
@@ -20,6 +21,7 @@ from torchmemlint.flow.state.graph import Link
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     Data,
+    Func,
     Instance,
     Size,
     Value,
@@ -83,7 +85,9 @@ def _kind(run: Run, method: Definition, value: Data, given: list[Value]) -> str 
 def _gets_no_gradient(cls: ClassInfo, position: int) -> bool:
     """Every `return` of `backward` has None in that place."""
     backward = cls.method("backward")
-    body = ir.statements_in(backward.module.body(backward.definition)) if backward else ()
+    if backward is None or not can_parse(Func(*backward)):
+        return False
+    body = ir.statements_in(backward.module.body(backward.definition))
     results = [getattr(each.value, "items", ()) for each in body if isinstance(each, ir.Return)]
     gradients = [result[position] if position < len(result) else None for result in results]
     return bool(gradients) and all(isinstance(each, ir.Literal) and each.value is None for each in gradients)

@@ -27,6 +27,7 @@ from torchmemlint.flow.state.places import GuardKind, LoopKind, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     Data,
+    Plain,
     Role,
     Size,
 )
@@ -66,14 +67,17 @@ def _closes_figures(place: Place) -> bool:
 
 
 def _is_given_axes(run: Run, place: Place) -> bool:
-    """It is under `if ax is None:` or `if not ax:`, and the call that led here passed something."""
+    """It is under `if ax is None:` or `if not ax:`, to fill in a parameter for which this call passed something."""
     tested = (
         test.left if isinstance(test, ir.Compare) else test.value
         for test in tests_around(place)
         if isinstance(test, (ir.Compare, ir.Unary)) and test.operator in ("Is", "Not")
     )
-    parameters = place.function.parameters if place.function and place.calls else ()
-    return any(ir.dotted(each) in parameters and isinstance(run.events.last_value(each), Data) for each in tested)
+    function = place.function
+    filled_in = function.parameters.keys() & function.usage.writes.keys() if function and place.calls else ()
+    return any(
+        ir.dotted(each) in filled_in and isinstance(run.events.last_value(each), (Data, Plain)) for each in tested
+    )
 
 
 def _figure(run: Run, call: OutsideCall) -> Verdict:

@@ -162,7 +162,7 @@ def _run_forward(run: Run, function: Func, model: Instance) -> None:
     def one_call(number: int) -> bool:
         given = _parameters(run, function)
         first = next(iter(given.values()), None)
-        if isinstance(first, Data) and not first.is_module and not kinds.normalises_data(model.cls):
+        if isinstance(first, Data) and not first.is_module:
             # Inside a network, a layer's input has a graph.
             _live(run, first, Certainty.LIKELY)
             first.size = Size.BATCH

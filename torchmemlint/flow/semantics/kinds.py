@@ -63,13 +63,6 @@ def is_dataset_class(cls: ClassInfo) -> bool:
     return any(base.startswith("torch") and base.endswith("Dataset") for base in cls.outside_bases)
 
 
-def normalises_data(cls: ClassInfo) -> bool:
-    """It has the name of a normaliser of observations or rewards, and unlike a normalising layer it learns nothing."""
-    name = cls.definition.name.lower()
-    is_named = any(word in name for word in ("meanstd", "normalizer", "normaliser", "normalization"))
-    return is_named and not any(last_name(path) in ("Parameter", "register_parameter") for path in cls.calls)
-
-
 def has_effects(cls: ClassInfo) -> bool:
     """Whether a model's forward pass changes the model or an argument, or registers a hook."""
     reached = [found.definition for found in [cls.method("forward")] if found]

@@ -273,7 +273,21 @@ def _get_attribute(run: Run, name: str, first: Value, arguments: Arguments) -> V
     run.escape([first])
     if isinstance(first, Data) and first.is_module:
         return items.read_item(run, first, PLAIN, at)
-    return run.join([*(items_of(first) if isinstance(first, Holder) else ()), run.unknown(at)])
+    fields = first.fields.items() if isinstance(first, Holder) else ()
+    set_by_name = [value for key, value in fields if isinstance(key, tuple) and _may_name_the_same(at, key[1])]
+    return run.join([*set_by_name, run.unknown(at)])
+
+
+def _may_name_the_same(reading: ir.Node, writing: object) -> bool:
+    """`getattr(self, f"scale_{i}")` does not read what `setattr(self, f"bias_{i}", x)` wrote."""
+    one, other = _start_of_name(reading), _start_of_name(writing)
+    return one.startswith(other) or other.startswith(one)
+
+
+def _start_of_name(call: object) -> str:
+    name = call.arguments[1].value if isinstance(call, ir.Call) and call.arguments[1:] else None
+    first = name.parts[0] if isinstance(name, ir.Formatted) and name.parts else None
+    return str(first.value) if isinstance(first, ir.Literal) else ""
 
 
 def _set_attribute(run: Run, name: str, first: Value, arguments: Arguments) -> Value | None:
