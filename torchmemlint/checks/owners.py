@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+from torchmemlint.flow.interpreter.grad_modes import GRAD_OFF
 from torchmemlint.index.classes import ClassInfo
 from torchmemlint.index.project import Index
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition, last_name
-
-_GRAD_OFF = ("no_grad", "inference_mode")
 
 
 def is_called_without_grad(index: Index, method: Definition) -> bool:
@@ -19,13 +18,13 @@ def is_called_without_grad(index: Index, method: Definition) -> bool:
 def _turns_grad_off(module: Module) -> bool:
     calls = (path for _, usage in module.outline.scopes() for path in usage.calls)
     decorators = (name for definition in module.outline.definitions for name in definition.decorators)
-    return any(last_name(path) in _GRAD_OFF for path in (*calls, *decorators))
+    return any(last_name(path) in GRAD_OFF for path in (*calls, *decorators))
 
 
 def runs_without_grad(index: Index, layer: ClassInfo, inner: tuple[ClassInfo, ...] = ()) -> bool:
     """Every model that has it turns grad off for its whole `forward`, as those with a key-value cache do."""
     forward, builder = layer.method("forward"), layer.method("__init__")
-    if forward and any(last_name(each) in _GRAD_OFF for each in forward.definition.decorators):
+    if forward and any(last_name(each) in GRAD_OFF for each in forward.definition.decorators):
         return True
     classes = (index.class_of(*site) for site in index.callers(*builder)) if builder else ()
     owners = [cls for cls in classes if cls and cls.method("forward") and cls not in (layer, *inner)]

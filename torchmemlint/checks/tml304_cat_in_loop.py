@@ -47,8 +47,9 @@ def _is_cut_back(event: Concatenation) -> bool:
 
 def _starts_afresh(event: Concatenation, loop: Loop) -> bool:
     """Each iteration first assigns it something that does not come from its old value."""
-    is_here = loop.start is not None and loop.call_depth == len(event.place.calls)
-    body = getattr(loop.start.statement, "body", []) if loop.start and is_here else []
+    if loop.start is None or loop.call_depth != len(event.place.calls):
+        return False
+    body = getattr(loop.start.statement, "body", [])
     earlier = [each for each in body if each.end <= event.place.statement.start]
     first = next((each for each in earlier if ir.contains(each, event.target)), None)
     return (

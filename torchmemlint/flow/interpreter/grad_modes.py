@@ -9,7 +9,7 @@ from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition, last_name
 
-_OFF = ("no_grad", "inference_mode")
+GRAD_OFF = ("no_grad", "inference_mode")
 
 
 def is_declared(run: Run, declared: tuple[str, ...], written: str) -> bool:
@@ -25,14 +25,14 @@ def is_declared(run: Run, declared: tuple[str, ...], written: str) -> bool:
 def turns_grad_off(definition: Definition) -> bool:
     """Anywhere in it, which for a decorator or a context manager means around the code that it wraps."""
     return any(
-        any(last_name(path) in _OFF for path in (*inner.usage.calls, *inner.usage.reads))
+        any(last_name(path) in GRAD_OFF for path in (*inner.usage.calls, *inner.usage.reads))
         or any(last_name(path) == "set_grad_enabled" for path in inner.usage.switched_off)
         for inner in definition.with_inner()
     )
 
 
 def _is_named_off(run: Run, name: str) -> bool:
-    return any(word in last_name(name) for word in _OFF) or is_declared(
+    return any(word in last_name(name) for word in GRAD_OFF) or is_declared(
         run, run.options.declarations.no_grad_contexts, name
     )
 
@@ -53,9 +53,9 @@ def of_decorators(run: Run, module: Module, function: ir.Function) -> GradMode |
         if isinstance(resolved, Defined):
             if turns_grad_off(resolved.definition):
                 return GradMode(False)
-        elif last_name(name := getattr(resolved, "name", name)) in (*_OFF, "enable_grad", "set_grad_enabled"):
+        elif last_name(name := getattr(resolved, "name", name)) in (*GRAD_OFF, "enable_grad", "set_grad_enabled"):
             value = run.evaluate(decorator)
-            return value if isinstance(value, GradMode) else GradMode(last_name(name) not in _OFF)
+            return value if isinstance(value, GradMode) else GradMode(last_name(name) not in GRAD_OFF)
         if _is_named_off(run, name):
             return GradMode(False)
     return None

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 
 from torchmemlint.flow.semantics import evidence, kinds, operations
 from torchmemlint.flow.semantics.frameworks import BACKWARD_METHODS, framework_of
@@ -311,8 +312,9 @@ def _only_makes_values(dotted: str) -> bool:
     )
 
 
-def packages_of(module: Module) -> set[str]:
-    return {name.module.partition(".")[0] for _, usage in module.outline.scopes() for name in usage.imports}
+@lru_cache(maxsize=4096)
+def packages_of(module: Module) -> frozenset[str]:
+    return frozenset(name.module.partition(".")[0] for _, usage in module.outline.scopes() for name in usage.imports)
 
 
 def _once(answers: dict[Definition, bool], function: Definition, answer: Callable[[], bool]) -> bool:
