@@ -16,6 +16,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from benchmarks.releases import count_lines
+from torchmemlint.engine.repeats import SAME_HERE
 
 LISTS = Path(__file__).with_name("lists")
 CLONES = Path.home() / ".cache" / "torchmemlint-benchmarks" / "{owner}+{name}"
@@ -117,7 +118,7 @@ def usefulness(options: argparse.Namespace) -> int:
     if wrong := set(labels.values()).difference(LABELS):
         raise SystemExit(f"labels.tsv: {', '.join(sorted(wrong))} is not one of {', '.join(LABELS)}")
     tally: Counter[str] = Counter()
-    lines = notes = 0
+    lines = notes = listed = 0
     for row in (row for row in read_list(options.lists, "applications") if row["set"] == options.set):
         with checked_out(row, options) as tree:
             findings, lines = check(tree, ["."]), lines + count_lines(tree)
@@ -126,11 +127,13 @@ def usefulness(options: argparse.Namespace) -> int:
             place = row["repo"], each["path"], line, each["code"]
             if each["level"] == "note":
                 notes += 1
+                listed += sum(step["message"] == SAME_HERE for step in each["flow"])
                 continue
             tally[labels.get(place, "unlabelled")] += 1
             if place not in labels:
                 print("?", *place, each["level"], each["message"], sep="\t", flush=True)
     print(f"\n{lines:,} lines; {notes} notes, or {notes * 100_000 / max(lines, 1):.0f} per 100,000 lines.")
+    print(f"They list {listed} more places; with those, {(notes + listed) * 100_000 / max(lines, 1):.0f}.")
     for label in (*LABELS, "unlabelled"):
         print(f"{label}: {share(tally[label], tally.total())}")
     return int(tally["unlabelled"] > 0)

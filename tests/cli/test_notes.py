@@ -82,3 +82,32 @@ def test_remarks_say_why_a_place_has_no_finding(workspace):
     assert json.loads(render(report, "json"))["dismissed"] == [
         {"path": "a.ipynb", "line": 9, "code": "TML101", "reason": "cleared at line 12", "cell": 2}
     ]
+
+
+RESTORE = """\
+import torch
+def restore(net, path):
+    checkpoint = torch.load(path)
+    net.load_state_dict(checkpoint["net"])
+"""
+
+
+def places(workspace, *paths):
+    findings = workspace.report(*paths)["findings"]
+    return [[each["path"], *(step["path"] for step in each["flow"])] for each in findings]
+
+
+def test_a_note_that_several_files_would_get_lists_the_others(workspace):
+    for name in ("a.py", "b.py", "c.py"):
+        workspace.write(name, RESTORE)
+    assert places(workspace) == [["a.py", "b.py", "c.py"]]
+    assert places(workspace, "c.py") == [["c.py"]]
+
+
+def test_places_that_a_note_lists_are_fixed_and_baselined(workspace):
+    files = [workspace.write(name, RESTORE) for name in ("a.py", "b.py")]
+    workspace.run("check", "--write-baseline", "known.json")
+    workspace.write("new.py", RESTORE)
+    assert places(workspace, "--baseline", "known.json") == [["new.py"]]
+    workspace.run("check", "--fix", "--unsafe-fixes")
+    assert all("map_location" in file.read_text() for file in files)

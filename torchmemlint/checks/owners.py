@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torchmemlint.flow.interpreter.grad_modes import GRAD_OFF
+from torchmemlint.flow.semantics.operations import GRAD_OFF
 from torchmemlint.index.classes import ClassInfo
 from torchmemlint.index.project import Index
 from torchmemlint.syntax.module import Module

@@ -14,6 +14,7 @@ from torchmemlint.checks.candidates import (
     where,
 )
 from torchmemlint.checks.owners import runs_without_grad
+from torchmemlint.checks.scale import is_mostly_frozen
 from torchmemlint.checks.wishes import passed_in
 from torchmemlint.flow.semantics.frameworks import SIGNS_OF_BACKWARD
 from torchmemlint.flow.state.events import (
@@ -132,7 +133,7 @@ def judge(
             excuse = Excuse("the models that have this layer run it with grad off")
         else:
             ask = assumes_grad(run) and not node.proven and not loop.is_unwritten
-            found = _sized(place, Retention("error", cost_of(node, since), loop, origin, node, ask), loops)
+            found = _sized(run, place, Retention("error", cost_of(node, since), loop, origin, node, ask), loops)
             if isinstance(found, Excuse) or node.certainty is Certainty.MAYBE:
                 return found if isinstance(found, Excuse) else _if_it_has_a_graph(run, found)
             return _unless_needed(run, place, found, None if is_endless else holder, attribute)
@@ -155,7 +156,7 @@ def most_iterations(loops: list[Loop]) -> int | None:
     return None if None in counts else prod(count or 0 for count in counts)
 
 
-def _sized(place: Place, retention: Retention, loops: list[Loop]) -> Retention | Excuse:
+def _sized(run: Run, place: Place, retention: Retention, loops: list[Loop]) -> Retention | Excuse:
     """The level follows how sure the graph is, and how much is likely to pile up."""
     loop, cost = retention.loop, retention.cost
     level: Level = "warning" if cost is Cost.NODES or retention.node.certainty is Certainty.LIKELY else "error"
@@ -165,10 +166,25 @@ def _sized(place: Place, retention: Retention, loops: list[Loop]) -> Retention |
     guards, count = place.guards_within(loop), most_iterations(loops)
     if GuardKind.LIMIT in guards or (cost is Cost.NODES and (GuardKind.PERIODIC in guards or _is_epoch(loop))):
         level = "note"
-    if count is not None and count <= _FEW and not loop.steps_optimizer:
+    is_for_one_step = any(outer.steps_optimizer for outer in around) and _builds_the_graph_of_a_step(run, loop)
+    if is_for_one_step or _only_runs_frozen_models(run, loop):
+        level = "note"
+    elif count is not None and count <= _FEW and not loop.steps_optimizer:
         level = "note" if count <= _HANDFUL or around or cost is Cost.NODES else at_most(level, "warning")
     is_endless = any(each.is_unwritten or each.trains or each.over is None for each in loops if each.is_long)
     return replace(retention, level=level, is_unbounded=is_endless and level != "note")
+
+
+def _builds_the_graph_of_a_step(run: Run, loop: Loop) -> bool:
+    """Its passes are backpropagated after it, as in a rollout, so it has to keep a graph for each iteration anyway."""
+    passes = (forward for forward in run.events.forwards if forward.place.within(loop))
+    return not loop.trains and any(node.backwards for forward in passes for node in forward.nodes)
+
+
+def _only_runs_frozen_models(run: Run, loop: Loop) -> bool:
+    """As a perceptual metric is. What little is not frozen may record a graph."""
+    passes = [forward for forward in run.events.forwards if forward.place.within(loop)]
+    return bool(passes) and not loop.trains and all(is_mostly_frozen(run, forward) for forward in passes)
 
 
 def _if_it_has_a_graph(run: Run, retention: Retention) -> Retention | Excuse:
@@ -177,6 +193,7 @@ def _if_it_has_a_graph(run: Run, retention: Retention) -> Retention | Excuse:
     if (
         from_model
         and retention.loop.over_data
+        and not _is_epoch(retention.loop)
         and not node.escapes
         and not node.returned
         and origin.cap is Certainty.SURE

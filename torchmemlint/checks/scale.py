@@ -1,12 +1,15 @@
-"""Signs of how large a run's model is, for findings that cost one copy of its weights."""
+"""Signs of how large a run's model and its batches are."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 
-from torchmemlint.flow.state.events import OutsideCall
+from torchmemlint.flow.semantics import evidence
+from torchmemlint.flow.state.events import Forward, OutsideCall
+from torchmemlint.flow.state.places import Loop
 from torchmemlint.flow.state.run import Run
-from torchmemlint.flow.state.values import Const
+from torchmemlint.flow.state.values import Const, Instance
+from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import last_name
 
 SPREADS_OVER_DEVICES = ("DistributedDataParallel", "FullyShardedDataParallel", "init_process_group", "Accelerator")
@@ -20,10 +23,31 @@ def looks_large(run: Run) -> bool:
     return file_calls(run, _FOR_LARGE_MODELS) or any(map(_builds_something_large, run.events.outside_calls))
 
 
+def project_looks_large(run: Run) -> bool:
+    return looks_large(run) or run.index.is_called_anywhere(_FOR_LARGE_MODELS)
+
+
 def looks_small(run: Run) -> bool:
     """The file trains on one of the classic sets of tiny images, whose models are nowhere near the size of a card."""
     paths = (path for _, usage in run.index.checked.outline.scopes() for path in (*usage.calls, *usage.reads))
     return any(last_name(path) in _TINY_DATA_SETS for path in paths) and not looks_large(run)
+
+
+def acts_on_one_observation(run: Run, loop: Loop) -> bool:
+    """The loop has `observation, reward, done, info = env.step(action)`, and the agent is no pretrained model."""
+    statements = ir.statements_in([loop.start.statement]) if loop.start else ()
+    return any(
+        isinstance(statement, ir.Assign)
+        and ir.called_name(statement.value) == "step"
+        and isinstance(statement.targets[0], ir.Display)
+        and len(statement.targets[0].items) in (4, 5)
+        for statement in statements
+    ) and not file_calls(run, ("from_pretrained",))
+
+
+def is_mostly_frozen(run: Run, forward: Forward) -> bool:
+    """A head on a frozen backbone saves little."""
+    return isinstance(forward.model, Instance) and evidence.freezes_a_part(run.index, forward.model.cls)
 
 
 def file_calls(run: Run, names: Collection[str]) -> bool:

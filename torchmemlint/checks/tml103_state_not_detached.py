@@ -21,6 +21,7 @@ from torchmemlint.checks.retention import (
     flow_of,
     judge,
 )
+from torchmemlint.checks.scale import acts_on_one_observation
 from torchmemlint.checks.wishes import wish
 from torchmemlint.edits.wish import Wish
 from torchmemlint.flow.state.events import (
@@ -38,11 +39,19 @@ from torchmemlint.flow.state.values import (
 from torchmemlint.model.findings import Level
 
 
+def _lasts_one_episode(run: Run, carry: Carry) -> bool:
+    resets = run.events.resets.get((carry.holder, carry.key), [])
+    around = carry.place.loops[: carry.place.loops.index(carry.loop)]
+    return acts_on_one_observation(run, carry.loop) and any(each.within(loop) for each in resets for loop in around)
+
+
 def _retention(run: Run, carry: Carry) -> Retention | Excuse:
     if is_reset(run, carry):
         return Excuse("it is detached or reset while the loop runs")
     later = [backward for backward in carry.earlier.backwards if backward.place.time > carry.began]
     if not later and not carry.node.backwards:
+        if _lasts_one_episode(run, carry):
+            return Excuse("it is the state for one observation, and each episode starts it afresh")
         return judge(run, carry.place, carry.node, [carry.loop], carry.holder, attribute_of(carry))
     each_step = [backward for backward in later if backward.place.within(carry.loop)]
     origin = origin_of(carry.node, carry.began)

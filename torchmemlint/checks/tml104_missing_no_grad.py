@@ -19,8 +19,8 @@ from torchmemlint.checks.candidates import (
     tests_around,
 )
 from torchmemlint.checks.owners import is_called_without_grad
-from torchmemlint.checks.scale import file_calls
-from torchmemlint.flow.semantics import evidence, kinds
+from torchmemlint.checks.scale import acts_on_one_observation, is_mostly_frozen
+from torchmemlint.flow.semantics import kinds
 from torchmemlint.flow.semantics.frameworks import SIGNS_OF_BACKWARD
 from torchmemlint.flow.state.events import (
     Forward,
@@ -30,7 +30,6 @@ from torchmemlint.flow.state.places import Loop, LoopKind, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     Data,
-    Instance,
     contents,
 )
 from torchmemlint.model.findings import Level
@@ -82,17 +81,6 @@ def _may_be_backpropagated_later(run: Run, nodes: list[Node]) -> bool:
     return not is_program or run.index.is_called_anywhere(SIGNS_OF_BACKWARD)
 
 
-def _steps_an_environment(loop: Loop) -> bool:
-    """`observation, reward, done, info = env.step(action)`, or Gymnasium's five results."""
-    return loop.start is not None and any(
-        isinstance(statement, ir.Assign)
-        and ir.called_name(statement.value) == "step"
-        and isinstance(statement.targets[0], ir.Display)
-        and len(statement.targets[0].items) in (4, 5)
-        for statement in ir.statements_in([loop.start.statement])
-    )
-
-
 def _asks_for_grad(forward: Forward) -> bool:
     functions = (frame.function for frame in frames_of(forward.place) if frame.function)
     return any(last_name(path) == "enable_grad" for function in functions for path in function.usage.calls)
@@ -106,7 +94,7 @@ def _level(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -> 
         return "nothing shows that the call records a graph"
     if not is_sure and ir.is_discarded(forward.place.node, forward.place.statement):
         return "a method that is called for its effect is no forward pass"
-    if loop is not None and _steps_an_environment(loop) and not file_calls(run, ("from_pretrained",)):
+    if loop is not None and acts_on_one_observation(run, loop):
         return "it acts on one observation, whose graph is small and goes with the next step"
     if loop is not None and forward.evaluating and not (is_open and _asks_for_grad(forward)):
         return "warning" if is_sure and forward.is_direct and not returned else "note"
@@ -117,6 +105,8 @@ def _level(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -> 
         return "note" if is_named else "a caller or unseen code may backpropagate the result"
     if loop is None:
         trains = any(each.trains for each in forward.place.loops)
+        if not forward.is_direct and not any(map(contents, forward.inputs)):
+            return "a method that is given no tensor, such as `init_hidden`, is no forward pass"
         if forward.evaluating and trains:
             return "warning"
         is_one_off = run.start.root is None or run.start.root.name.startswith("test")
@@ -134,11 +124,6 @@ def _is_for_another_framework(place: Place) -> bool:
     """It is under `if self.framework == "tf":`."""
     tests = (test for test in tests_around(place) if isinstance(test, ir.Compare) and test.operator == "Equal")
     return any(isinstance(test.right, ir.Literal) and test.right.value in _OTHER_FRAMEWORKS for test in tests)
-
-
-def _is_mostly_frozen(run: Run, forward: Forward) -> bool:
-    """A head on a frozen backbone saves little."""
-    return isinstance(forward.model, Instance) and evidence.freezes_a_part(run.index, forward.model.cls)
 
 
 def _is_teacher(run: Run, forward: Forward) -> bool:
@@ -189,7 +174,7 @@ def check(run: Run) -> Iterator[Verdict]:
         if loop is not None and any(backward.place.within(loop) for backward in run.events.backwards):
             loop = None  # Grad cannot be turned off for all of it, so the forward pass stands alone.
         level = _level(run, forward, nodes, loop)
-        if level == "warning" and _is_mostly_frozen(run, forward):
+        if level == "warning" and is_mostly_frozen(run, forward):
             level = "note"
         if level not in ("warning", "note"):
             is_worth_asking = assumes_grad(run) and (forward.evaluating or (loop is not None and loop.over_data))

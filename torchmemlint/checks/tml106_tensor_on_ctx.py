@@ -64,6 +64,8 @@ def check(run: Run) -> Iterator[Verdict]:
                     "TML106", write.place, "it gets no gradient, so it is indices or a mask, not activations"
                 )
                 continue
+            if kind == "output" and _is_not_differentiable(run, value):
+                kind = "tensor"  # It gets no node, so there is no cycle.
             # Where backward lets go of it, only a pass with no backward keeps it.
             level = "note" if cls.clearers(write.target.name) else _TEXTS[kind][0]
             if not (level == "note" and has_note and kind == "tensor" and write.value is not value):
@@ -80,6 +82,11 @@ def _kind(run: Run, method: Definition, value: Data, given: list[Value]) -> str 
         return "output"
     is_tensor = value.is_tensor or (is_input and value is given[0] and _is_computed_with(run, value))
     return ("input" if is_input else "tensor") if is_tensor and value.size > Size.SMALL else None
+
+
+def _is_not_differentiable(run: Run, value: Data) -> bool:
+    marks = (call for call in run.events.outside_calls if call.name == "mark_non_differentiable")
+    return value.is_integer or any(value in call.arguments.positional for call in marks)
 
 
 def _gets_no_gradient(cls: ClassInfo, position: int) -> bool:

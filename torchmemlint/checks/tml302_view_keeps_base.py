@@ -27,11 +27,23 @@ from torchmemlint.flow.state.places import LoopKind, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     Data,
+    Instance,
     Role,
     Size,
 )
 from torchmemlint.model.findings import Level
 from torchmemlint.syntax import ir
+
+_AXES_OF_IMAGES = 4
+_FOR_SEQUENCES = (
+    "from_pretrained",
+    "Embedding",
+    "LayerNorm",
+    "MultiheadAttention",
+    "TransformerEncoderLayer",
+    "LSTM",
+    "GRU",
+)
 
 
 def _level(view: Data, base: Data) -> Level:
@@ -71,6 +83,28 @@ def _takes_all(run: Run, store: Store, view: Data, base: Data, made: Place) -> b
     )
 
 
+def _may_only_drop_axes(run: Run, view: Data, base: Data) -> bool:
+    """`wave[0, 0]` or `depth[:, 0, :, :]`, where nothing says that the output is a sequence."""
+    indices = view.sliced.indices if isinstance(view.sliced, ir.Subscript) else []
+    picks = [index for index in indices if not (isinstance(index, ir.Slice) and not index.lower and not index.upper)]
+    is_sequence = any(
+        isinstance(each, Data) and (each.role is Role.RECURRENT or each.attribute in operations.OUTPUT_ATTRIBUTES)
+        for each in base.lineage()
+    )
+    are_first = bool(picks) and all(isinstance(index, ir.Literal) and index.value == 0 for index in picks)
+    if not are_first or is_sequence:
+        return False
+    is_a_column = len(indices) == 2 and view.role is Role.ARRAY and not _may_take_sequences(run, base)
+    return picks[0] is indices[0] or len(indices) >= _AXES_OF_IMAGES or is_a_column
+
+
+def _may_take_sequences(run: Run, output: Data) -> bool:
+    """The model is from elsewhere, or the project builds layers for sequences."""
+    models = [forward.model for forward in run.events.forwards if forward.place is output.forward]
+    is_own = bool(models) and all(isinstance(model, Instance) for model in models)
+    return not is_own or run.index.is_called_anywhere(_FOR_SEQUENCES)
+
+
 def check(run: Run) -> Iterator[Verdict]:
     for group in store_groups(run, in_hooks=False):
         for store, kept, loops in graph_free(group):
@@ -83,6 +117,8 @@ def check(run: Run) -> Iterator[Verdict]:
                 yield Dismissed("TML302", store.place, "every iteration slices the same tensor")
             elif len(indices) == 1 and not isinstance(indices[0], ir.Slice):
                 yield Dismissed("TML302", store.place, "it may be the only item of a batch")
+            elif _may_only_drop_axes(run, view, base):
+                yield Dismissed("TML302", store.place, "it may only drop axes of length one, such as a single channel")
             elif _takes_all(run, store, view, base, base.forward):
                 yield Dismissed("TML302", store.place, "the other slices are kept too, so nothing is wasted")
             elif (place := in_checked_file(run, store.place, loop.call_depth)) is not None:

@@ -19,6 +19,7 @@ from torchmemlint.checks.candidates import (
 from torchmemlint.checks.retention import (
     is_bounded,
 )
+from torchmemlint.checks.scale import acts_on_one_observation
 from torchmemlint.checks.stores import graph_free, holder_name, never_cleared, store_groups
 from torchmemlint.checks.wishes import tensor_parts, wish
 from torchmemlint.flow.state.events import (
@@ -64,6 +65,8 @@ def _judge(run: Run, store: Store, data: Data, loops: list[Loop]) -> tuple[Level
         or (data.node and data.node.certainty is Certainty.MAYBE and data.node.backwards)
     ):
         return None
+    if _replaces_what_it_read(store, loops[-1]):
+        return None
     is_rare = any(
         GuardKind.PERIODIC in store.place.guards_within(loop) or GuardKind.OTHER in store.place.guards_within(loop)
         for loop in loops
@@ -71,9 +74,28 @@ def _judge(run: Run, store: Store, data: Data, loops: list[Loop]) -> tuple[Level
     is_each_batch = not loops[-1].has_inner_work or loops[-1].steps_optimizer
     if never_cleared(run, store, loops) and is_each_batch and not is_rare and loops[-1].kind is not LoopKind.CALLS:
         return "warning", "a batch of outputs on every iteration, and nothing clears it", loops[-1]
-    if data.device is not Device.HOST and not is_bounded(store) and is_each_batch:
+    is_sampled = GuardKind.PERIODIC in store.place.guards_within(loops[-1])
+    is_slight = is_bounded(store) or is_sampled or _is_for_one_batch(run, store, loops)
+    if data.device is not Device.HOST and is_each_batch and not is_slight:
         return "note", "a batch of outputs on the device on every iteration", loops[-1]
     return None
+
+
+def _replaces_what_it_read(store: Store, loop: Loop) -> bool:
+    """`out, states[i] = model(x, states[i])` puts one entry in the place of another."""
+    entry, statement = store.place.node, store.place.statement
+    if not isinstance(entry, ir.Subscript) or loop.start is None or not ir.is_inside(statement, loop.start.statement):
+        return False
+    earlier = (each for each in ir.statements_in([loop.start.statement]) if each.start <= statement.start)
+    return any(isinstance(each, ir.Assign) and ir.contains(each.value, entry) for each in earlier)
+
+
+def _is_for_one_batch(run: Run, store: Store, loops: list[Loop]) -> bool:
+    """It is filled anew for each batch of an evaluation, or with an agent's choice for one observation."""
+    around = (loop for loop in store.place.loops if loop not in store.loops and loop.is_long)
+    is_per_batch = any(loop.kind is LoopKind.LOADER and not loop.trains for loop in around)
+    is_whole_pass = any(loop.kind is LoopKind.LOADER for loop in loops)
+    return not is_whole_pass and (is_per_batch or acts_on_one_observation(run, loops[-1]))
 
 
 def _is_joined_for_the_host(run: Run, store: Store) -> bool:

@@ -97,8 +97,14 @@ def _excuse(run: Run, group: list[Concatenation], loop: Loop) -> str | None:
     return "it is a window that is cut back to its length" if _is_cut_back(event) else None
 
 
+def _holds_outputs(event: Concatenation) -> bool:
+    return any(data.size is Size.BATCH for part in event.result.joins for data in contents(part))
+
+
 def check(run: Run) -> Iterator[Verdict]:
-    for group in by_route(run, run.events.concatenations, lambda event: event.place):
+    reported: set[Loop] = set()
+    groups = by_route(run, run.events.concatenations, lambda event: event.place)
+    for group in sorted(groups, key=lambda group: not _holds_outputs(group[-1])):
         event = group[-1]
         growing = reversed(event.place.loops_outlived_by(event.holder.born))
         loop = next((loop for loop in growing if loop.is_long and loop.runs_model), None)
@@ -111,10 +117,15 @@ def check(run: Run) -> Iterator[Verdict]:
             is_whole_pass = loop.kind is LoopKind.LOADER or not any(
                 outer.feeds_model and not outer.trains for outer in around
             )
-            is_large = any(data.size is Size.BATCH for part in event.result.joins for data in contents(part))
+            # The host has room for a second copy, and no allocator's cache to fragment.
+            is_costly = _holds_outputs(event) and is_whole_pass and event.result.device is not Device.HOST
+            if loop in reported and not is_costly:
+                yield Dismissed("TML304", event.place, "another concatenation in this loop is reported")
+                continue
+            reported.add(loop)
             found = finding(
                 "TML304",
-                "warning" if is_large and is_whole_pass else "note",
+                "warning" if is_costly else "note",
                 place.module,
                 span_of(place),
                 f"{quoted(event.place, event.target)} is copied whole on every batch to add one more piece.",

@@ -14,7 +14,7 @@ from torchmemlint.checks.candidates import (
     tests_around,
     where,
 )
-from torchmemlint.checks.scale import SPREADS_OVER_DEVICES, file_calls, looks_large, looks_small
+from torchmemlint.checks.scale import SPREADS_OVER_DEVICES, file_calls, looks_large, looks_small, project_looks_large
 from torchmemlint.checks.wishes import wish
 from torchmemlint.flow.state.events import (
     Load,
@@ -63,17 +63,22 @@ def check(run: Run) -> Iterator[Verdict]:
         elif load.training is not None:
             reported.add((place.function, load.bound_as))
             yield _still_bound(load, load.training)
-        elif load.checkpoint.device is Device.UNKNOWN and not _may_be_costly(run, load):
-            yield Dismissed("TML305", place, "one process loads bare weights, and drops them at once")
-        elif load.checkpoint.device is Device.ACCELERATOR and _resumes_training(run, load):
-            yield Dismissed("TML305", place, "it is gone before the training that it resumes, which needs far more")
         elif load.checkpoint.device is not Device.HOST:
-            yield _on_the_device(load)
+            reason = _why_a_passing_copy_is_harmless(run, load)
+            yield Dismissed("TML305", place, reason) if reason else _on_the_device(load)
     for call in run.events.outside_calls:
         if call.name == "load_state_dict" and is_here(run, call.place) and _is_moved_for_the_call(call):
             message = "The weights are copied to the device, next to the model that they restore."
             advice = "Pass them as they are; `load_state_dict` copies to the device itself."
             yield Candidate(call.place.node, _passing_copy(call.place, message, advice))
+
+
+def _why_a_passing_copy_is_harmless(run: Run, load: Load) -> str | None:
+    if load.checkpoint.device is Device.UNKNOWN:
+        return None if _may_be_costly(run, load) else "one process loads bare weights, and drops them at once"
+    if _resumes_training(run, load):
+        return "it is gone before the training that it resumes, which needs far more"
+    return None if project_looks_large(run) else "the device is chosen, the copy soon goes, and no model looks large"
 
 
 def _may_be_costly(run: Run, load: Load) -> bool:

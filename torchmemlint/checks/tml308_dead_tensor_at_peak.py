@@ -39,21 +39,19 @@ from torchmemlint.syntax import ir
 
 
 def check(run: Run) -> Iterator[Verdict]:
-    reported: set[tuple[ir.Node, ir.Node]] = set()
+    reported: set[ir.Node] = set()
     losses = _sequence_losses(run) if run.events.bindings else {}
     for group in by_route(run, run.events.bindings, lambda binding: binding.place):
         for binding in {binding.name: binding for binding in group}.values():
             loss = _last_before(binding, losses.get(binding.data.node, [])) if is_here(run, binding.place) else None
-            if loss is None:
-                continue
-            if (binding.place.node, loss.place.node) in reported:
+            if loss is None or loss.place.node in reported:
                 continue
             if binding.frame.function is not None and binding.name in binding.frame.function.parameters:
                 yield Dismissed("TML308", binding.place, f"the caller holds `{binding.name}` too")
             elif is_read_after(binding.place, binding.name):
                 yield Dismissed("TML308", binding.place, f"`{binding.name}` is read again")
             else:
-                reported.add((binding.place.node, loss.place.node))
+                reported.add(loss.place.node)
                 yield _bound_through_backward(binding, loss)
     for *_, event in by_route(run, run.events.replacements, lambda event: event.place):
         if not (is_here(run, event.place) and _is_second_model(run, event)):
@@ -64,6 +62,8 @@ def check(run: Run) -> Iterator[Verdict]:
             looks_large(run) or _keeps_the_best(event.place)
         ):
             yield Dismissed("TML308", event.place, "nothing shows that the model that is copied is large")
+        elif isinstance(event.new, Instance) and not event.holder.is_foreign and not looks_large(run):
+            yield Dismissed("TML308", event.place, "nothing shows that the model that is built again is large")
         else:
             yield _old_model(event)
     yield from map(_old_model, _snapshots_over_older_ones(run))

@@ -14,7 +14,7 @@ from torchmemlint.index.classes import ClassInfo, keeps_something, own_path
 from torchmemlint.index.project import Index
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
-from torchmemlint.syntax.outline import Definition, steps_of
+from torchmemlint.syntax.outline import Definition, last_name, steps_of
 
 _WHOLE_FILE_READERS = ("json.load", "pickle.load")
 """A file that is read by lines is mostly a list of file names, of a few megabytes at most."""
@@ -63,6 +63,8 @@ def _caches(index: Index, cls: ClassInfo) -> Iterator[Candidate]:
             )
             # What comes from a variable or a call may be a sample; a counter or a flag is not.
             is_sample = not isinstance(statement.value, ir.Literal | ir.Binary | ir.Compare)
+            is_sample &= not _is_a_transform(index, module, statement.value)
+            is_sample &= not _replaces_an_entry(module.body(method), statement, target)
             is_limited = any(
                 ir.called_name(node) == "len" and ir.contains(node, getattr(target, "value", target))
                 for node in ir.walk(module.body(method))
@@ -86,6 +88,19 @@ def _caches(index: Index, cls: ClassInfo) -> Iterator[Candidate]:
                     "Drop the cache, or fill one array or tensor before the workers start, which they then share.",
                 )
                 yield Candidate(target, found)
+
+
+def _is_a_transform(index: Index, module: Module, value: ir.Expr) -> bool:
+    """`Resample(rate, 16000)`, of which there is one for each setting."""
+    name = index.symbols.outside_name(module, ir.path_of(value.func)) if isinstance(value, ir.Call) else ""
+    return ".transforms." in name and last_name(name)[:1].isupper()
+
+
+def _replaces_an_entry(body: list[ir.Stmt], statement: ir.Assign, target: ir.Expr) -> bool:
+    """The method has read the same entry, and has not asked whether it is there."""
+    earlier = [each for each in body if isinstance(each, ir.Assign) and each.end <= statement.start]
+    asks = any(isinstance(node, ir.Compare) and node.operator in ("Is", "IsNot") for node in ir.walk(body))
+    return not asks and any(ir.contains(each.value, target) for each in earlier)
 
 
 def _set_up_as(cls: ClassInfo, attribute: str) -> Iterator[tuple[Module, ir.Assign]]:

@@ -38,6 +38,7 @@ _MOVE_IT = "It saves most before the forward pass, so move it there too."
 
 
 def check(run: Run) -> Iterator[Verdict]:
+    first_bare: dict[object, ir.Node] = {}
     for reset in run.events.gradient_resets:
         place, call = reset.place, reset.place.node
         if reset.to_none or not is_here(run, place) or not isinstance(call, ir.Call):
@@ -47,8 +48,11 @@ def check(run: Run) -> Iterator[Verdict]:
             yield Dismissed("TML401", place, verdict)
         elif verdict is not None:
             level, message, advice = verdict
+            is_bare = level == "warning" and reset.to_none is None
+            if is_bare and place.iterations and first_bare.setdefault(place.loops[-1], call) is not call:
+                yield Dismissed("TML401", place, "an earlier call in this loop is reported")
+                continue
             if _follows_the_forward_pass(run, reset):
-                is_bare = level == "warning" and reset.to_none is None
                 advice = LATE_RESET_ADVICE if is_bare else f"{advice} {_MOVE_IT}"
             can_edit = reset.by_hand or (run.options.torch_version or _HAS_SET_TO_NONE) >= _HAS_SET_TO_NONE
             cost = "A full set of gradients stays through the forward pass, where the activations peak."

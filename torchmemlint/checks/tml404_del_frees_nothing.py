@@ -90,6 +90,18 @@ def _is_a_passing_term(run: Run, deletion: Deletion) -> bool:
     return not works_on and not (value.shares or value).origin and not _is_followed_by_release(run, place)
 
 
+def _was_moved_to_the_host(run: Run, deletion: Deletion) -> bool:
+    """By the statement before: `layers[i] = layer.cpu()`."""
+    place = deletion.place
+    earlier = [
+        each for each in ir.statements_in(place.module.body(place.function)) if each.end <= place.statement.start
+    ]
+    calls = (node.func for node in ir.walk(earlier[-1:]) if isinstance(node, ir.Call))
+    return any(
+        isinstance(it, ir.Attribute) and it.name == "cpu" and ir.is_same(it.value, deletion.target) for it in calls
+    )
+
+
 def check(run: Run) -> Iterator[Verdict]:
     for deletion in run.events.deletions:
         place, value = deletion.place, deletion.value
@@ -101,6 +113,9 @@ def check(run: Run) -> Iterator[Verdict]:
         is_loop_variable = any(loop.start and ir.is_same(loop.start.node, deletion.target) for loop in place.loops)
         if _is_saved_by_graph(run, deletion):
             yield Dismissed("TML404", place, "a graph holds it until the backward pass, whatever is deleted")
+            continue
+        if value.is_module and _was_moved_to_the_host(run, deletion):
+            yield Dismissed("TML404", place, "it has been moved to the host, which is what frees the device")
             continue
         if _is_a_passing_term(run, deletion):
             yield Dismissed(

@@ -17,6 +17,7 @@ from torchmemlint.config.selection import Selection, parse_selectors, relative_p
 from torchmemlint.config.settings import Overrides
 from torchmemlint.engine.checker import Checker
 from torchmemlint.engine.discovery import discover, is_excluded_anywhere
+from torchmemlint.engine.repeats import with_habits_said_once
 from torchmemlint.engine.tasks import Outcome
 from torchmemlint.model.errors import ConfigurationError
 from torchmemlint.model.findings import FileError, Report
@@ -97,7 +98,14 @@ def check(paths: tuple[str, ...], **flags: Any) -> None:
     # Fixing standard input changes what standard output carries, so only the command line can ask for that.
     if flags["fix"] or (flags["fix"] is None and run.fix and not from_stdin):
         sys.exit(_fix(checker, run, outcomes, errors, unsafe, output))
-    sys.exit(write_report(checker.report(outcomes, errors), output, checker.contents))
+    sys.exit(write_report(_report(checker, outcomes, errors), output, checker.contents))
+
+
+def _report(checker: Checker, outcomes: Mapping[str, Outcome], errors: list[FileError]) -> Report:
+    """A traced run judges each place on its own, so only this command folds notes."""
+    report = checker.report(outcomes, errors)
+    report.findings = with_habits_said_once(report.findings)
+    return report
 
 
 def _refuse_contradictions(paths: tuple[str, ...], from_stdin: bool, flags: Mapping[str, Any]) -> None:
@@ -141,7 +149,7 @@ def _fix(
     from_stdin = bool(checker.contents)
     fixing = Fixing(checker, run, outcomes, unsafe, write=not from_stdin)
     fixing.until_stable()
-    report = checker.report(fixing.outcomes, errors + fixing.errors)
+    report = _report(checker, fixing.outcomes, errors + fixing.errors)
     report.summary["fixed"] = fixing.count
     # An editor replaces its buffer with standard output, so that carries the source even when nothing changed.
     for source in checker.contents.values():
@@ -160,7 +168,7 @@ def _diff(
     from torchmemlint.edits.diff import unified_diff
     from torchmemlint.engine.fixing import Fixing
 
-    report, sources = checker.report(outcomes, errors), dict(checker.contents)
+    report, sources = _report(checker, outcomes, errors), dict(checker.contents)
     fixing = Fixing(checker, run, dict(outcomes), unsafe, write=False)
     fixing.until_stable()
     report.errors += fixing.errors

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from torchmemlint.model.findings import SEVERITY, Finding
+from torchmemlint.model.catalog import UNUSED_SUPPRESSION
+from torchmemlint.model.findings import SEVERITY, Finding, FlowStep
 from torchmemlint.model.options import LATE_RESET_ADVICE
+
+SAME_HERE = "the same holds here"
 
 
 def without_echoes(by_file: dict[str, list[Finding]]) -> dict[str, list[Finding]]:
@@ -30,3 +33,20 @@ def with_one_late_reset(findings: list[Finding]) -> list[Finding]:
     late = [id(each) for each in findings if each.advice.startswith(LATE_RESET_ADVICE)]
     repeats = set(late[1:])
     return [each for each in findings if id(each) not in repeats]
+
+
+def with_habits_said_once(findings: list[Finding]) -> list[Finding]:
+    """A note that several files would get word for word goes to the first of them, and lists the other places."""
+    firsts: dict[tuple[str, str], Finding] = {}
+    repeats: dict[int, list[Finding]] = {}
+    for note in (each for each in findings if each.level == "note" and each.code != UNUSED_SUPPRESSION):
+        first = firsts.setdefault((note.code, note.message), note)
+        if first.path != note.path:
+            repeats.setdefault(id(first), []).append(note)
+    folded = {id(each) for others in repeats.values() for each in others}
+    return [_listing(each, repeats.get(id(each), [])) for each in findings if id(each) not in folded]
+
+
+def _listing(note: Finding, others: list[Finding]) -> Finding:
+    steps = (FlowStep(each.path, each.line, SAME_HERE, each.cell) for each in others)
+    return replace(note, flow=(*note.flow, *steps)) if others else note

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
+from torchmemlint.flow.semantics.operations import GRAD_OFF
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import GradMode, Instance, Value
 from torchmemlint.index.symbols import Defined
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition, last_name
-
-GRAD_OFF = ("no_grad", "inference_mode")
 
 
 def is_declared(run: Run, declared: tuple[str, ...], written: str) -> bool:

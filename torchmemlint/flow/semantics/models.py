@@ -30,6 +30,7 @@ from torchmemlint.flow.state.values import (
     truth,
     varying,
 )
+from torchmemlint.syntax.outline import last_name
 
 EVALUATING = "<evaluating>"
 
@@ -59,15 +60,18 @@ def forward(run: Run, model: Holder, arguments: Arguments, method: str = "forwar
     if not outer:
         _note_pass(run, model, arguments, place, is_direct)
     result = _look_into(run, model, arguments, method)
-    is_weightless = result is None and isinstance(model, Instance) and evidence.has_no_parameters(model.cls)
+    if result is None and _is_declared_without_grad(run, model, method):
+        size = Size.BATCH if is_direct else Size.UNKNOWN
+        return run.data(run.place(arguments.call), size=size, forward=place, varies=varying(arguments.values))
+    is_weightless = isinstance(model, Instance) and evidence.has_no_parameters(model.cls)
     own = Certainty.NONE if frozen or is_weightless else Certainty.SURE
     hooked = hooks.fire_forward(run, model, place, own) if is_direct and not outer else []
     is_seen = result is not None
     if result is None:
         result = _opaque_output(run, model, arguments, place, hooked, own, is_direct)
-    else:
+    elif not is_weightless:
         result = _as_output(run, result, place, hooked, set())
-    if not outer and not frozen:
+    if not outer and not frozen and not (is_weightless and is_seen):
         nodes = [node for node in nodes_in([result]) if node.from_call]
         nodes = nodes or [node for node in run.heap.nodes[known_nodes:] if node.link is Link.FORWARD and node.own]
         if is_seen and not is_direct:
@@ -77,6 +81,14 @@ def forward(run: Run, model: Holder, arguments: Arguments, method: str = "forwar
         event = Forward(place, model, arguments.values, nodes, run.heap.grad, evaluating, is_direct or is_seen)
         run.events.forwards.append(event)
     return result
+
+
+def _is_declared_without_grad(run: Run, model: Holder, name: str) -> bool:
+    """A method that was not followed has `@torch.no_grad()`, in every class of the project that it could be from."""
+    is_open = isinstance(model, Data) and not model.origin and name != "forward"
+    classes = run.index.classes_fitting(name, ()) if is_open else [model.cls] if isinstance(model, Instance) else []
+    decorated = [map(last_name, found.definition.decorators) for cls in classes if (found := cls.method(name))]
+    return bool(decorated) and not any(map(set(operations.GRAD_OFF).isdisjoint, decorated))
 
 
 def _note_pass(run: Run, model: Holder, arguments: Arguments, place: Place, is_direct: bool) -> None:

@@ -87,6 +87,7 @@ PLAIN_ATTRIBUTES = _names(
     "is_nested is_ipu is_maia is_mkldnn is_mps is_mtia is_sparse_csr is_vulkan is_xla is_xpu itemsize nbytes layout "
     "name output_nr volatile training"
 )
+GRAD_OFF = ("no_grad", "inference_mode")
 OUTPUT_ATTRIBUTES = _names("loss logits last_hidden_state pooler_output hidden_states sample")
 """Fields of a model's output that hold what it computed."""
 INTEGER_TYPES = _names(

@@ -44,6 +44,7 @@ _NO_TENSORS = (
     "torch.cuda.",
     "torch.backends.",
     "torch.nn.init.",
+    "torch.nn.modules.utils.",
     "torch.nn.utils.clip",
     "torch.onnx.",
     "torch.distributed.",

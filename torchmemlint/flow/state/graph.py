@@ -175,7 +175,7 @@ def settle(nodes: list[Node]) -> None:
 
 def _is_unknown_whole(node: Node) -> bool:
     """That one part of it has a graph says nothing about the other parts."""
-    while node.link in (Link.PART, Link.SAME) and node.parents:
+    while node.link in (Link.PART, Link.SAME, Link.LIGHT) and node.parents:
         node = node.parents[0]
     return node.link in (Link.UNKNOWN, Link.SOURCE) and node.own < Certainty.LIKELY
 

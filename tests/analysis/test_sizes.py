@@ -1,0 +1,407 @@
+"""The level follows the likely size: each program comes in a slight form and a costly one."""
+
+from textwrap import dedent
+
+import pytest
+
+SETUP = """\
+import torch
+from torch import nn
+net = nn.Linear(2, 2).cuda()
+optimizer = torch.optim.SGD(net.parameters())
+loader = torch.utils.data.DataLoader(data)
+"""
+
+# The code, the program with a gap, then what fills the gap and the level on the marked line: slight first.
+PAIRS = {
+    "an agent's state": (
+        "TML103",
+        """
+        cell, state = nn.GRUCell(2, 2), None
+        for episode in range(episodes):
+            {}
+            while playing():
+                state = cell(observation, state)  # here
+                observation, reward, done, info = env.step(state.argmax().item())
+        """,
+        ("state = torch.zeros(2)", None),
+        ("print(episode)", "error"),
+    ),
+    "a rollout": (
+        "TML101",
+        """
+        critic, values = nn.Linear(2, 1), []
+        for update in range(updates):
+            scores = []
+            for x in rollout():
+                scores.append(net(x.cuda()))
+                values.append(critic(x))  # here
+            torch.stack(scores).sum().backward()
+            optimizer.step()
+            {}
+        """,
+        ("values.clear()", "note"),
+        ("print(update)", "error"),
+    ),
+    "a method without tensors": (
+        "TML104",
+        """
+        model = build()
+        for epoch in range(epochs):
+            model.eval()
+            shown = {}  # here
+            print(shown.sum().item())
+            model.train()
+            for x in loader:
+                model(x).sum().backward()
+        """,
+        ("model.init_hidden(32)", None),
+        ("model(torch.randn(32, 2))", "warning"),
+    ),
+    "an output without a gradient": (
+        "TML106",
+        """
+        class Pool(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                counts = torch.exp(x)
+                ctx.counts = counts  # here
+                {}
+                return x * 2, counts
+        """,
+        ("ctx.mark_non_differentiable(counts)", "note"),
+        ("pass", "error"),
+    ),
+    "a single channel": (
+        "TML302",
+        """
+        kept = []
+        with torch.no_grad():
+            for x in loader:
+                kept.append({})  # here
+        """,
+        ("net(x)[0, 0, :]", None),
+        ("net(x)[0, -1, :]", "error"),
+    ),
+    "an image or a sequence": (
+        "TML302",
+        """
+        kept = []
+        with torch.no_grad():
+            for x in loader:
+                kept.append({})  # here
+        """,
+        ("net(x)[:, 0, :, :]", None),
+        ("net(x)[:, 0, :]", "error"),
+    ),
+    "a named sequence": (
+        "TML302",
+        """
+        from transformers import AutoModel
+        model, kept = AutoModel.from_pretrained(name), []
+        with torch.no_grad():
+            for x in loader:
+                kept.append({}[0, 0])  # here
+        """,
+        ("model(x).waveform", None),
+        ("model(x).last_hidden_state", "error"),
+    ),
+    "an entry that is replaced": (
+        "TML303",
+        """
+        states = [None] * chunks
+        for x in loader:
+            for i in range(chunks):
+                out = net({})
+                states[i] = out.detach()  # here
+                out.sum().backward()
+        """,
+        ("x + states[i]", None),
+        ("x + i", "warning"),
+    ),
+    "outputs for one batch": (
+        "TML303",
+        """
+        @torch.no_grad()
+        def show():
+            results = []
+            for x in loader:
+                {}
+                for style in styles():
+                    results.append(net(x + style))  # here
+                save(torch.cat(results))
+        """,
+        ("results = []", None),
+        ("pass", "note"),
+    ),
+    "a sample of the steps": (
+        "TML303",
+        """
+        kept = []
+        with torch.no_grad():
+            for i, x in enumerate(loader):
+                out = net(x)
+                if {}:
+                    kept.append(out)  # here
+        """,
+        ("i % 100 == 0", None),
+        ("wanted(x)", "note"),
+    ),
+    "concatenating on the host": (
+        "TML304",
+        """
+        outputs = torch.empty(0)
+        with torch.no_grad():
+            for x in loader:
+                outputs = torch.cat([outputs, {}])  # here
+        """,
+        ("net(x).cpu()", "note"),
+        ("net(x)", "warning"),
+    ),
+    "labels beside outputs": (
+        "TML304",
+        """
+        outputs = labels = torch.empty(0)
+        with torch.no_grad():
+            for x, y in loader:
+                labels = torch.cat([labels, y])  # here
+                {}
+        """,
+        ("outputs = torch.cat([outputs, net(x)])", None),
+        ("print(net(x))", "note"),
+    ),
+    "a passing checkpoint": (
+        "TML305",
+        """
+        def restore(path):
+            net.load_state_dict(torch.load(path, map_location="cuda"))  # here
+        {}
+        """,
+        ("pass", None),
+        ("torch.distributed.init_process_group()", "note"),
+    ),
+    "a model built again": (
+        "TML308",
+        """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layer = nn.Linear(2, 2)
+        {}
+        for path in checkpoints():
+            model = Net().cuda()  # here
+            model.load_state_dict(torch.load(path, map_location="cpu"))
+            print(model(x))
+        """,
+        ("pass", None),
+        ("torch.distributed.init_process_group()", "note"),
+    ),
+    "one input at a time": (
+        "TML403",
+        """
+        with torch.no_grad():
+            for x in {}:
+                print(net(x.cuda()))
+                torch.cuda.empty_cache()  # here
+        """,
+        ("images()", "note"),
+        ("loader", "warning"),
+    ),
+    "after deleting by hand": (
+        "TML403",
+        """
+        for x in loader:
+            out = net(x).sum()
+            {}
+            del out
+            torch.cuda.empty_cache()  # here
+        """,
+        ("print(out.item())", "note"),
+        ("out.backward()", "warning"),
+    ),
+    "listed steps": (
+        "TML403",
+        """
+        for step in range(steps):
+            x, name = draw()
+            net(x).sum().backward()
+            optimizer.step()
+            if {} in chosen:
+                torch.cuda.empty_cache()  # here
+        """,
+        ("step", None),
+        ("name", "warning"),
+    ),
+    "a frozen metric": (
+        "TML101",
+        """
+        class Features(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layer = nn.Linear(2, 2)
+                for parameter in self.parameters():
+                    {}
+        class Distance(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.features = Features()
+        distance, kept = Distance(), []
+        for x in loader:
+            kept.append(distance(x))  # here
+        """,
+        ("parameter.requires_grad = False", "note"),
+        ("nn.init.zeros_(parameter)", "error"),
+    ),
+    "another part of something unknown": (
+        "TML101",
+        """
+        kept = []
+        for x in loader:
+            losses = compute(x) / 4
+            losses.total.backward()
+            kept.append(losses.{})  # here
+        """,
+        ("for_the_log", None),
+        ("total", "warning"),
+    ),
+    "a setting on the context": (
+        "TML106",
+        """
+        class Convolve(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x, stride):
+                ctx.kept = {}  # here
+                return x * 2
+        """,
+        ("torch.nn.modules.utils._pair(stride)", None),
+        ("torch.exp(x)", "note"),
+    ),
+    "a single column": (
+        "TML302",
+        """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.layer = {}
+        model, kept = Net(), []
+        with torch.no_grad():
+            for x in loader:
+                kept.append(model(x).numpy()[:, 0])  # here
+        """,
+        ("nn.Linear(8, 1)", None),
+        ("nn.Embedding(8, 8)", "error"),
+    ),
+    "a second backward pass": (
+        "TML308",
+        """
+        for x, y in loader:
+            logits = net(x)
+            loss = nn.functional.cross_entropy(logits.view(-1, 2), y)
+            {}
+            (loss + penalty()).backward()  # here
+        """,
+        ("loss.backward(retain_graph=True)", None),
+        ("pass", "warning"),
+    ),
+    "a transform for each setting": (
+        "TML312",
+        """
+        import torchaudio
+        class Clips(torch.utils.data.Dataset):
+            def __init__(self):
+                self.made = dict()
+            def __getitem__(self, index):
+                key = self.keys[index]
+                if key not in self.made:
+                    self.made[key] = torchaudio.{}(key)  # here
+        torch.utils.data.DataLoader(Clips(), num_workers=4)
+        """,
+        ("transforms.Resample", None),
+        ("load", "warning"),
+    ),
+    "a sample that is written back": (
+        "TML312",
+        """
+        class Texts(torch.utils.data.Dataset):
+            def __init__(self, count):
+                self.tokens = [None] * count
+            def __getitem__(self, index):
+                tokens = self.tokens[index]
+                if {}:
+                    self.tokens[index] = padded(index)  # here
+        torch.utils.data.DataLoader(Texts(8), num_workers=4)
+        """,
+        ("tokens.shape[0] < 77", None),
+        ("tokens is None", "warning"),
+    ),
+    "a module without weights": (
+        "TML104",
+        """
+        class Smooth(nn.Module):
+            def forward(self, x):
+                return {}
+        smooth = Smooth().eval()
+        for x in loader:
+            print(smooth(prepare(x)))  # here
+        """,
+        ("torch.sort(x)[0] * 2", None),
+        ("self.layer(x)", "warning"),
+    ),
+    "a method that was not followed": (
+        "TML104",
+        """
+        class Depth(nn.Module):
+            @torch.no_grad()
+            def estimate(self, x): ...
+        class Normals(nn.Module):
+            {}
+            def estimate(self, x): ...
+        model = build().eval()
+        for x in loader:
+            print(model.estimate(x))  # here
+        """,
+        ("@torch.inference_mode()", None),
+        ("pass", "note"),
+    ),
+    "a layer moved to the host": (
+        "TML404",
+        """
+        def prune():
+            layer = nn.Linear(2, 2).cuda()
+            chosen = layer
+            print({})
+            del layer  # here
+            torch.cuda.empty_cache()
+            net(x)
+        """,
+        ("layer.cpu()", None),
+        ("layer.weight", "warning"),
+    ),
+}
+FORMS = {
+    f"{name}, {form}": (code, dedent(program).format(filling), level)
+    for name, (code, program, *both) in PAIRS.items()
+    for form, (filling, level) in zip(("slight", "costly"), both, strict=True)
+}
+
+
+def findings(workspace, code, *flags):
+    report = workspace.report("--select", code, *flags)
+    assert not report["errors"]
+    return report["findings"]
+
+
+@pytest.mark.parametrize(("code", "program", "level"), FORMS.values(), ids=FORMS)
+def test_the_level_on_the_marked_line(workspace, code, program, level):
+    text = SETUP + program
+    workspace.write("train.py", text)
+    line = text[: text.index("# here")].count("\n") + 1
+    assert [each["level"] for each in findings(workspace, code) if each["line"] == line] == [level] * bool(level)
+
+
+def test_a_loop_on_an_old_torch_gets_one_warning_and_all_its_fixes(workspace):
+    step = "for x in loader:\n    net(x).sum().backward()\n    optimizer.step()\n"
+    path = workspace.write("train.py", f"{SETUP}{step}    optimizer.zero_grad()\n    net.zero_grad()\n")
+    assert [each["line"] for each in findings(workspace, "TML401", "--torch-version", "1.13")] == [9]
+    workspace.run("check", "--torch-version", "1.13", "--fix", "--unsafe-fixes")
+    assert path.read_text().count("set_to_none=True") == 2
