@@ -170,16 +170,6 @@ PAIRS = {
         ("outputs = torch.cat([outputs, net(x)])", None),
         ("print(net(x))", "note"),
     ),
-    "a passing checkpoint": (
-        "TML305",
-        """
-        def restore(path):
-            net.load_state_dict(torch.load(path, map_location="cuda"))  # here
-        {}
-        """,
-        ("pass", None),
-        ("torch.distributed.init_process_group()", "note"),
-    ),
     "a model built again": (
         "TML308",
         """

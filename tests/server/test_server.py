@@ -140,7 +140,6 @@ async def test_the_projects_settings_and_baseline_apply_as_they_change(editor, w
     workspace.write("train.py", LEAK)
     workspace.run("check", "--write-baseline", "old.json")
     uri = editor.open(uri_of(workspace), LEAK)
-    assert [watch.method for watch in editor.client.registered] == [types.WORKSPACE_DID_CHANGE_WATCHED_FILES]
     for table, found in [
         ('ignore = ["TML1"]', []),
         ("", LEAKS),
@@ -153,6 +152,7 @@ async def test_the_projects_settings_and_baseline_apply_as_they_change(editor, w
         assert await editor.found(uri) == found
     editor.type(uri, at(LEAK_LINE + 1), "    torch.cuda.empty_cache()\n")
     assert await editor.found(uri) == [(LEAK_LINE + 1, "TML403")]
+    assert [watch.method for watch in editor.client.registered] == [types.WORKSPACE_DID_CHANGE_WATCHED_FILES]
 
 
 async def test_a_wrong_configuration_is_said_once_and_can_be_mended(editor, workspace):

@@ -23,10 +23,6 @@ def looks_large(run: Run) -> bool:
     return file_calls(run, _FOR_LARGE_MODELS) or any(map(_builds_something_large, run.events.outside_calls))
 
 
-def project_looks_large(run: Run) -> bool:
-    return looks_large(run) or run.index.is_called_anywhere(_FOR_LARGE_MODELS)
-
-
 def looks_small(run: Run) -> bool:
     """The file trains on one of the classic sets of tiny images, whose models are nowhere near the size of a card."""
     paths = (path for _, usage in run.index.checked.outline.scopes() for path in (*usage.calls, *usage.reads))

@@ -14,7 +14,7 @@ from torchmemlint.checks.candidates import (
     tests_around,
     where,
 )
-from torchmemlint.checks.scale import SPREADS_OVER_DEVICES, file_calls, looks_large, looks_small, project_looks_large
+from torchmemlint.checks.scale import SPREADS_OVER_DEVICES, file_calls, looks_large, looks_small
 from torchmemlint.checks.wishes import wish
 from torchmemlint.flow.state.events import (
     Load,
@@ -35,6 +35,7 @@ from torchmemlint.flow.state.values import (
 )
 from torchmemlint.model.findings import Finding
 from torchmemlint.syntax import ir
+from torchmemlint.syntax.outline import last_name
 
 _LOAD_ON_HOST = 'Load it with `map_location="cpu"`'
 
@@ -45,7 +46,7 @@ def check(run: Run) -> Iterator[Verdict]:
         place = load.place
         if not is_here(run, place) or not isinstance(place.node, ir.Call):
             continue
-        if not load.restored:
+        if not load.restored and not _is_restored_out_of_sight(load):
             if load.checkpoint.device is not Device.HOST and load.checkpoint in options_of(run.events.result):
                 yield Dismissed("TML305", place, "no model is seen to be restored from it", ask_callers=True)
             continue
@@ -73,12 +74,18 @@ def check(run: Run) -> Iterator[Verdict]:
             yield Candidate(call.place.node, _passing_copy(call.place, message, advice))
 
 
+def _is_restored_out_of_sight(load: Load) -> bool:
+    """It is handed to an inner function that calls `load_state_dict`, and that was not followed."""
+    function = load.place.function
+    inner = list(function.with_inner())[1:] if function else []
+    return any(last_name(path) == "load_state_dict" for each in inner for path in each.usage.calls)
+
+
 def _why_a_passing_copy_is_harmless(run: Run, load: Load) -> str | None:
     if load.checkpoint.device is Device.UNKNOWN:
         return None if _may_be_costly(run, load) else "one process loads bare weights, and drops them at once"
-    if _resumes_training(run, load):
-        return "it is gone before the training that it resumes, which needs far more"
-    return None if project_looks_large(run) else "the device is chosen, the copy soon goes, and no model looks large"
+    is_outdone = _resumes_training(run, load)
+    return "it is gone before the training that it resumes, which needs far more" if is_outdone else None
 
 
 def _may_be_costly(run: Run, load: Load) -> bool:

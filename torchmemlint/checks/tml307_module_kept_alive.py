@@ -9,6 +9,7 @@ from torchmemlint.checks.candidates import (
     Dismissed,
     Verdict,
     finding,
+    in_checked_file,
     is_here,
     quoted,
     span_of,
@@ -132,7 +133,9 @@ def check(run: Run) -> Iterator[Verdict]:
     for at, target, owner, value in (*written, *hooked):
         if not isinstance(owner, Instance) or owner.cls in reported or not _refers_to(value, owner):
             continue
-        place = at if at.module is run.index.checked else None
+        # A base class in another file may store a method that this one hands it.
+        is_ours = at.module is run.index.checked or getattr(value, "module", None) is run.index.checked
+        place = in_checked_file(run, at) if is_ours else None
         is_closure = all(isinstance(each, Func) and each.receiver is None for each in options_of(value))
         if place is None or at.time > run.events.finished or not (_is_constructor(place) or is_closure):
             continue

@@ -48,6 +48,7 @@ from torchmemlint.flow.state.values import (
     varying,
 )
 from torchmemlint.syntax import ir
+from torchmemlint.syntax.outline import last_name
 
 
 def evaluate_call(run: Run, expr: ir.Call) -> Value:
@@ -96,6 +97,9 @@ def _recorded(run: Run, name: str, receiver: Value | None, arguments: Arguments,
     run.events.effects += name.startswith(operations.PROCESS_WIDE) or (
         isinstance(receiver, Data) and receiver.role is Role.METRIC
     )
+    is_loss = name.startswith("torch.") and operations.names_a_loss(last_name(name))
+    if is_loss or (name == "__call__" and getattr(receiver, "role", None) is Role.CRITERION):
+        evidence.learn_from_loss(run, arguments.get(0, "input"))
     run.events.outside_calls.append(OutsideCall(run.place(arguments.call), name, receiver, arguments, result))
     return result
 
@@ -133,6 +137,8 @@ def _call_object(run: Run, callee: Holder, arguments: Arguments) -> Value:
         if isinstance(owner, Data) and callee.attribute and owner.forward:
             # A tensor's method that was looked up first and is called now.
             return methods.of_data(run, owner, callee.attribute, arguments)
+        # What `torch.load` gave can be called only if a whole model was saved.
+        callee.is_module |= callee.role is Role.CHECKPOINT and callee.attribute is None
         if not callee.is_module and isinstance(arguments.call, ir.Call):
             evidence.learn_from_use(
                 callee, ir.path_of(arguments.call.func), frame.module, frame.function, freezing=False

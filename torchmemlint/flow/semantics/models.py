@@ -127,7 +127,7 @@ def _opaque_output(
     role, origin = (model.role, model.origin) if isinstance(model, Data) else (Role.NONE, "")
     is_own_code = not origin and not isinstance(model, Instance)
     can_record = bool(own)
-    if not model.is_module or origin == "torch.hub.load":
+    if not model.is_module or origin == "torch.hub.load" or (isinstance(model, Data) and model.is_guessed):
         own = min(own, Certainty.LIKELY)
     link, own = (Link.FORWARD, own) if is_direct else (Link.UNKNOWN, min(own, Certainty.MAYBE))
     later = run.place(arguments.call)

@@ -197,3 +197,7 @@ def names_an_output(key: str) -> bool:
         "state",
     )
     return key in OUTPUT_ATTRIBUTES or any(part in key.lower() for part in parts)
+
+
+def names_a_loss(function: str) -> bool:
+    return function.endswith("_loss") or function in SCALAR_LOSSES

@@ -180,7 +180,9 @@ class Reach:
     def _hands_on_itself(self, site: Site) -> bool:
         """As in `self.act = self.relu` and `self.act = lambda x: self.relu(x)`, which make a cycle."""
         scope, cls = site.scope, self.index.class_of(*site)
-        if scope is None or not any("." in path for path in scope.usage.writes):
+        if scope is None or not (
+            any("." in path for path in scope.usage.writes) or "super().__init__" in scope.usage.calls
+        ):
             return False
         methods = (cls.method(own_path(scope, path) or "") for path in scope.usage.reads) if cls else ()
         return (
