@@ -353,6 +353,88 @@ PAIRS = {
         ("@torch.inference_mode()", None),
         ("pass", "note"),
     ),
+    "a volatile input": (
+        "TML104",
+        """
+        net.eval()
+        for x in loader:
+            if use_cuda:
+                x = x.cuda()
+            print(net(torch.autograd.Variable(x{})))  # here
+        """,
+        (", volatile=True", None),
+        ("", "warning"),
+    ),
+    "a list of a library's base class": (
+        "TML303",
+        """
+        from library import Logger
+        class Log(Logger):
+            def __init__(self):
+                {}
+        log = Log()
+        for x in loader:
+            out = net(x)
+            out.sum().backward()
+            log.rows.append(out.detach().cpu())  # here
+        """,
+        ("super().__init__()", None),
+        ("self.rows = []", "warning"),
+    ),
+    "a loop over optimizers": (
+        "TML102",
+        """
+        for x in loader:
+            total = 0
+            for i in range(count):
+                loss = net(x).sum()
+                loss.backward()
+                {}.step()
+                total += loss  # here
+        """,
+        ("optimizers[i]", None),
+        ("optimizer", "warning"),
+    ),
+    "a hook for calibration": (
+        "TML102",
+        """
+        def watch(layer):
+            total = torch.zeros(2)
+            def hook(module, inputs):
+                total.add_(inputs[0].sum(dim=0))  # here
+            return layer.register_forward_pre_hook(hook)
+        def calibrate(jobs):
+            torch.set_grad_enabled({})
+            jobs.put(watch)
+        """,
+        ("False", None),
+        ("True", "warning"),
+    ),
+    "a function that nothing calls": (
+        "TML101",
+        """
+        def unused():
+            kept = []
+            for x in loader:
+                kept.append(net(x))  # here
+        {}
+            main()
+        """,
+        ("with torch.no_grad():", "note"),
+        ("@torch.no_grad()\ndef evaluate():", "error"),
+    ),
+    "a plain class with a forward": (
+        "TML104",
+        """
+        class Blur({}):
+            def forward(self, x): ...
+        operator = registry.build(name)
+        for x in loader:
+            print(operator.forward(x))  # here
+        """,
+        ("", "note"),
+        ("nn.Module", "warning"),
+    ),
     "a layer moved to the host": (
         "TML404",
         """

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torchmemlint.flow.semantics.operations import GRAD_OFF
 from torchmemlint.index.classes import ClassInfo
-from torchmemlint.index.project import Index
+from torchmemlint.index.project import Index, Site
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition, last_name
 
@@ -16,9 +16,21 @@ def is_called_without_grad(index: Index, method: Definition) -> bool:
 
 
 def _turns_grad_off(module: Module) -> bool:
-    calls = (path for _, usage in module.outline.scopes() for path in usage.calls)
-    decorators = (name for definition in module.outline.definitions for name in definition.decorators)
-    return any(last_name(path) in GRAD_OFF for path in (*calls, *decorators))
+    return any(_names_grad_off(module, scope) for scope, _ in module.outline.scopes())
+
+
+def callers_turn_grad_off(index: Index, module: Module, function: Definition) -> list[bool]:
+    """For each possible caller, whether it does so anywhere. With none, the file's own statements stand in."""
+    sites = list(index.callers(module, function)) or [Site(module, None)]
+    return [_names_grad_off(*site) for site in sites]
+
+
+def _names_grad_off(module: Module, scope: Definition | None) -> bool:
+    """Around its own code: the decorators of the functions in it are for those."""
+    usage, inner = module.outline.usage_of(scope), scope.children if scope else module.outline.definitions
+    paths = usage.calls.difference(*(each.decorators for each in inner)).union(scope.decorators if scope else ())
+    is_switched_off = "set_grad_enabled" in map(last_name, usage.switched_off)
+    return is_switched_off or any(last_name(path) in GRAD_OFF for path in paths)
 
 
 def runs_without_grad(index: Index, layer: ClassInfo, inner: tuple[ClassInfo, ...] = ()) -> bool:

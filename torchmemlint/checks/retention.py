@@ -13,7 +13,7 @@ from torchmemlint.checks.candidates import (
     step,
     where,
 )
-from torchmemlint.checks.owners import runs_without_grad
+from torchmemlint.checks.owners import callers_turn_grad_off, runs_without_grad
 from torchmemlint.checks.scale import is_mostly_frozen
 from torchmemlint.checks.wishes import passed_in
 from torchmemlint.flow.semantics.frameworks import SIGNS_OF_BACKWARD
@@ -130,7 +130,7 @@ def judge(
         elif not loop.trains and not loop.is_unwritten and _only_looks_up(run, loop):
             excuse = Excuse("the loop only looks up embeddings, whose graphs keep nothing but the indices")
         elif loop.kind is LoopKind.CALLS and _is_for_inference(run):
-            excuse = Excuse("the models that have this layer run it with grad off")
+            excuse = Excuse("the code that has this layer or hook runs it with grad off")
         else:
             ask = assumes_grad(run) and not node.proven and not loop.is_unwritten
             found = _sized(run, place, Retention("error", cost_of(node, since), loop, origin, node, ask), loops)
@@ -146,8 +146,11 @@ def _only_looks_up(run: Run, loop: Loop) -> bool:
 
 
 def _is_for_inference(run: Run) -> bool:
-    cls = run.index.class_of(run.start.module, run.start.root)
-    return cls is not None and runs_without_grad(run.index, cls)
+    module, root = run.start.module, run.start.root
+    cls = run.index.class_of(module, root)
+    if cls is None:
+        return root is not None and all(callers_turn_grad_off(run.index, module, root))
+    return runs_without_grad(run.index, cls)
 
 
 def most_iterations(loops: list[Loop]) -> int | None:

@@ -98,6 +98,8 @@ def never_cleared(run: Run, store: Store, loops: list[Loop]) -> bool:
     if releases_of(store.container) or is_bounded(store):
         return False
     named = named_attribute(store.container)
+    if named is not None and named[0].cls.outside_bases and not named[0].cls.writers(named[1]):
+        return False  # It is a library's base class that makes it, and that may clear it.
     if any(loop.is_unwritten for loop in loops) or (named is not None and store.container.is_foreign):
         return named is not None and not has_unseen_users(run, named[1])
     return any(loop.trains for loop in loops) or (

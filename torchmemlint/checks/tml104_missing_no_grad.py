@@ -126,6 +126,15 @@ def _is_for_another_framework(place: Place) -> bool:
     return any(isinstance(test.right, ir.Literal) and test.right.value in _OTHER_FRAMEWORKS for test in tests)
 
 
+def _may_be_no_model(run: Run, forward: Forward) -> bool:
+    """`operator.forward(x)` on something unknown, in a project whose plain classes have a `forward` too."""
+    is_unknown = isinstance(forward.model, Data) and not forward.model.origin and not forward.evaluating
+    if not is_unknown or ir.called_name(forward.place.node) != "forward":
+        return False
+    classes = run.index.classes_fitting("forward", ())
+    return any(all(base.startswith("abc.") for base in cls.outside_bases) for cls in classes)
+
+
 def _is_teacher(run: Run, forward: Forward) -> bool:
     """A model in evaluation mode that gets gradients which no optimizer applies, and that passes none on."""
     stepped = [optimizer for _, optimizer in run.events.optimizer_steps]
@@ -174,7 +183,7 @@ def check(run: Run) -> Iterator[Verdict]:
         if loop is not None and any(backward.place.within(loop) for backward in run.events.backwards):
             loop = None  # Grad cannot be turned off for all of it, so the forward pass stands alone.
         level = _level(run, forward, nodes, loop)
-        if level == "warning" and is_mostly_frozen(run, forward):
+        if level == "warning" and (is_mostly_frozen(run, forward) or _may_be_no_model(run, forward)):
             level = "note"
         if level not in ("warning", "note"):
             is_worth_asking = assumes_grad(run) and (forward.evaluating or (loop is not None and loop.over_data))

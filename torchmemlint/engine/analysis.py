@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from torchmemlint import checks
 from torchmemlint.checks.candidates import Candidate, Dismissed, Verdict, in_checked_file
+from torchmemlint.checks.owners import callers_turn_grad_off
 from torchmemlint.engine.collector import collect_young
 from torchmemlint.engine.drafts import Drafts
 from torchmemlint.engine.merging import merged
@@ -22,6 +24,7 @@ from torchmemlint.index.workspace import Workspace
 from torchmemlint.model.findings import Remark
 from torchmemlint.model.options import SET_UP_NOT_FOLLOWED, AnalysisOptions, FileResult, UnanalysableSource
 from torchmemlint.syntax import limits
+from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition
 
 
@@ -160,7 +163,7 @@ class _FileCheck:
                     found += _not_refuted(verdicts, outer, found)
                 answers += self._settled(outer, found, (*chain, outer.start.root))
         if not is_answered:
-            return verdicts
+            return _without_an_answer(self._index, run.start.module, root, verdicts)
         settled = [verdict for verdict in verdicts if not verdict.ask_callers]
         refuted = open_sites - {verdict.site for verdict in answers}
         return (
@@ -176,6 +179,17 @@ def _is_silent(start: Start, found: list[Verdict]) -> bool:
     """What a method's run dismisses may rest on other methods, such as one that clears the list."""
     is_method = start.root is not None and start.root.receiver is not None
     return not any(is_method or isinstance(each, Candidate) or each.ask_callers for each in found)
+
+
+def _without_an_answer(index: Index, module: Module, root: Definition, verdicts: list[Verdict]) -> list[Verdict]:
+    """No run from a caller got there. If one of them turns grad off, what assumes that it is on is only a note."""
+    loud = [
+        each for each in verdicts if isinstance(each, Candidate) and each.ask_callers and each.finding.level != "note"
+    ]
+    if not loud or not any(callers_turn_grad_off(index, module, root)):
+        return verdicts
+    lowered = {id(each): replace(each, finding=replace(each.finding, level="note")) for each in loud}
+    return [lowered.get(id(each), each) for each in verdicts]
 
 
 def _not_refuted(own: list[Verdict], outer: Run, found: list[Verdict]) -> list[Verdict]:

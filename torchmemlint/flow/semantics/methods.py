@@ -20,6 +20,7 @@ from torchmemlint.flow.semantics.frameworks import BACKWARD_METHODS, DETACHING_C
 from torchmemlint.flow.semantics.unseen import call_unknown
 from torchmemlint.flow.state.events import GradientReset
 from torchmemlint.flow.state.graph import Link
+from torchmemlint.flow.state.places import LoopKind
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     NONE,
@@ -195,7 +196,10 @@ def _is_optimizer(run: Run, receiver: Holder, argument: Value | None) -> bool:
 def _step(run: Run, receiver: Holder, first: Value | None, arguments: Arguments) -> Value:
     run.events.optimizer_steps.append((run.place(arguments.call), first if isinstance(first, Data) else receiver))
     if run.stack.iterations:
-        run.stack.iterations[-1].loop.steps_optimizer = True
+        iteration, written = run.stack.iterations[-1], arguments.receiver
+        iteration.loop.steps_optimizer = True
+        if isinstance(written, ir.Subscript) and run.events.last_value(written.indices[0]) is iteration.element:
+            iteration.loop.kind = LoopKind.FIXED  # In `optimizers[i].step()` the loop over `i` is over models.
     closure = first or arguments.keywords.get("closure")
     return run.call(closure, Arguments(arguments.call)) if isinstance(closure, (Func, Partial)) else NONE
 

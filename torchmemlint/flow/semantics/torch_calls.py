@@ -167,12 +167,12 @@ def _parameter(run: Run, name: str, arguments: Arguments) -> Value:
 
 
 def _variable(run: Run, name: str, arguments: Arguments) -> Value | None:
-    first = arguments.get(0)
-    if not isinstance(first, Data):
-        return None
-    variable = tensors.detached(run, first, arguments.call)
     if "volatile" in arguments.keywords and (run.options.torch_version or (0, 0)) < _IGNORES_VOLATILE:
         run.heap.set_grad(None)
+    given = [option for option in options_of(arguments.get(0) or NONE) if isinstance(option, Data)]
+    if not given:
+        return None
+    variable = tensors.detached(run, run.blend(given), arguments.call)
     if truth(arguments.keywords.get("requires_grad", NONE)):
         tensors.set_requires_grad(run, variable, True, arguments.call)
     return variable
