@@ -435,6 +435,19 @@ PAIRS = {
         ("", "note"),
         ("nn.Module", "warning"),
     ),
+    "the head of a model from the hub": (
+        "TML308",
+        """
+        import transformers
+        model = transformers.AutoModelFor{}.from_pretrained(name)
+        for batch in loader:
+            outputs = model(**batch)
+            loss = outputs.loss
+            loss.backward()  # here
+        """,
+        ("SequenceClassification", None),
+        ("CausalLM", "note"),
+    ),
     "a layer moved to the host": (
         "TML404",
         """

@@ -175,3 +175,24 @@ def test_a_placeholder_is_reported_exactly_where_it_frees_nothing(layer):
     storage = weakref.ref(found["layer"].weight.untyped_storage())
     found["layer"].weight.data = torch.empty(0)
     assert bool(loud(head + "layer.weight.data = torch.empty(0)\n", "TML301")) == (storage() is not None)
+
+
+FINE_TUNING = """\
+import torch
+import transformers
+settings = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=4000, bos_token_id=0, eos_token_id=0)
+model = transformers.AutoModelForCausalLM.from_config(settings)
+for tokens in torch.randint(4000, (3, 4, 64)):
+    outputs = model(tokens, labels=tokens)
+    loss = outputs.loss
+    {}
+    loss.backward()
+"""
+
+
+def test_a_language_models_output_holds_its_logits_through_the_backward_pass():
+    pytest.importorskip("transformers")
+    kept, dropped = FINE_TUNING.format("pass"), FINE_TUNING.format("del outputs")
+    assert [[each["code"] for each in check(source)] for source in (kept, dropped)] == [["TML308"], []]
+    logits = 4 * 64 * 4000 * 4
+    assert measure.cpu_peak(kept) - measure.cpu_peak(dropped) == pytest.approx(logits, rel=0.1)

@@ -21,7 +21,7 @@ from torchmemlint.checks.candidates import (
 from torchmemlint.checks.owners import is_called_without_grad
 from torchmemlint.checks.scale import acts_on_one_observation, is_mostly_frozen
 from torchmemlint.flow.semantics import kinds
-from torchmemlint.flow.semantics.frameworks import SIGNS_OF_BACKWARD
+from torchmemlint.flow.semantics.frameworks import BACKWARD_METHODS, SIGNS_OF_BACKWARD
 from torchmemlint.flow.state.events import (
     Forward,
 )
@@ -151,6 +151,17 @@ def _is_method_of_model(run: Run, place: Place) -> bool:
     return cls is not None and kinds.is_model_class(cls)
 
 
+def _also_serves_training(run: Run, place: Place) -> bool:
+    """Grad cannot be turned off inside a helper that a training step calls too."""
+    callers = run.index.callers(place.module, place.function) if place.function else ()
+    under_way = {frame.function for frame in frames_of(place)}
+    return any(
+        scope not in under_way and not BACKWARD_METHODS.isdisjoint(map(last_name, scope.usage.calls))
+        for _, scope in callers
+        if scope is not None
+    )
+
+
 def _is_backpropagated(run: Run, forward: Forward, nodes: list[Node]) -> bool:
     """By a later backward pass, or by one inside the call itself."""
     route = forward.place.route
@@ -206,6 +217,7 @@ def _report(
     depth = loop.call_depth if loop is not None else len(forward.place.calls)
     frames = frames_of(forward.place, depth)
     outside_model = (frame for frame in frames if not _is_method_of_model(run, frame))
+    outside_model = (frame for frame in outside_model if frame is frames[-1] or not _also_serves_training(run, frame))
     place = next((frame for frame in outside_model if frame.module is run.index.checked), frames[-1])
     group: object = loop.start.node if loop is not None and loop.start else forward.place.function
     group = run.start.root if level == "note" and _is_named_for_inference(run.start.root) else group

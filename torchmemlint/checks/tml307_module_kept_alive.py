@@ -51,9 +51,11 @@ def check_outline(index: Index) -> Iterator[Verdict]:
         if any(cached) and not function.is_class and (kept := _cached_object(index, function)):
             decorator = module.function(function).decorators[cached.index(True)]
             line = ir.Node(module.text.rindex("@", 0, decorator.start), decorator.end)
+            cls = index.class_of(module, function)
             found = finding(
                 "TML307",
-                "warning",
+                # Most programs keep their data sets to the end anyway.
+                "note" if cls and kinds.is_dataset_class(cls) else "warning",
                 module,
                 line,
                 f"The cache on `{function.name}` keeps {kept} that it is called with.",
@@ -66,7 +68,8 @@ def check_outline(index: Index) -> Iterator[Verdict]:
 def _cached_object(index: Index, function: Definition) -> str | None:
     module = index.checked
     cls = index.class_of(module, function)
-    if cls and function.receiver and "classmethod" not in function.decorators and holds_tensors(index, cls):
+    is_method = function.receiver and "classmethod" not in function.decorators
+    if cls and is_method and (holds_tensors(index, cls) or _is_data_set_of_tensors(index, cls)):
         return f"the `{cls.definition.name}` objects"
     for name in function.parameters:
         types = evidence.annotated_types(index, module, function, name)
@@ -74,6 +77,19 @@ def _cached_object(index: Index, function: Definition) -> str | None:
         if is_tensor or evidence.is_model_parameter(index, module, function, name):
             return f"the `{name}` arguments"
     return None
+
+
+def _is_data_set_of_tensors(index: Index, cls: ClassInfo) -> bool:
+    """Something other than its fetching of a sample makes tensors."""
+    made = (
+        index.symbols.outside_name(module, path, method)
+        for module, method in cls.methods()
+        if method.name != "__getitem__"
+        for path in method.usage.calls
+    )
+    return kinds.is_dataset_class(cls) and any(
+        name.startswith("torch.") and last_name(name) in operations.FACTORIES for name in made
+    )
 
 
 def holds_tensors(index: Index, cls: ClassInfo) -> bool:

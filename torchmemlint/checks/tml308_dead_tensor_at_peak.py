@@ -37,6 +37,11 @@ from torchmemlint.flow.state.values import (
 )
 from torchmemlint.syntax import ir
 
+_LANGUAGE_HEADS = ("CausalLM", "LMHead", "MaskedLM", "Seq2SeqLM", "ConditionalGeneration")
+_SCORES_COST = (
+    "The scores of every position stay while their gradient is made, which is where a language model's memory peaks."
+)
+
 
 def check(run: Run) -> Iterator[Verdict]:
     reported: set[ir.Node] = set()
@@ -44,6 +49,8 @@ def check(run: Run) -> Iterator[Verdict]:
     for group in by_route(run, run.events.bindings, lambda binding: binding.place):
         for binding in {binding.name: binding for binding in group}.values():
             loss = _last_before(binding, losses.get(binding.data.node, [])) if is_here(run, binding.place) else None
+            if loss is None and is_here(run, binding.place) and _has_a_language_models_scores(run, binding):
+                yield _whole_output_bound(binding)
             if loss is None or loss.place.node in reported:
                 continue
             if binding.frame.function is not None and binding.name in binding.frame.function.parameters:
@@ -178,8 +185,7 @@ def _bound_through_backward(binding: Binding, loss: OutsideCall) -> Candidate:
         place.module,
         place.statement,
         f"`{binding.name}` is not read after the loss, but stays bound through this backward pass.",
-        "The scores of every position stay while their gradient is made, which is where a language model's "
-        "memory peaks.",
+        _SCORES_COST,
         f"Add `del {binding.name}` before the backward pass.",
         [
             step(binding.data.forward or loss.place, "it is made here"),
@@ -188,6 +194,35 @@ def _bound_through_backward(binding: Binding, loss: OutsideCall) -> Candidate:
         ],
     )
     return Candidate(place.node, found, [wish("delete_before", binding.place.statement, name=binding.name)])
+
+
+def _has_a_language_models_scores(run: Run, binding: Binding) -> bool:
+    """`outputs = model(**batch)`, of which only `outputs.loss` was wanted, and that has been taken out."""
+    output, place, name = binding.data, binding.place, binding.name
+    loss = output.fields.get("loss")
+    if not (isinstance(loss, Data) and loss.node and loss.node.backwards) or "logits" in output.fields:
+        return False
+    models = (forward.model for forward in run.events.forwards if forward.place is output.forward)
+    return (
+        any(head in getattr(model, "origin", "") for model in models for head in _LANGUAGE_HEADS)
+        and not ir.contains(place.statement, ir.Name(0, 0, name))
+        and not is_read_after(place, name)
+    )
+
+
+def _whole_output_bound(binding: Binding) -> Candidate:
+    place = binding.place
+    found = finding(
+        "TML308",
+        "note",
+        place.module,
+        place.statement,
+        f"`{binding.name}` holds the model's logits through this backward pass, though only its loss is read.",
+        _SCORES_COST,
+        f"Add `del {binding.name}` before the backward pass.",
+        [step(binding.data.made, "it is made here"), step(place, "it is still held here")],
+    )
+    return Candidate(place.node, found, [wish("delete_before", place.statement, name=binding.name)])
 
 
 def _is_second_model(run: Run, event: Replacement) -> bool:

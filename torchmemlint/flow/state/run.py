@@ -54,7 +54,7 @@ class Step:
     """The result, or its "loss" entry if it is a mapping, gets a backward pass."""
     per_batch: bool = True
     live_arguments: tuple[int, ...] = ()
-    """Positions, not counting self, of the arguments that always arrive with a graph."""
+    """Positions, not counting self, of what the model computed: a loss with its graph, or with grad off its outputs."""
     serves: bool = False
     """The result is sent to a client, so nothing can backpropagate it."""
 
