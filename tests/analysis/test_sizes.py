@@ -448,6 +448,65 @@ PAIRS = {
         ("SequenceClassification", None),
         ("CausalLM", "note"),
     ),
+    "a cache on request": (
+        "TML312",
+        """
+        class Images(torch.utils.data.Dataset):
+            def __init__(self):
+                self.seen = dict()
+            def __getitem__(self, index):
+                image = read(index)
+                if {}:
+                    self.seen[index] = image  # here
+        torch.utils.data.DataLoader(Images(), num_workers=4)
+        """,
+        ("self.use_cache", "note"),
+        ("index not in self.seen", "warning"),
+    ),
+    "a hook's entry that is replaced": (
+        "TML201",
+        """
+        class Recorder:
+            def __init__(self):
+                self.model, self.outputs = nn.Linear(2, 2), make_table()
+            def watch(self):
+                def record(module, inputs, output):
+                    self.outputs["block"].append(output)  # here
+                self.handle = self.model.register_forward_hook(record)
+            def start_again(self):
+                for key in self.keys:
+                    self.{}[key] = []
+        """,
+        ("outputs", "note"),
+        ("others", "warning"),
+    ),
+    "a counter with a limit": (
+        "TML304",
+        """
+        recent, stage = torch.empty(0), first_stage()
+        with torch.no_grad():
+            for x in loader:
+                if stage < 3:
+                    recent = torch.cat([recent, net(x)])  # here
+                    {} = stage + 1
+        """,
+        ("stage", None),
+        ("shown", "warning"),
+    ),
+    "a model sent to the host": (
+        "TML404",
+        """
+        def score():
+            oracle = nn.Linear(2, 2).cuda()
+            chosen = oracle
+            oracle.to(torch.device("{}"))
+            del oracle  # here
+            torch.cuda.empty_cache()
+            net(x)
+        """,
+        ("cpu", None),
+        ("cuda", "warning"),
+    ),
     "a layer moved to the host": (
         "TML404",
         """

@@ -36,6 +36,7 @@ from torchmemlint.flow.state.values import (
     Holder,
     Role,
     Size,
+    named_attribute,
 )
 from torchmemlint.model.findings import SEVERITY, Level
 from torchmemlint.syntax import ir
@@ -126,7 +127,11 @@ def _left_to_callers(candidate: Candidate) -> Candidate:
 def _level(store: Store, data: Data, loops: list[Loop], has_graph: bool) -> Level:
     trains = any(loop.trains for loop in loops)
     is_seen = any(not loop.is_unwritten for loop in loops)
-    if is_bounded(store) or (not is_seen and (releases_of(store.container) or store.container.escaped)):
+    named = named_attribute(store.container)
+    may_be_cleared = (
+        releases_of(store.container) or store.container.escaped or (named and named[0].cls.clearers(named[1]))
+    )
+    if is_bounded(store) or (not is_seen and may_be_cleared):
         return "note"
     hook = store.place.hook
     if not is_seen and hook is not None:

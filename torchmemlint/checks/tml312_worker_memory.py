@@ -78,7 +78,7 @@ def _caches(index: Index, cls: ClassInfo) -> Iterator[Candidate]:
             ):
                 found = finding(
                     "TML312",
-                    "warning",
+                    "note" if _is_on_request(module.body(method), statement) else "warning",
                     module,
                     statement,
                     f"`{method.receiver}.{attribute}` caches every sample, and each loader worker fills a copy of "
@@ -88,6 +88,14 @@ def _caches(index: Index, cls: ClassInfo) -> Iterator[Candidate]:
                     "Drop the cache, or fill one array or tensor before the workers start, which they then share.",
                 )
                 yield Candidate(target, found)
+
+
+def _is_on_request(body: list[ir.Stmt], statement: ir.Assign) -> bool:
+    """It is under `if self.cache:`, so whoever builds the data set has chosen it."""
+    return any(
+        isinstance(each, ir.If) and isinstance(each.test, ir.Attribute) and statement in each.body
+        for each in ir.statements_in(body)
+    )
 
 
 def _is_a_transform(index: Index, module: Module, value: ir.Expr) -> bool:

@@ -96,10 +96,13 @@ def _was_moved_to_the_host(run: Run, deletion: Deletion) -> bool:
     earlier = [
         each for each in ir.statements_in(place.module.body(place.function)) if each.end <= place.statement.start
     ]
-    calls = (node.func for node in ir.walk(earlier[-1:]) if isinstance(node, ir.Call))
-    return any(
-        isinstance(it, ir.Attribute) and it.name == "cpu" and ir.is_same(it.value, deletion.target) for it in calls
-    )
+    moves = (node for node in ir.walk(earlier[-1:]) if isinstance(node, ir.Call) and _goes_to_the_host(node))
+    return any(isinstance(it.func, ir.Attribute) and ir.is_same(it.func.value, deletion.target) for it in moves)
+
+
+def _goes_to_the_host(call: ir.Call) -> bool:
+    names_it = any(isinstance(node, ir.Literal) and node.value == "cpu" for node in ir.walk(call.arguments))
+    return ir.called_name(call) == "cpu" or (ir.called_name(call) == "to" and names_it)
 
 
 def check(run: Run) -> Iterator[Verdict]:

@@ -201,9 +201,10 @@ def settles_itself(statement: ir.If) -> bool:
     test = statement.test
     subject = test.left if isinstance(test, ir.Compare) else test.value if isinstance(test, ir.Unary) else test
     name = ir.dotted(subject)
+    assignments = (each for each in statement.body if isinstance(each, ir.Assign))
     # `if average: average = 0.9 * average + ...` goes on being taken.
-    fresh = (each for each in statement.body if isinstance(each, ir.Assign) and not ir.contains(each.value, subject))
-    targets = (target for each in fresh for target in each.targets)
+    settling = (each for each in assignments if subject is not test or not ir.contains(each.value, subject))
+    targets = (target for each in settling for target in each.targets)
     is_flag_or_sentinel = not isinstance(test, ir.Compare) or isinstance(test.right, (ir.Literal, ir.Unary))
     return name is not None and is_flag_or_sentinel and any(ir.dotted(target) == name for target in targets)
 
