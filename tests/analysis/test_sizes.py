@@ -423,6 +423,20 @@ PAIRS = {
         ("with torch.no_grad():", "note"),
         ("@torch.no_grad()\ndef evaluate():", "error"),
     ),
+    "a note in a function that nothing calls": (
+        "TML101",
+        """
+        def unused(xs):
+            kept = []
+            for i in range(3):
+                kept.append(net(xs[i]))  # here
+            print(kept)
+        with torch.{}():
+            main()
+        """,
+        ("no_grad", None),
+        ("autocast", "note"),
+    ),
     "a plain class with a forward": (
         "TML104",
         """

@@ -6,6 +6,7 @@ import gc
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeGuard
 
 from torchmemlint import checks
 from torchmemlint.checks.candidates import Candidate, Dismissed, Verdict, in_checked_file
@@ -24,8 +25,9 @@ from torchmemlint.index.workspace import Workspace
 from torchmemlint.model.findings import Remark
 from torchmemlint.model.options import SET_UP_NOT_FOLLOWED, AnalysisOptions, FileResult, UnanalysableSource
 from torchmemlint.syntax import limits
-from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition
+
+_ABOUT_RECORDED_GRAPHS = ("TML101", "TML102", "TML103", "TML104")
 
 
 class Analyzer:
@@ -163,7 +165,7 @@ class _FileCheck:
                     found += _not_refuted(verdicts, outer, found)
                 answers += self._settled(outer, found, (*chain, outer.start.root))
         if not is_answered:
-            return _without_an_answer(self._index, run.start.module, root, verdicts)
+            return _without_an_answer(run, root, verdicts)
         settled = [verdict for verdict in verdicts if not verdict.ask_callers]
         refuted = open_sites - {verdict.site for verdict in answers}
         return (
@@ -181,15 +183,21 @@ def _is_silent(start: Start, found: list[Verdict]) -> bool:
     return not any(is_method or isinstance(each, Candidate) or each.ask_callers for each in found)
 
 
-def _without_an_answer(index: Index, module: Module, root: Definition, verdicts: list[Verdict]) -> list[Verdict]:
-    """No run from a caller got there. If one of them turns grad off, what assumes that it is on is only a note."""
-    loud = [
-        each for each in verdicts if isinstance(each, Candidate) and each.ask_callers and each.finding.level != "note"
-    ]
-    if not loud or not any(callers_turn_grad_off(index, module, root)):
+def _without_an_answer(run: Run, root: Definition, verdicts: list[Verdict]) -> list[Verdict]:
+    """No run from a caller got there. If one of them turns grad off, what assumes that it is on drops a step."""
+    if not any(map(_assumes_grad, verdicts)) or not any(callers_turn_grad_off(run.index, run.start.module, root)):
         return verdicts
-    lowered = {id(each): replace(each, finding=replace(each.finding, level="note")) for each in loud}
-    return [lowered.get(id(each), each) for each in verdicts]
+    return [_lowered(run, each) if _assumes_grad(each) else each for each in verdicts]
+
+
+def _assumes_grad(verdict: Verdict) -> TypeGuard[Candidate]:
+    return isinstance(verdict, Candidate) and verdict.ask_callers and verdict.finding.code in _ABOUT_RECORDED_GRAPHS
+
+
+def _lowered(run: Run, candidate: Candidate) -> Verdict:
+    if candidate.finding.level == "note":
+        return Dismissed(candidate.finding.code, run.place(candidate.site), "a caller turns grad off")
+    return replace(candidate, finding=replace(candidate.finding, level="note"))
 
 
 def _not_refuted(own: list[Verdict], outer: Run, found: list[Verdict]) -> list[Verdict]:
