@@ -97,14 +97,25 @@ PAIRS = {
     "a named sequence": (
         "TML302",
         """
-        from transformers import AutoModel
-        model, kept = AutoModel.from_pretrained(name), []
+        model, kept = build().eval(), []
         with torch.no_grad():
             for x in loader:
                 kept.append({}[0, 0])  # here
         """,
         ("model(x).waveform", None),
         ("model(x).last_hidden_state", "error"),
+    ),
+    "a model from the hub": (
+        "TML302",
+        """
+        from transformers import AutoModel
+        model, kept = {}(name).eval(), []
+        with torch.no_grad():
+            for x in loader:
+                kept.append(model(x)[0][0, 0, :])  # here
+        """,
+        ("build", None),
+        ("AutoModel.from_pretrained", "error"),
     ),
     "an entry that is replaced": (
         "TML303",
@@ -213,14 +224,13 @@ PAIRS = {
         "TML403",
         """
         for step in range(steps):
-            x, name = draw()
-            net(x).sum().backward()
+            net(draw()).sum().backward()
             optimizer.step()
-            if {} in chosen:
+            if step {} chosen:
                 torch.cuda.empty_cache()  # here
         """,
-        ("step", None),
-        ("name", "warning"),
+        ("in", None),
+        ("not in", "warning"),
     ),
     "a frozen metric": (
         "TML101",
@@ -230,17 +240,17 @@ PAIRS = {
                 super().__init__()
                 self.layer = nn.Linear(2, 2)
                 for parameter in self.parameters():
-                    {}
+                    parameter.requires_grad = False
         class Distance(nn.Module):
             def __init__(self):
                 super().__init__()
-                self.features = Features()
+                self.features, self.scale = Features(), {}
         distance, kept = Distance(), []
         for x in loader:
             kept.append(distance(x))  # here
         """,
-        ("parameter.requires_grad = False", "note"),
-        ("nn.init.zeros_(parameter)", "error"),
+        ("load_scale()", "note"),
+        ("nn.Conv2d(256, 256, 3)", "error"),
     ),
     "another part of something unknown": (
         "TML101",
@@ -475,7 +485,7 @@ PAIRS = {
         torch.utils.data.DataLoader(Images(), num_workers=4)
         """,
         ("self.use_cache", "note"),
-        ("index not in self.seen", "warning"),
+        ("self.is_training", "warning"),
     ),
     "a hook's entry that is replaced": (
         "TML201",
@@ -520,6 +530,73 @@ PAIRS = {
         """,
         ("cpu", None),
         ("cuda", "warning"),
+    ),
+    "a block of a caller": (
+        "TML101",
+        """
+        def work(rank):
+            kept = []
+            for x in loader:
+                kept.append(net(x))  # here
+        def main(jobs):
+            with torch.no_grad():
+                net.weight.zero_()
+            {}jobs.put(work)
+        """,
+        ("    ", "note"),
+        ("", "error"),
+    ),
+    "an agent that sees pixels": (
+        "TML103",
+        """
+        encoder, cell = nn.{}(3, 2, 1), nn.GRUCell(2, 2)
+        for episode in range(episodes):
+            state = torch.zeros(2)
+            while playing():
+                state = cell(encoder(observation), state)  # here
+                observation, reward, done, info = env.step(state.argmax().item())
+        """,
+        ("Linear", None),
+        ("Conv2d", "error"),
+    ),
+    "beside an inner function that restores": (
+        "TML305",
+        """
+        def resume(path):
+            def restore(weights):
+                net.load_state_dict(weights)
+            loaded = torch.load(path)  # here
+            schedule(restore, {})
+        """,
+        ("others()", None),
+        ("loaded", "note"),
+    ),
+    "a second pass after a whole output": (
+        "TML308",
+        """
+        import transformers
+        model = transformers.AutoModelForCausalLM.from_pretrained(name)
+        for batch in loader:
+            outputs = model(**batch)
+            loss = outputs.loss
+            {}
+            (loss + penalty()).backward()  # here
+        """,
+        ("loss.backward(retain_graph=True)", None),
+        ("pass", "note"),
+    ),
+    "predictions on the host": (
+        "TML303",
+        """
+        import lightning
+        class Collector(lightning.Callback):
+            def __init__(self):
+                self.kept = []
+            def on_predict_batch_end(self, trainer, module, outputs, batch, index):
+                self.kept.append({})  # here
+        """,
+        ("outputs.cpu()", None),
+        ("outputs", "note"),
     ),
     "a layer moved to the host": (
         "TML404",

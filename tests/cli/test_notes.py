@@ -101,6 +101,7 @@ def test_a_note_that_several_files_would_get_lists_the_others(workspace):
     for name in ("a.py", "b.py", "c.py"):
         workspace.write(name, RESTORE)
     assert places(workspace) == [["a.py", "b.py", "c.py"]]
+    assert "holds in 2 more places" in workspace.run("check", "--format", "concise").out
     assert places(workspace, "c.py") == [["c.py"]]
 
 

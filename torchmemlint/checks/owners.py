@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from torchmemlint.flow.semantics.operations import GRAD_OFF
 from torchmemlint.index.classes import ClassInfo
-from torchmemlint.index.project import Index, Site
+from torchmemlint.index.project import Index
+from torchmemlint.model.options import UnanalysableSource
+from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition, last_name
 
@@ -20,9 +22,26 @@ def _turns_grad_off(module: Module) -> bool:
 
 
 def callers_turn_grad_off(index: Index, module: Module, function: Definition) -> list[bool]:
-    """For each possible caller, whether it does so anywhere. With none, the file's own statements stand in."""
-    sites = list(index.callers(module, function)) or [Site(module, None)]
-    return [_names_grad_off(*site) for site in sites]
+    """For each possible caller, whether it does so around the call. With none, the file's own statements stand in."""
+    sites = list(index.callers(module, function))
+    return [_is_off_around(*site, function.name) for site in sites] or [_names_grad_off(module, None)]
+
+
+def _is_off_around(module: Module, scope: Definition | None, name: str) -> bool:
+    if not _names_grad_off(module, scope):
+        return False
+    try:
+        statements = list(ir.statements_in(module.body(scope)))
+    except UnanalysableSource:
+        return False
+    blocks = [
+        each
+        for each in statements
+        if isinstance(each, ir.With) and any(ir.called_name(manager) in GRAD_OFF for manager, _ in each.items)
+    ]
+    mentioned = (getattr(node, "id", getattr(node, "name", "")) for node in ir.walk(blocks))
+    # With no block, it is a decorator or `set_grad_enabled(False)`, which hold for all of the caller.
+    return not blocks or name in mentioned
 
 
 def _names_grad_off(module: Module, scope: Definition | None) -> bool:

@@ -14,8 +14,8 @@ from torchmemlint.checks.candidates import (
     where,
 )
 from torchmemlint.checks.owners import callers_turn_grad_off, runs_without_grad
-from torchmemlint.checks.scale import is_mostly_frozen
 from torchmemlint.checks.wishes import passed_in
+from torchmemlint.flow.semantics.evidence import builds_nothing_to_train
 from torchmemlint.flow.semantics.frameworks import SIGNS_OF_BACKWARD
 from torchmemlint.flow.state.events import (
     Store,
@@ -37,6 +37,7 @@ from torchmemlint.flow.state.values import (
     Const,
     Data,
     Holder,
+    Instance,
     named_attribute,
 )
 from torchmemlint.index.project import Site
@@ -185,9 +186,10 @@ def _builds_the_graph_of_a_step(run: Run, loop: Loop) -> bool:
 
 
 def _only_runs_frozen_models(run: Run, loop: Loop) -> bool:
-    """As a perceptual metric is. What little is not frozen may record a graph."""
-    passes = [forward for forward in run.events.forwards if forward.place.within(loop)]
-    return bool(passes) and not loop.trains and all(is_mostly_frozen(run, forward) for forward in passes)
+    """As a perceptual metric is. A part that comes from elsewhere may still record a graph."""
+    models = [forward.model for forward in run.events.forwards if forward.place.within(loop)]
+    is_frozen = (isinstance(each, Instance) and builds_nothing_to_train(run.index, each.cls) for each in models)
+    return bool(models) and not loop.trains and all(is_frozen)
 
 
 def _if_it_has_a_graph(run: Run, retention: Retention) -> Retention | Excuse:

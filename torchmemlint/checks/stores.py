@@ -97,8 +97,10 @@ def never_cleared(run: Run, store: Store, loops: list[Loop]) -> bool:
     """It grows for as long as the program trains, or across passes over the data."""
     if releases_of(store.container) or is_bounded(store):
         return False
+    if run.start.root is not None and run.start.root.name == "on_predict_batch_end":
+        return False  # Lightning predicts in one pass.
     named = named_attribute(store.container)
-    if named is not None and named[0].cls.outside_bases and not named[0].cls.writers(named[1]):
+    if named is not None and named[0].cls.outside_bases and not named[0].cls.has(named[1]):
         return False  # It is a library's base class that makes it, and that may clear it.
     if any(loop.is_unwritten for loop in loops) or (named is not None and store.container.is_foreign):
         return named is not None and not has_unseen_users(run, named[1])

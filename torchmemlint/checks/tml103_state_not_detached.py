@@ -21,7 +21,7 @@ from torchmemlint.checks.retention import (
     flow_of,
     judge,
 )
-from torchmemlint.checks.scale import acts_on_one_observation
+from torchmemlint.checks.scale import acts_on_one_observation, file_calls
 from torchmemlint.checks.wishes import wish
 from torchmemlint.edits.wish import Wish
 from torchmemlint.flow.state.events import (
@@ -42,7 +42,8 @@ from torchmemlint.model.findings import Level
 def _lasts_one_episode(run: Run, carry: Carry) -> bool:
     resets = run.events.resets.get((carry.holder, carry.key), [])
     around = carry.place.loops[: carry.place.loops.index(carry.loop)]
-    return acts_on_one_observation(run, carry.loop) and any(each.within(loop) for each in resets for loop in around)
+    is_small = acts_on_one_observation(run, carry.loop) and not file_calls(run, ("Conv2d", "Conv3d"))
+    return is_small and any(each.within(loop) for each in resets for loop in around)
 
 
 def _retention(run: Run, carry: Carry) -> Retention | Excuse:

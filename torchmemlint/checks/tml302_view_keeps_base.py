@@ -27,6 +27,7 @@ from torchmemlint.flow.state.places import LoopKind, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     Data,
+    Holder,
     Instance,
     Role,
     Size,
@@ -35,6 +36,7 @@ from torchmemlint.model.findings import Level
 from torchmemlint.syntax import ir
 
 _AXES_OF_IMAGES = 4
+_HUBS = ("transformers.", "timm.")
 _FOR_SEQUENCES = (
     "from_pretrained",
     "Embedding",
@@ -92,15 +94,15 @@ def _may_only_drop_axes(run: Run, view: Data, base: Data) -> bool:
         for each in base.lineage()
     )
     are_first = bool(picks) and all(isinstance(index, ir.Literal) and index.value == 0 for index in picks)
-    if not are_first or is_sequence:
+    models = [forward.model for forward in run.events.forwards if forward.place is base.forward]
+    if not are_first or is_sequence or any(getattr(each, "origin", "").startswith(_HUBS) for each in models):
         return False
-    is_a_column = len(indices) == 2 and view.role is Role.ARRAY and not _may_take_sequences(run, base)
+    is_a_column = len(indices) == 2 and view.role is Role.ARRAY and not _may_take_sequences(run, models)
     return picks[0] is indices[0] or len(indices) >= _AXES_OF_IMAGES or is_a_column
 
 
-def _may_take_sequences(run: Run, output: Data) -> bool:
+def _may_take_sequences(run: Run, models: list[Holder]) -> bool:
     """The model is from elsewhere, or the project builds layers for sequences."""
-    models = [forward.model for forward in run.events.forwards if forward.place is output.forward]
     is_own = bool(models) and all(isinstance(model, Instance) for model in models)
     return not is_own or run.index.is_called_anywhere(_FOR_SEQUENCES)
 

@@ -76,9 +76,15 @@ def check(run: Run) -> Iterator[Verdict]:
 
 def _is_restored_out_of_sight(load: Load) -> bool:
     """It is handed to an inner function that calls `load_state_dict`, and that was not followed."""
-    function = load.place.function
+    function, statement = load.place.function, load.place.statement
     inner = list(function.with_inner())[1:] if function else []
-    return any(last_name(path) == "load_state_dict" for each in inner for path in each.usage.calls)
+    restoring = [ir.Name(0, 0, it.name) for it in inner if "load_state_dict" in map(last_name, it.usage.calls)]
+    if not restoring or not isinstance(statement, ir.Assign):
+        return False
+    calls = (node for node in ir.walk(load.place.module.body(function)) if isinstance(node, ir.Call))
+    return any(
+        ir.contains(call, statement.targets[0]) and any(ir.contains(call, name) for name in restoring) for call in calls
+    )
 
 
 def _why_a_passing_copy_is_harmless(run: Run, load: Load) -> str | None:

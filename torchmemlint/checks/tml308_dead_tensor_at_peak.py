@@ -50,7 +50,9 @@ def check(run: Run) -> Iterator[Verdict]:
         for binding in {binding.name: binding for binding in group}.values():
             loss = _last_before(binding, losses.get(binding.data.node, [])) if is_here(run, binding.place) else None
             if loss is None and is_here(run, binding.place) and _has_a_language_models_scores(run, binding):
-                yield _whole_output_bound(binding)
+                if binding.data.made.node not in reported:
+                    yield _whole_output_bound(binding)
+                reported.add(binding.data.made.node)
             if loss is None or loss.place.node in reported:
                 continue
             if binding.frame.function is not None and binding.name in binding.frame.function.parameters:

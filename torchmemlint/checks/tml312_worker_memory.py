@@ -93,7 +93,10 @@ def _caches(index: Index, cls: ClassInfo) -> Iterator[Candidate]:
 def _is_on_request(body: list[ir.Stmt], statement: ir.Assign) -> bool:
     """It is under `if self.cache:`, so whoever builds the data set has chosen it."""
     return any(
-        isinstance(each, ir.If) and isinstance(each.test, ir.Attribute) and statement in each.body
+        isinstance(each, ir.If)
+        and isinstance(each.test, ir.Attribute)
+        and "cache" in each.test.name
+        and statement in each.body
         for each in ir.statements_in(body)
     )
 

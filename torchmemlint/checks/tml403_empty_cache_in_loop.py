@@ -13,6 +13,7 @@ from torchmemlint.checks.candidates import (
     in_checked_file,
     quoted,
     step,
+    tests_around,
 )
 from torchmemlint.checks.wishes import wish
 from torchmemlint.flow.semantics import operations
@@ -44,6 +45,8 @@ def _batch_loop(run: Run, place: Place) -> Loop | None:
     loop = next((loop for loop in reversed(place.loops) if loop.is_long), None)
     if loop is None or (place.guards_within(loop) and not _goes_with_the_step(run, place)):
         return None
+    if any(isinstance(test, ir.Compare) and test.operator == "In" for test in tests_around(place)):
+        return None  # As under `if step in milestones:`.
     is_batch = loop.kind in (LoopKind.LOADER, LoopKind.STEP, LoopKind.CALLS) or loop.steps_optimizer
     return loop if is_batch or (loop.surely_runs_model and not loop.has_inner_work and not loop.builds_model) else None
 

@@ -49,4 +49,5 @@ def with_habits_said_once(findings: list[Finding]) -> list[Finding]:
 
 def _listing(note: Finding, others: list[Finding]) -> Finding:
     steps = (FlowStep(each.path, each.line, SAME_HERE, each.cell) for each in others)
-    return replace(note, flow=(*note.flow, *steps)) if others else note
+    more = f" The same holds in {len(others)} more place{'s' * (len(others) > 1)}, in other files."
+    return replace(note, message=note.message + more, flow=(*note.flow, *steps)) if others else note

@@ -97,8 +97,7 @@ def _recorded(run: Run, name: str, receiver: Value | None, arguments: Arguments,
     run.events.effects += name.startswith(operations.PROCESS_WIDE) or (
         isinstance(receiver, Data) and receiver.role is Role.METRIC
     )
-    is_loss = name.startswith("torch.") and operations.names_a_loss(last_name(name))
-    if is_loss or (name == "__call__" and getattr(receiver, "role", None) is Role.CRITERION):
+    if last_name(getattr(receiver, "origin", "") if name == "__call__" else name) in operations.LOSSES_OF_SCORES:
         evidence.learn_from_loss(run, arguments.get(0, "input"))
     run.events.outside_calls.append(OutsideCall(run.place(arguments.call), name, receiver, arguments, result))
     return result
@@ -138,11 +137,11 @@ def _call_object(run: Run, callee: Holder, arguments: Arguments) -> Value:
             # A tensor's method that was looked up first and is called now.
             return methods.of_data(run, owner, callee.attribute, arguments)
         # What `torch.load` gave can be called only if a whole model was saved.
-        callee.is_module |= callee.role is Role.CHECKPOINT and callee.attribute is None
+        was_saved = callee.role is Role.CHECKPOINT and callee.attribute is None
         if not callee.is_module and isinstance(arguments.call, ir.Call):
-            evidence.learn_from_use(
-                callee, ir.path_of(arguments.call.func), frame.module, frame.function, freezing=False
-            )
+            evidence.learn_from_use(callee, ir.path_of(arguments.call.func), frame.module, frame.function, was_saved)
+            callee.is_guessed = was_saved and not callee.is_module
+            callee.is_module |= was_saved
     for iteration in run.stack.iterations:
         is_chosen = iteration.loop in callee.varies and callee.is_module and callee.owner is not None
         if is_chosen or (iteration.element is not None and _is_among(callee, iteration.element)):

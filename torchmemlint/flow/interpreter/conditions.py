@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from torchmemlint.flow.interpreter import names
 from torchmemlint.flow.semantics import kinds, tensors
-from torchmemlint.flow.state.places import Guard, GuardKind, LoopKind
+from torchmemlint.flow.state.places import Guard, GuardKind
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     PLAIN,
@@ -128,10 +128,8 @@ def _tests_absence(run: Run, test: ir.Expr) -> bool | None:
 
 
 def _is_listed(run: Run, test: ir.Compare) -> bool:
-    """`step in (10, 100)`, or `step in milestones` where `step` is what the loop counts with."""
-    among, sought = _last_value(run, test.right), _last_value(run, test.left)
-    if any(each.loop.kind is LoopKind.COUNT and each.element is sought for each in run.stack.iterations):
-        return True
+    """`step in (10, 100)`."""
+    among = _last_value(run, test.right)
     return isinstance(test.right, ir.Display) or (isinstance(among, Box) and among.is_fixed and among.kind != "dict")
 
 

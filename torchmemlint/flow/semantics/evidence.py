@@ -87,7 +87,9 @@ def learn_from_loss(run: Run, prediction: Value | None) -> None:
     call = next((call for call in since if call.result is prediction and call.name == "__call__"), None)
     if call is None or not isinstance(call.receiver, Data) or not call.receiver.is_foreign:
         return
-    if not any(data.forward for value in call.arguments.values for data in contents(value)):
+    at = call.place
+    is_frozen = isinstance(at.node, ir.Call) and ir.path_of(at.node.func) in frozen_in(at.module, at.function)
+    if not is_frozen and not any(data.forward for value in call.arguments.values for data in contents(value)):
         call.receiver.is_module = call.receiver.is_guessed = True
         if prediction.node is not None:
             prediction.node.own = Certainty.LIKELY
@@ -139,6 +141,20 @@ def freezes_a_part(index: Index, cls: ClassInfo, outer: tuple[ClassInfo, ...] = 
     built = (index.symbols.resolve(module, path, method) for path in sorted(method.usage.calls))
     classes = (index.class_info(*each) for each in built if isinstance(each, Defined) and each.definition.is_class)
     return freezes_itself(cls) or any(freezes_a_part(index, each, (*outer, cls)) for each in classes)
+
+
+def builds_nothing_to_train(index: Index, cls: ClassInfo) -> bool:
+    """It freezes itself, or the models that its constructor names are all of classes that do."""
+    constructor = cls.method("__init__")
+    if constructor is None or freezes_itself(cls):
+        return constructor is not None
+    module, method = constructor
+    built = [index.symbols.resolve(module, path, method) for path in sorted(method.usage.calls)]
+    names = [each.name for each in built if isinstance(each, Outside)]
+    own = (index.class_info(*each) for each in built if isinstance(each, Defined) and each.definition.is_class)
+    parts = list(filter(kinds.is_model_class, own))
+    has_other_parts = any(kinds.is_model_name(name) or name.endswith("from_pretrained") for name in names)
+    return bool(parts) and all(map(freezes_itself, parts)) and not has_other_parts
 
 
 def has_no_parameters(cls: ClassInfo) -> bool:

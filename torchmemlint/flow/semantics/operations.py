@@ -87,6 +87,10 @@ PLAIN_ATTRIBUTES = _names(
     "is_nested is_ipu is_maia is_mkldnn is_mps is_mtia is_sparse_csr is_vulkan is_xla is_xpu itemsize nbytes layout "
     "name output_nr volatile training"
 )
+LOSSES_OF_SCORES = _names(
+    "cross_entropy nll_loss binary_cross_entropy_with_logits CrossEntropyLoss NLLLoss BCEWithLogitsLoss"
+)
+"""Their first argument comes from a model. Either argument of a distance may be plain data."""
 GRAD_OFF = ("no_grad", "inference_mode")
 OUTPUT_ATTRIBUTES = _names("loss logits last_hidden_state pooler_output hidden_states sample")
 """Fields of a model's output that hold what it computed."""
@@ -197,7 +201,3 @@ def names_an_output(key: str) -> bool:
         "state",
     )
     return key in OUTPUT_ATTRIBUTES or any(part in key.lower() for part in parts)
-
-
-def names_a_loss(function: str) -> bool:
-    return function.endswith("_loss") or function in SCALAR_LOSSES

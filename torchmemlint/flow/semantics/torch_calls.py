@@ -249,7 +249,7 @@ def _operation(run: Run, dotted: str, name: str, arguments: Arguments) -> Value:
     at = arguments.call
     first = arguments.get(0, "input") or arguments.keywords.get("tensors") or NONE
     tensors.note_use_as_tensor(arguments.positional[:1])
-    if operations.names_a_loss(name):
+    if name.endswith("_loss") or name in operations.SCALAR_LOSSES:
         return tensors.derive(run, arguments.values, Link.SAVING, at, _loss_size(arguments), is_tensor=True)
     if name in operations.SUMS and name not in ("add", "sub", "subtract"):
         return _join(run, name, first, arguments)
