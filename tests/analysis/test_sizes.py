@@ -197,24 +197,12 @@ PAIRS = {
         ("pass", None),
         ("torch.distributed.init_process_group()", "note"),
     ),
-    "one input at a time": (
-        "TML403",
-        """
-        with torch.no_grad():
-            for x in {}:
-                print(net(x.cuda()))
-                torch.cuda.empty_cache()  # here
-        """,
-        ("images()", "note"),
-        ("loader", "warning"),
-    ),
-    "after deleting by hand": (
+    "emptying the cache in evaluation": (
         "TML403",
         """
         for x in loader:
             out = net(x).sum()
             {}
-            del out
             torch.cuda.empty_cache()  # here
         """,
         ("print(out.item())", "note"),
@@ -598,6 +586,95 @@ PAIRS = {
         ("outputs.cpu()", None),
         ("outputs", "note"),
     ),
+    "afresh in both branches": (
+        "TML304",
+        """
+        with torch.no_grad():
+            for x in loader:
+                if labelled():
+                    both = net(x)
+                else:
+                    {} = net(x * 0)
+                both = torch.cat([both, net(x + 1)])  # here
+        """,
+        ("both", None),
+        ("other", "warning"),
+    ),
+    "doubled for guidance": (
+        "TML304",
+        """
+        mask = torch.ones(8)
+        with torch.no_grad():
+            for x in loader:
+                out = net(x)
+                mask = torch.cat([mask, {}])  # here
+        """,
+        ("mask", None),
+        ("out", "warning"),
+    ),
+    "predictions or features": (
+        "TML304",
+        """
+        kept = torch.empty(0)
+        with torch.no_grad():
+            for x in loader:
+                out = net(x)
+                print(torch.{}(out, -1))
+                kept = torch.cat([kept, out])  # here
+        """,
+        ("argmax", "note"),
+        ("norm", "warning"),
+    ),
+    "an option for low memory": (
+        "TML403",
+        """
+        for x in loader:
+            net(x).sum().backward()
+            optimizer.step()
+            if options.{}:
+                torch.cuda.empty_cache()  # here
+        """,
+        ("low_gpu_mem", None),
+        ("use_gpu", "warning"),
+    ),
+    "one figure for good": (
+        "TML311",
+        """
+        import matplotlib.pyplot as plt
+        for x in loader:
+            net(x).sum().backward()
+            if not viewer.image:
+                plt.figure()  # here
+                viewer.{} = plt.imshow(x)
+        """,
+        ("image", None),
+        ("latest", "warning"),
+    ),
+    "a constant that is reshaped": (
+        "TML104",
+        """
+        class Normalise(nn.Module):
+            def forward(self, x):
+                return x - self.mean.{}(x.shape)
+        normalise = Normalise().eval()
+        for x in loader:
+            print(normalise(prepare(x)))  # here
+        """,
+        ("expand", None),
+        ("forward", "warning"),
+    ),
+    "an optimizer that may be absent": (
+        "TML305",
+        """
+        def restore(path, optimizer):
+            saved = torch.load(path, map_location="cuda")  # here
+            net.load_state_dict(saved["net"])
+            if {}:
+                optimizer.load_state_dict(saved["optimizer"])
+        """,
+        ("'optimizer' in saved", None),
+        ("optimizer is not None", "note"),
+    ),
     "a layer moved to the host": (
         "TML404",
         """
@@ -640,3 +717,10 @@ def test_a_loop_on_an_old_torch_gets_one_warning_and_all_its_fixes(workspace):
     assert [each["line"] for each in findings(workspace, "TML401", "--torch-version", "1.13")] == [9]
     workspace.run("check", "--torch-version", "1.13", "--fix", "--unsafe-fixes")
     assert path.read_text().count("set_to_none=True") == 2
+
+
+@pytest.mark.parametrize(("given", "level"), [("[pose, shift]", "note"), ("net.parameters()", "warning")])
+def test_on_an_old_torch_the_level_follows_what_the_optimizer_is_given(workspace, given, level):
+    step = "for x in loader:\n    optimizer.zero_grad()\n    net(x).sum().backward()\n    optimizer.step()\n"
+    workspace.write("train.py", f"{SETUP}pose, shift = start()\noptimizer = torch.optim.Adam({given})\n{step}")
+    assert [each["level"] for each in findings(workspace, "TML401", "--torch-version", "1.13")] == [level]

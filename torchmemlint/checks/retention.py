@@ -198,7 +198,6 @@ def _if_it_has_a_graph(run: Run, retention: Retention) -> Retention | Excuse:
     if (
         from_model
         and retention.loop.over_data
-        and not _is_epoch(retention.loop)
         and not node.escapes
         and not node.returned
         and origin.cap is Certainty.SURE

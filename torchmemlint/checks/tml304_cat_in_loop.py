@@ -15,9 +15,10 @@ from torchmemlint.checks.candidates import (
     span_of,
     tests_around,
 )
-from torchmemlint.flow.semantics import items
+from torchmemlint.flow.semantics import items, operations
 from torchmemlint.flow.state.events import (
     Concatenation,
+    OutsideCall,
 )
 from torchmemlint.flow.state.graph import Link, ancestors
 from torchmemlint.flow.state.places import GuardKind, Loop, LoopKind
@@ -25,10 +26,12 @@ from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     Data,
     Device,
+    Role,
     Size,
     contents,
 )
 from torchmemlint.syntax import ir
+from torchmemlint.syntax.outline import last_name
 
 _FEW = 16
 
@@ -52,12 +55,17 @@ def _starts_afresh(event: Concatenation, loop: Loop) -> bool:
     body = getattr(loop.start.statement, "body", [])
     earlier = [each for each in body if each.end <= event.place.statement.start]
     first = next((each for each in earlier if ir.contains(each, event.target)), None)
+    return first is not None and _replaces(first, event.target)
+
+
+def _replaces(statement: ir.Stmt, variable: ir.Expr) -> bool:
+    if isinstance(statement, ir.If):
+        arms = (statement.body, statement.orelse)
+        return all(any(_replaces(each, variable) for each in arm) for arm in arms)
     return (
-        isinstance(first, ir.Assign)
-        and not ir.contains(first.value, event.target)
-        and any(
-            ir.is_same(each, event.target) for target in first.targets for each in getattr(target, "items", [target])
-        )
+        isinstance(statement, ir.Assign)
+        and not ir.contains(statement.value, variable)
+        and any(ir.is_same(each, variable) for it in statement.targets for each in getattr(it, "items", [it]))
     )
 
 
@@ -83,6 +91,8 @@ def _excuse(run: Run, group: list[Concatenation], loop: Loop) -> str | None:
     if _starts_afresh(event, loop):
         return "each iteration starts it afresh"
     added = [data for part in event.result.joins[1:] for data in contents(part)]
+    if len(set(event.result.joins)) == 1:
+        return "it is doubled, as for classifier-free guidance, and gathers nothing"
     if added and all(map(_is_slight, added)):
         return "it adds a few numbers at a time"
     if event.result.made.node in inputs:
@@ -99,6 +109,19 @@ def _excuse(run: Run, group: list[Concatenation], loop: Loop) -> str | None:
 
 def _holds_outputs(event: Concatenation) -> bool:
     return any(data.size is Size.BATCH for part in event.result.joins for data in contents(part))
+
+
+def _gathers_predictions(run: Run, event: Concatenation, loop: Loop) -> bool:
+    """The loop also takes their `argmax` or their loss, so they are a few numbers for each sample."""
+    pieces = {data for part in event.result.joins[1:] for data in contents(part)}
+    calls = (call for call in run.events.outside_calls if call.place.within(loop) and _scores_a_prediction(call))
+    scored = (call.arguments.get(0) if call.name != "argmax" else call.receiver for call in calls)
+    return any(not pieces.isdisjoint(contents(each)) for each in scored if each is not None)
+
+
+def _scores_a_prediction(call: OutsideCall) -> bool:
+    name = last_name(call.name)
+    return name in ("argmax", *operations.LOSSES_OF_SCORES) or getattr(call.receiver, "role", None) is Role.CRITERION
 
 
 def check(run: Run) -> Iterator[Verdict]:
@@ -119,6 +142,7 @@ def check(run: Run) -> Iterator[Verdict]:
             )
             # The host has room for a second copy, and no allocator's cache to fragment.
             is_costly = _holds_outputs(event) and is_whole_pass and event.result.device is not Device.HOST
+            is_costly = is_costly and not _gathers_predictions(run, event, loop)
             if loop in reported and not is_costly:
                 yield Dismissed("TML304", event.place, "another concatenation in this loop is reported")
                 continue

@@ -106,11 +106,18 @@ def _may_be_costly(run: Run, load: Load) -> bool:
 def _resumes_training(run: Run, load: Load) -> bool:
     """An optimizer's state is restored from it too."""
     restoring = (call for call in run.events.outside_calls if call.name == "load_state_dict")
+    restoring = (call for call in restoring if not _is_optional(call))
     return any(
         any(load.checkpoint in lineage_of(each) for each in options_of(state)) and _is_for_an_optimizer(call, state)
         for call in restoring
         for state in call.arguments.positional[:1]
     )
+
+
+def _is_optional(call: OutsideCall) -> bool:
+    """It is under `if optimizer is not None:`, so the same load may serve inference."""
+    receiver = call.arguments.receiver
+    return receiver is not None and any(ir.contains(test, receiver) for test in tests_around(call.place))
 
 
 def _is_for_an_optimizer(call: OutsideCall, state: Value) -> bool:

@@ -20,6 +20,7 @@ from torchmemlint.checks.candidates import (
     tests_around,
 )
 from torchmemlint.checks.stores import graph_free, holder_name, never_cleared, store_groups
+from torchmemlint.flow.interpreter.conditions import settles_itself
 from torchmemlint.flow.state.events import (
     OutsideCall,
 )
@@ -89,6 +90,9 @@ def _figure(run: Run, call: OutsideCall) -> Verdict:
     closings = [other.place for other in run.events.outside_calls if other.name == "matplotlib.pyplot.close"]
     if closings or any(map(_closes_figures, frames_of(place))):
         return Dismissed("TML311", place, "figures are closed or shown")
+    branches = (each for each in ir.statements_in(place.module.body(place.function)) if isinstance(each, ir.If))
+    if any(settles_itself(each) and place.statement in each.body for each in branches):
+        return Dismissed("TML311", place, "it is opened only while there is none")
     loops = [loop for loop in place.loops if loop.is_long and (loop.runs_model or loop.is_unwritten)]
     root = run.start.root
     is_each_epoch = (

@@ -21,11 +21,14 @@ from torchmemlint.flow.state.graph import Link, ancestors
 from torchmemlint.flow.state.places import GuardKind
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
+    Box,
     Data,
     Holder,
     Instance,
     Role,
     contents,
+    is_exact,
+    items_of,
     options_of,
 )
 from torchmemlint.model.findings import Level
@@ -83,7 +86,7 @@ def _of_zero_grad(run: Run, reset: GradientReset, call: ir.Call) -> tuple[Level,
         return ("warning", message, advice) if is_written_out else "the caller chooses, through `set_to_none`"
     if version < _HAS_SET_TO_NONE:
         return "note", OLD_FLOOR_MESSAGE, "Require torch 2.0 or later."
-    if run.options.is_only_a_floor or looks_small(run) or _saves_little(run, reset):
+    if run.options.is_only_a_floor or looks_small(run) or _saves_little(run, reset) or _fits_a_few_tensors(run, reset):
         return "note", OLD_FLOOR_MESSAGE, "Require torch 2.0 or later, or pass `set_to_none=True`."
     release = f"{version[0]}.{version[1]}"
     message = f"On torch {release}, which this project asks for, a bare `zero_grad()` keeps the gradients' memory."
@@ -99,6 +102,15 @@ def _saves_little(run: Run, reset: GradientReset) -> bool:
     )
     is_of_a_model = getattr(reset.target, "is_module", False)
     return is_seldom or (is_of_a_model and bool(events.backwards or events.forwards) and not events.optimizer_steps)
+
+
+def _fits_a_few_tensors(run: Run, reset: GradientReset) -> bool:
+    """`Adam([pose, shift])`, as opposed to an optimizer of a model's parameters."""
+    made = next((call for call in run.events.outside_calls if call.result is reset.target), None)
+    listed = made.arguments.get(0, "params") if made else None
+    if not isinstance(listed, Box) or not is_exact(listed) or not listed.fields:
+        return False
+    return all(isinstance(each, Data) and each.role is Role.NONE for each in items_of(listed))
 
 
 def _has_nothing_to_keep(run: Run, reset: GradientReset) -> bool:

@@ -51,16 +51,6 @@ def _batch_loop(run: Run, place: Place) -> Loop | None:
     return loop if is_batch or (loop.surely_runs_model and not loop.has_inner_work and not loop.builds_model) else None
 
 
-def _may_be_worth_it(released: Place, loop: Loop) -> bool:
-    """Inference on one input at a time, whose sizes may differ, or just after tensors were deleted by hand."""
-    if loop.trains or loop.is_unwritten:
-        return False
-    statements = ir.statements_in([loop.start.statement]) if loop.start else ()
-    return loop.kind is not LoopKind.LOADER or any(
-        isinstance(each, ir.Delete) and each.end <= released.statement.start for each in statements
-    )
-
-
 def check(run: Run) -> Iterator[Verdict]:
     reported: set[tuple[ir.Node, object]] = set()
     for call in run.events.outside_calls:
@@ -92,7 +82,7 @@ def check(run: Run) -> Iterator[Verdict]:
             released.node,
             finding(
                 "TML403",
-                "note" if is_guarded or _may_be_worth_it(released, loop) else "warning",
+                "note" if is_guarded or not (loop.trains or loop.is_unwritten) else "warning",
                 place.module,
                 place.node,
                 f"`{name}()` runs on every {'optimizer step' if is_guarded else 'batch'}{through}.",

@@ -160,7 +160,7 @@ def _features(test: ir.Expr) -> frozenset[str]:
             found.add("length")
         elif name == "requires_grad":
             found.add("grad")
-        elif isinstance(name, str) and not _DEVICE_WORDS.isdisjoint(name.lower().split("_")):
+        elif isinstance(name, str) and "mem" not in name and not _DEVICE_WORDS.isdisjoint(name.lower().split("_")):
             found.add("device")
     return frozenset(found)
 

@@ -162,7 +162,8 @@ def has_no_parameters(cls: ClassInfo) -> bool:
     if not all(base.endswith("nn.Module") for base in cls.outside_bases) or not cls.method("forward"):
         return False
     own = (path.removeprefix("self.") for path in cls.calls if path.startswith("self."))
-    calls_a_layer = any(not cls.method(name) and name != "register_buffer" for name in own)
+    on_no_tensor = (name for name in own if "." not in name or last_name(name) not in operations.VIEWS)
+    calls_a_layer = any(not cls.method(name) and name != "register_buffer" for name in on_no_tensor)
     made = (name for name in map(last_name, cls.calls) if name[:1].isupper())
     makes_weights = any(not name.endswith(("Error", "Tensor")) for name in made)
     calls_a_variable = any(
