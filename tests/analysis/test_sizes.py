@@ -1,4 +1,4 @@
-"""The level follows the likely size: each program comes in a slight form and a costly one."""
+"""The level follows the likely size and the evidence: each program comes in a slight form and a costly one."""
 
 from textwrap import dedent
 
@@ -674,6 +674,19 @@ PAIRS = {
         """,
         ("'optimizer' in saved", None),
         ("optimizer is not None", "note"),
+    ),
+    "a figure for each epoch": (
+        "TML101",
+        """
+        model, history = build().train(), []
+        for epoch in range(epochs):
+            for x in loader:
+                model(x).sum().backward()
+            score, figures = model(held_out)
+            history.append({})  # here
+        """,
+        ("figures.item()", None),
+        ("figures", "note"),
     ),
     "a layer moved to the host": (
         "TML404",
