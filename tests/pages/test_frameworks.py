@@ -147,6 +147,20 @@ def test_lightning_modules_and_callbacks():
     callback_spy.assert_matches_table()
 
 
+def test_lightning_hands_a_callback_each_batchs_predictions():
+    import lightning
+
+    position, given = TABLE["Lightning callback"].steps["on_predict_batch_end"].outputs_argument, []
+
+    class Collector(lightning.Callback):
+        def on_predict_batch_end(self, *arguments):
+            given.append(arguments[position])
+
+    trainer = lightning_trainer(callbacks=[Collector()])
+    predictions = trainer.predict(lightning_module()(), DataLoader(torch.randn(BATCHES, 2)))
+    assert len(given) == BATCHES and torch.equal(torch.stack(given), torch.stack(predictions))
+
+
 def test_lightning_logs_detach_and_manual_backward_backpropagates():
     seen = {}
 

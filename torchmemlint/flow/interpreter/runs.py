@@ -119,7 +119,9 @@ def _run_step(run: Run, function: Func, step: Step, share: float | None) -> None
                 value.varies = frozenset([loop])
                 if position in step.live_arguments:
                     _live(run, value, Certainty.SURE)
-                    value.size = value.size if step.grad else Size.BATCH
+                elif position == step.outputs_argument:
+                    _live(run, value, Certainty.SURE)  # With grad off, this records no graph.
+                    value.size = Size.BATCH
         result = functions.run_body(run, function, Arguments(at, keywords=dict(lasting)), share)
         if step.backpropagates_result:
             _keep_for_the_epoch(run, function, result, outputs)

@@ -54,7 +54,9 @@ class Step:
     """The result, or its "loss" entry if it is a mapping, gets a backward pass."""
     per_batch: bool = True
     live_arguments: tuple[int, ...] = ()
-    """Positions, not counting self, of what the model computed: a loss with its graph, or with grad off its outputs."""
+    """Positions, not counting self, of the arguments that always arrive with a graph."""
+    outputs_argument: int | None = None
+    """The position of the model's outputs for the batch, where they arrive without one."""
     serves: bool = False
     """The result is sent to a client, so nothing can backpropagate it."""
 
