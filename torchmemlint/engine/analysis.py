@@ -13,6 +13,7 @@ from torchmemlint.checks.candidates import Candidate, Dismissed, Verdict, in_che
 from torchmemlint.checks.owners import callers_turn_grad_off
 from torchmemlint.engine.collector import collect_young
 from torchmemlint.engine.drafts import Drafts
+from torchmemlint.engine.frames import call_with_room
 from torchmemlint.engine.merging import merged
 from torchmemlint.flow.interpreter.runs import interpret
 from torchmemlint.flow.interpreter.starts import Starts
@@ -44,7 +45,7 @@ class Analyzer:
         try:
             with limits.deep_recursion():
                 index = Index(self._workspace, self._workspace.with_text(path, text), result)
-                _FileCheck(index, self._options, result).run(drafts)
+                call_with_room(lambda: _FileCheck(index, self._options, result).run(drafts))
         finally:
             if was_collecting:
                 gc.enable()

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import os
 import sys
-from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 
@@ -24,39 +24,52 @@ def source_file(stem: Path) -> Path:
 
 
 class ImportFinder:
-    """A stem is a module's path without its `.py`, or a package's folder."""
+    """A stem is a module's path without its `.py`, or a package's folder.
 
-    def __init__(self, exists: Callable[[Path], bool]) -> None:
-        self._exists = exists
+    It serves the checks of many files, so each question takes a set, `tried`, for the paths that the answer rests on.
+    """
+
+    def __init__(self) -> None:
+        self._existing: dict[Path, bool] = {}
         self._tops: dict[Path, Path] = {}
-        self._roots: dict[Path, list[Path]] = {}
-        self._stems: dict[tuple[Path, str], Path | None] = {}
+        self._roots: dict[Path, tuple[list[Path], set[Path]]] = {}
+        self._stems: dict[tuple[Path, str], tuple[Path | None, set[Path]]] = {}
 
-    def is_importable(self, stem: Path) -> bool:
-        return self._exists(source_file(stem)) or self._exists(stem)
+    def exists(self, path: Path, tried: set[Path] | None = None) -> bool:
+        if tried is not None:
+            tried.add(path)
+        if path not in self._existing:
+            self._existing[path] = os.path.exists(path)
+        return self._existing[path]
 
-    def stem(self, importer: Path, dotted: str) -> Path | None:
+    def is_importable(self, stem: Path, tried: set[Path]) -> bool:
+        return self.exists(source_file(stem), tried) or self.exists(stem, tried)
+
+    def stem(self, importer: Path, dotted: str, tried: set[Path]) -> Path | None:
         """None for what is outside the project."""
-        if (importer, dotted) not in self._stems:
-            self._stems[importer, dotted] = self._find(importer, dotted)
-        return self._stems[importer, dotted]
+        known = self._stems.get((importer, dotted))
+        if known is None:
+            paths: set[Path] = set()
+            known = self._stems[importer, dotted] = self._find(importer, dotted, paths), paths
+        tried |= known[1]
+        return known[0]
 
-    def _find(self, importer: Path, dotted: str) -> Path | None:
+    def _find(self, importer: Path, dotted: str, tried: set[Path]) -> Path | None:
         parts = [part for part in dotted.split(".") if part]
         dots = len(dotted) - len(dotted.lstrip("."))
         if not dots and parts[0] in _NEVER_LOCAL:
             return None
-        for root in importer.parents[dots - 1 : dots] if dots else self._import_roots(importer.parent):
+        for root in importer.parents[dots - 1 : dots] if dots else self._import_roots(importer.parent, tried):
             stem = below(root, *parts)
             if root.name in INSTALL_FOLDERS and not dots and not importer.is_relative_to(root / parts[0]):
                 continue
-            if source_file(stem) != importer and self.is_importable(stem):
+            if source_file(stem) != importer and self.is_importable(stem, tried):
                 return stem
         # A repository that is itself the package may have been cloned under another name.
         top = self._top(importer.parent) if len(parts) > 2 and not dots else None
-        if top is not None and self._exists(below(top, "__init__.py")):
+        if top is not None and self.exists(below(top, "__init__.py"), tried):
             stem = below(top, *parts[1:])
-            return stem if self._exists(source_file(stem)) else None
+            return stem if self.exists(source_file(stem), tried) else None
         return None
 
     def _top(self, folder: Path) -> Path:
@@ -64,14 +77,17 @@ class ImportFinder:
             self._tops[folder] = project_root(folder / "__init__.py")
         return self._tops[folder]
 
-    def _import_roots(self, folder: Path) -> list[Path]:
+    def _import_roots(self, folder: Path, tried: set[Path]) -> list[Path]:
         """Scripts put any folder between themselves and the project's root on the path."""
         if folder not in self._roots:
             top = self._top(folder)
             between = [parent for parent in (folder, *folder.parents) if len(parent.parts) >= len(top.parts)]
-            outside_packages = [parent for parent in between if not self._exists(below(parent, "__init__.py"))]
+            markers: set[Path] = set()
+            outside_packages = [parent for parent in between if not self.exists(below(parent, "__init__.py"), markers)]
             above = [top.parent] if top not in outside_packages else []
             runs_as_script = folder == top or folder.parent not in between or folder in outside_packages
             own = [folder] if runs_as_script else []
-            self._roots[folder] = list(dict.fromkeys([*own, *outside_packages, top, top / "src", *above]))
-        return self._roots[folder]
+            self._roots[folder] = list(dict.fromkeys([*own, *outside_packages, top, top / "src", *above])), markers
+        roots, markers = self._roots[folder]
+        tried |= markers
+        return roots

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Iterator
 from functools import cached_property, lru_cache
+from itertools import tee
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,7 +35,7 @@ class Index:
         self._workspace, self._result = workspace, result
         self._classes: dict[Definition, ClassInfo] = {}
         self._files: dict[str, list[str]] = {}
-        self._fitting: dict[tuple[str, frozenset[str]], list[ClassInfo]] = {}
+        self._fitting: dict[tuple[str, frozenset[str]], Iterator[ClassInfo]] = {}
 
     def class_info(self, module: Module, definition: Definition) -> ClassInfo:
         if definition not in self._classes:
@@ -63,18 +64,22 @@ class Index:
                         found.append(other)
                         yield other
 
-    def classes_fitting(self, method: str, asked: Collection[str]) -> list[ClassInfo]:
-        """What an object of unknown class may be: the classes that define the method and have all else asked of it."""
+    def classes_fitting(self, method: str, asked: Collection[str]) -> Iterator[ClassInfo]:
+        """What an object of unknown class may be: the classes that define the method and have all else asked of it.
+
+        Files are read only as far as the answer is, since thousands may define a `forward`.
+        """
         key = method, frozenset(asked)
-        if key not in self._fitting:
-            classes = (
-                self.class_info(module, definition)
-                for module in self._modules_with(f"def {method}", self.checked)
-                for definition in module.outline.definitions
-                if definition.is_class and method in definition.members
-            )
-            self._fitting[key] = [cls for cls in classes if all(map(cls.has, asked))]
-        return self._fitting[key]
+        self._fitting[key], found = tee(self._fitting.get(key) or self._classes_fitting(*key))
+        return found
+
+    def _classes_fitting(self, method: str, asked: Collection[str]) -> Iterator[ClassInfo]:
+        for module in self._modules_with(f"def {method}", self.checked):
+            for definition in module.outline.definitions:
+                if definition.is_class and method in definition.members:
+                    cls = self.class_info(module, definition)
+                    if all(map(cls.has, asked)):
+                        yield cls
 
     def sites_calling(self, name: str) -> Iterator[Site]:
         """Whatever calls a function or a method of this name."""
@@ -148,12 +153,8 @@ class Index:
         if not family.issuperset(self._files_with(f"def {method.name}")):
             # Other classes have such a method too, so the caller has to know of this class or of a base.
             files &= family.union(*(self._files_with(ancestor.definition.name) for ancestor in cls.lineage))
-        suffix = f".{method.name}"
         for module in self._load(files, cls.module):
-            for scope, usage in module.outline.scopes():
-                receivers = {
-                    path.removesuffix(suffix) for path in (*usage.calls, *usage.reads) if path.endswith(suffix)
-                }
+            for scope, receivers in module.outline.receivers.get(method.name, {}).items():
                 if _can_start(scope, method) and any(self._may_be(cls, Site(module, scope), it) for it in receivers):
                     yield Site(module, scope)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
-from torchmemlint.index.imports import ImportFinder, below, source_file
+from torchmemlint.index.imports import below, source_file
 from torchmemlint.index.workspace import Workspace
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition, ImportedName
@@ -45,8 +45,9 @@ class Symbols:
 
     def __init__(self, workspace: Workspace, checked: Module, files: set[Path]) -> None:
         self._workspace, self._files = workspace, files
-        self._finder = ImportFinder(self._exists)
+        self._finder = workspace.finder
         self._modules: dict[Path, Module | None] = {checked.path: checked}
+        self._packages: dict[Package, Module | None] = {}
         self._names: dict[tuple[Module, str], Symbol | None] = {}
 
     def load(self, path: Path) -> Module | None:
@@ -77,13 +78,14 @@ class Symbols:
 
     def lookup(self, module: Module, name: str) -> Symbol | None:
         """A top-level name."""
-        if (module, name) not in self._names:
-            self._names[module, name] = None  # Ends import cycles.
-            self._names[module, name] = self._lookup(module, name)
-        return self._names[module, name]
+        key = module, name
+        if key not in self._names:
+            self._names[key] = None  # Ends import cycles.
+            self._names[key] = self._lookup(module, name)
+        return self._names[key]
 
     def imported(self, module: Module, name: ImportedName) -> Symbol | None:
-        stem = self._finder.stem(module.path, name.module)
+        stem = self._finder.stem(module.path, name.module, self._files)
         if stem is not None:
             return self.member(Package(stem), name.member) if name.member else Package(stem)
         if name.module.startswith("."):
@@ -95,15 +97,18 @@ class Symbols:
         is_explicit = module and (name in module.outline.members or name in module.outline.imports)
         if module and is_explicit and (found := self.lookup(module, name)):
             return found
-        if self._finder.is_importable(stem := below(package.stem, name)):
+        if self._finder.is_importable(stem := below(package.stem, name), self._files):
             return Package(stem)
         return self.lookup(module, name) if module else None
 
     def module_of(self, package: Package) -> Module | None:
-        return self.load(below(package.stem, "__init__.py")) or self.load(source_file(package.stem))
+        if package not in self._packages:
+            found = self.load(below(package.stem, "__init__.py")) or self.load(source_file(package.stem))
+            self._packages[package] = found
+        return self._packages[package]
 
     def module_imported(self, module: Module, dotted: str) -> Module | None:
-        stem = self._finder.stem(module.path, dotted)
+        stem = self._finder.stem(module.path, dotted, self._files)
         return None if stem is None else self.module_of(Package(stem))
 
     def _in_scope(self, module: Module, name: str, scope: Definition | None) -> Symbol | None:
@@ -132,7 +137,3 @@ class Symbols:
             if starred and (found := self.lookup(starred, name)):
                 return found
         return None
-
-    def _exists(self, path: Path) -> bool:
-        self._files.add(path)
-        return self._workspace.exists(path)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from torchmemlint.index.imports import ImportFinder
 from torchmemlint.index.listing import Entry, Listing
 from torchmemlint.index.store import Store, digest
 from torchmemlint.model.options import UnanalysableSource
@@ -26,19 +26,19 @@ class Workspace:
 
     def __init__(self, store: Store | None = None) -> None:
         self.store = store
+        self.finder = ImportFinder()
         self.outline_ahead: Callable[[list[str]], None] | None = None
         """Puts the outlines of many files into the store, quicker than one process could."""
         self._unsaved: dict[Path, Module] = {}
         self._modules: OrderedDict[Path, Module] = OrderedDict()
         self._characters = 0
-        self._exists: dict[Path, bool] = {}
         self._listings: dict[str, Listing] = {}
 
     def forget(self, paths: Iterable[str]) -> None:
         for path in paths:
             if (module := self._modules.pop(Path(path), None)) is not None:
                 self._characters -= len(module.text)
-        self._exists.clear()
+        self.finder = ImportFinder()
         for listing in self._listings.values():
             listing.forget()
 
@@ -56,11 +56,6 @@ class Workspace:
         self._listings[root].store = self.store
         return self._listings[root]
 
-    def exists(self, path: Path) -> bool:
-        if path not in self._exists:
-            self._exists[path] = os.path.exists(path)
-        return self._exists[path]
-
     def load(self, path: Path) -> Module | None:
         """None for a file that is absent or is not Python. Its own check reports that."""
         return self._unsaved.get(path) or self._saved(path)
@@ -69,7 +64,7 @@ class Workspace:
         if path in self._modules:
             self._modules.move_to_end(path)
             return self._modules[path]
-        text = read_module_text(path) if self.exists(path) else None
+        text = read_module_text(path) if self.finder.exists(path) else None
         try:
             return None if text is None else self._remember(self._module(path, text))
         except UnanalysableSource:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import msgspec
@@ -112,6 +113,17 @@ class Outline:
         yield None, self.usage
         for definition in self.definitions:
             yield definition, definition.usage
+
+    @cached_property
+    def receivers(self) -> dict[str, dict[Definition | None, set[str]]]:
+        """By attribute and scope, the paths on which that attribute is called or read."""
+        found: dict[str, dict[Definition | None, set[str]]] = {}
+        for scope, usage in self.scopes():
+            for path in (*usage.calls, *usage.reads):
+                receiver, _, name = path.rpartition(".")
+                if receiver:
+                    found.setdefault(name, {}).setdefault(scope, set()).add(receiver)
+        return found
 
     def usage_of(self, scope: Definition | None) -> Usage:
         return self.usage if scope is None else scope.usage

@@ -65,6 +65,12 @@ def evaluate_call(run: Run, expr: ir.Call) -> Value:
             return NONE
         if grad_modes.is_declared(run, declared.detaching_calls, name):
             return Plain()
+    if type(target) is not Either and not is_none(target):
+        return (
+            call_method(run, target, func.name, arguments)
+            if type(func) is ir.Attribute
+            else run.call(target, arguments)
+        )
     results = [
         run.call_method(option, func.name, arguments) if isinstance(func, ir.Attribute) else run.call(option, arguments)
         for option in options_of(target)

@@ -30,6 +30,7 @@ from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import Definition, Outline, is_under
 
 _TENSOR_METHODS = ("item", "detach", "cpu", "grad_fn", "requires_grad")
+_TYPE_TESTS = ("type", "isinstance", "is_tensor", "hasattr")
 _DEVICE_WORDS = frozenset({"cuda", "gpu", "device"})
 
 
@@ -152,6 +153,8 @@ def _features(test: ir.Expr) -> frozenset[str]:
     found = set()
     for node in ir.walk(test):
         name = node.name if isinstance(node, ir.Attribute) else node.value if isinstance(node, ir.Literal) else None
+        if name == "requires_grad" or ir.called_name(node) in _TYPE_TESTS:
+            found.add("type")
         if isinstance(node, ir.Binary) and node.operator == "Modulo":
             found.add("remainder")
         elif isinstance(node, ir.Compare) and node.operator.startswith(("Less", "Greater")):
@@ -165,6 +168,10 @@ def _features(test: ir.Expr) -> frozenset[str]:
     return frozenset(found)
 
 
+def _is_about_device(value: Value) -> bool:
+    return isinstance(value, Plain) and value.is_about_device
+
+
 def _guard_kind(run: Run, test: ir.Expr, holds: bool) -> GuardKind | None:
     """None for a test that says nothing of how often its branch runs."""
     absent = _tests_absence(run, test)
@@ -175,8 +182,8 @@ def _guard_kind(run: Run, test: ir.Expr, holds: bool) -> GuardKind | None:
     if "remainder" in features:
         return GuardKind.PERIODIC
     if isinstance(test, ir.Logical):
-        found = {_guard_kind(run, test.left, holds), _guard_kind(run, test.right, holds)}
-        return next((kind for kind in GuardKind if kind in found), None)
+        left, right = _guard_kind(run, test.left, holds), _guard_kind(run, test.right, holds)
+        return min(left, right) if left and right else left or right
     is_filter = isinstance(test, ir.Compare) and test.operator in ("In", "NotIn") and not _is_listed(run, test)
     if absent is not None or is_filter or "grad" in features:
         return GuardKind.ABSENT if absent == holds else None
@@ -189,8 +196,9 @@ def _guard_kind(run: Run, test: ir.Expr, holds: bool) -> GuardKind | None:
             return GuardKind.ABSENT  # On a few listed iterations only.
         if counts or "length" in features or varying(sides):
             return GuardKind.LIMIT if counts or "length" in features else GuardKind.OTHER
-    is_about_device = "device" in features or any(getattr(each, "is_about_device", False) for each in options_of(value))
-    return None if (is_about_device and "threshold" not in features) or _type_test(run, test) else GuardKind.OTHER
+    is_about_device = "device" in features or any(map(_is_about_device, options_of(value)))
+    is_about_type = "type" in features and _type_test(run, test)
+    return None if (is_about_device and "threshold" not in features) or is_about_type else GuardKind.OTHER
 
 
 @lru_cache(maxsize=4096)
@@ -222,7 +230,7 @@ def branch(
         if kind is not None and (decided is None or kind is not GuardKind.OTHER):
             run.stack.guards = run.stack.guarded(kind)
         after[holds] = run.stack.guards
-        if decided is None:
+        if decided is None and "type" in _features(test):
             _narrow(run, test, holds)
         carries_on = if_true() if holds else if_false()
         run.stack.guards = outer

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import Arguments, Box, Func, Holder, Instance, contents, options_of
 from torchmemlint.index.classes import own_path
@@ -24,6 +26,7 @@ def assume_its_effects(run: Run, function: Func, arguments: Arguments) -> None:
                     model.frozen = True
 
 
+@lru_cache(maxsize=4096)
 def _may_freeze(function: Definition) -> bool:
     """It sets the flag on a model's parameters, and is no training function that picks which ones to train."""
     names = set(map(last_name, (*function.usage.writes, *function.usage.calls)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from torchmemlint.flow.semantics import kinds, operations
 from torchmemlint.flow.semantics.frameworks import framework_of
@@ -216,9 +216,8 @@ def fitting_instance(run: Run, data: Data, receiver: ir.Expr, method: str) -> In
     asked = names_asked_of(path, {used for usage in _usages(frame.module, scope) for used in usage.paths()})
     if data.is_module:
         asked = {method}  # The rest may be torch's own.
-    fitting = [
-        found for found in run.index.classes_fitting(method, asked) if kinds.is_model_class(found) == data.is_module
-    ]
+    classes = run.index.classes_fitting(method, asked)
+    fitting = list(islice((found for found in classes if kinds.is_model_class(found) == data.is_module), 2))
     if len(fitting) != 1:
         return None
     instance = kinds.foreign_instance(fitting[0])

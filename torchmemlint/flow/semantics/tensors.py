@@ -36,19 +36,25 @@ def derive(
     """The result of an operation. A link of None cuts the graph."""
     operands = [data for value in inputs for data in contents(value) if not data.is_module]
     place = run.place(at)
-    sizes = [data.size for data in operands if data.is_tensor or data.forward or (data.node and data.node.proof)]
+    sizes, forward, is_parameter_sized = [], None, False
+    for data in operands:
+        if data.is_tensor or data.forward or (data.node and data.node.proof):
+            sizes.append(data.size)
+        is_tensor |= data.is_tensor
+        is_parameter_sized |= data.is_parameter_sized
+        forward = data.forward or forward
     largest = max(sizes or [data.size for data in operands], default=Size.UNKNOWN)
     if link is Link.SAVING and largest <= Size.SMALL:
         link = Link.LIGHT
-    devices = {data.device for data in operands} - {Device.UNKNOWN}
+    devices = {data.device for data in operands if data.device is not Device.UNKNOWN}
     return run.data(
         place,
         node=run.heap.recorded(link, nodes_in(operands), place) if link else None,
-        is_tensor=is_tensor or any(data.is_tensor for data in operands),
+        is_tensor=is_tensor,
         size=largest if size is None else size,
         device=devices.pop() if len(devices) == 1 else Device.UNKNOWN,
-        forward=next((data.forward for data in reversed(operands) if data.forward), None),
-        is_parameter_sized=size in (None, largest) and any(data.is_parameter_sized for data in operands),
+        forward=forward,
+        is_parameter_sized=is_parameter_sized and size in (None, largest),
         varies=varying(inputs),
     )
 

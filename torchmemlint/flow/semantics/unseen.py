@@ -12,8 +12,9 @@ def call_unknown(run: Run, arguments: Arguments, receiver: Value | None = None, 
     """Unseen code may keep or backpropagate its arguments, and what it returns may or may not have a graph."""
     # A layer, a criterion or a library's function is called for its result.
     is_for_effect = ir.is_discarded(arguments.call, run.stack.statement)
-    run.escape(arguments.values, is_likely_pure=(is_function or bool(run.stack.models)) and not is_for_effect)
+    values = arguments.values
+    run.escape(values, is_likely_pure=(is_function or bool(run.stack.models)) and not is_for_effect)
     place = run.place(arguments.call)
-    parents = nodes_in([*arguments.values, *([receiver] if isinstance(receiver, Data) and receiver.forward else [])])
-    varies = varying([*arguments.values, receiver or NONE])
+    parents = nodes_in([*values, receiver] if isinstance(receiver, Data) and receiver.forward else values)
+    varies = varying([*values, receiver or NONE])
     return run.data(place, node=run.heap.recorded(Link.UNKNOWN, parents, place, Certainty.MAYBE), varies=varies)

@@ -157,7 +157,8 @@ def settle(nodes: list[Node]) -> None:
     for node in nodes:
         inherited, proven = Certainty.NONE, bool(node.proof)
         for parent in node.parents:
-            inherited = max(inherited, parent.certainty)
+            if parent.certainty > inherited:
+                inherited = parent.certainty
             proven |= parent.proven
         if node.link is Link.UNKNOWN:
             inherited = Certainty.NONE

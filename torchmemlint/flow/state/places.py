@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 
 from msgspec import Struct
 
@@ -92,7 +92,9 @@ class Iteration(Struct, eq=False):
     element: Value | None = None
 
 
-class GuardKind(Enum):
+class GuardKind(IntEnum):
+    """The most telling first."""
+
     ABSENT = auto()
     """Only while something is not there yet, or on a first iteration."""
     PERIODIC = auto()

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torchmemlint.flow.state.budget import Budget
@@ -74,7 +76,7 @@ class Start:
     """What a framework does around the root."""
 
     def seeks(self, function: object) -> bool:
-        return any(each.definition is function for each in self.sought)
+        return bool(self.sought) and any(each.definition is function for each in self.sought)
 
 
 class Run(ABC):
@@ -85,7 +87,8 @@ class Run(ABC):
         self.options = options
         self.start = start
         self.budget = budget
-        self.heap = Heap(self.join)
+        # With no cycle through the run, most of what it made is freed as it ends, and not by the collector.
+        self.heap = Heap(partial(Run.join, weakref.proxy(self)))
         self.stack = Stack(self.heap.globals_of(start.module))
         self.events = Events()
         self.callbacks: list[tuple[Func, Step]] = []
