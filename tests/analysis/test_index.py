@@ -109,6 +109,36 @@ def test_an_object_of_unknown_class_fits_the_classes_that_have_all_that_is_asked
     assert [cls.definition.name for cls in index.classes_fitting("add", ["reset"])] == ["Meter"]
 
 
+def test_fitting_classes_are_read_only_as_far_as_they_are_asked_for(workspace):
+    for name in "abc":
+        workspace.write(f"{name}.py", f"class {name.upper()}:\n    def add(self, item):\n        pass\n")
+    workspace.write("meters.py", METER)
+    known, result = Workspace(), FileResult()
+    index = Index(known, known.with_text(workspace.root / "meters.py", METER), result)
+    first = index.classes_fitting("add", [])
+    assert [next(first).definition.name, next(first).definition.name] == ["Meter", "A"]
+    assert {path.name for path in result.files} == {"a.py"}
+    assert [cls.definition.name for cls in index.classes_fitting("add", [])] == ["Meter", "A", "B", "C"]
+    assert [cls.definition.name for cls in first] == ["B", "C"]
+
+
+def test_a_file_depends_on_the_same_paths_whatever_was_checked_before_it(workspace):
+    files = {"jobs/one.py": "import shared\n", "jobs/two.py": "import shared\n", "shared.py": "import absent\n"}
+    for name, text in {"pyproject.toml": "", **files}.items():
+        workspace.write(name, text)
+
+    def depended_on(known, name):
+        result = FileResult()
+        index = Index(known, known.with_text(workspace.root / name, files[name]), result)
+        (shared,) = set(index.imported_modules(index.checked))
+        assert not list(index.imported_modules(shared))
+        return {path.relative_to(workspace.root).as_posix() for path in result.files}
+
+    alone, used = depended_on(Workspace(), "jobs/two.py"), Workspace()
+    depended_on(used, "jobs/one.py")
+    assert depended_on(used, "jobs/two.py") == alone >= {"absent.py", "jobs/shared.py", "jobs/__init__.py"}
+
+
 def test_a_huge_project_is_listed_nearest_the_top(workspace, monkeypatch):
     monkeypatch.setattr(listing, "MAX_MODULES", 2)
     index = index_of(workspace, dict.fromkeys(["a/near.py", "a/b/deep.py"], "import meters\n"))

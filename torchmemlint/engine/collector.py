@@ -8,6 +8,7 @@ _OBJECTS_IN_THE_CPU_CACHE = 10_000
 
 
 def collect_rarely() -> None:
+    gc.freeze()  # This also sets the counts of collections back to zero.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, 200, 20)
     # Taking every syntax tree apart at exit would only cost time.
     atexit.register(gc.freeze)

@@ -3,71 +3,64 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, fields
+from functools import cache
+
+from msgspec import Struct
 
 from torchmemlint.syntax.outline import Definition, ImportedName
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Node:
+class Node(Struct, eq=False):
     start: int
     end: int
 
+    __repr__ = object.__repr__  # A tree may be too deep to print.
 
-@dataclass(slots=True, eq=False, repr=False)
-class Expr(Node):
-    grouped: bool = field(default=False, kw_only=True)
+
+class Expr(Node, kw_only=True):
+    grouped: bool = False
     """The range includes parentheses around the whole expression."""
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Name(Expr):
     id: str
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Literal(Expr):
     value: object
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Formatted(Expr):
     parts: list[Expr]
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Attribute(Expr):
     value: Expr
     name: str
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Subscript(Expr):
     value: Expr
     indices: list[Expr]
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Slice(Expr):
     lower: Expr | None
     upper: Expr | None
     step: Expr | None
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Argument(Node):
     value: Expr
     keyword: str | None
     star: str
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Call(Expr):
     func: Expr
     arguments: list[Argument]
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Binary(Expr):
     """Operators go by libcst's names: Add, Multiply, Modulo, And, Or, Equal, Is, NotIn."""
 
@@ -76,55 +69,46 @@ class Binary(Expr):
     right: Expr
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Logical(Binary):
     pass
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Compare(Binary):
     pass
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Unary(Expr):
     operator: str
     value: Expr
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Conditional(Expr):
     test: Expr
     body: Expr
     orelse: Expr
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Display(Expr):
     kind: str
     """list, tuple or set."""
     items: list[Expr]
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class DictDisplay(Expr):
     items: list[tuple[Expr | None, Expr]]
     """A key of None stands for `**`."""
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Starred(Expr):
     value: Expr
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Clause(Node):
     target: Expr
     iterable: Expr
     tests: list[Expr]
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Comprehension(Expr):
     kind: str
     """list, set, dict or generator."""
@@ -133,15 +117,13 @@ class Comprehension(Expr):
     clauses: list[Clause]
 
 
-@dataclass(slots=True, eq=False, repr=False)
-class Parameter:
+class Parameter(Struct, eq=False):
     name: str
     star: str
     default: Expr | None
     keyword_only: bool
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Function(Expr):
     """A lambda, or the content of a `def`."""
 
@@ -150,65 +132,54 @@ class Function(Expr):
     decorators: list[Expr]
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Walrus(Expr):
     target: Expr
     value: Expr
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Yield(Expr):
     value: Expr | None
     delegates: bool
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Stmt(Node):
     pass
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Evaluate(Stmt):
     value: Expr
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Assign(Stmt):
     targets: list[Expr]
     value: Expr
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class AugmentedAssign(Stmt):
     target: Expr
     operator: str
     value: Expr
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Delete(Stmt):
     targets: list[Expr]
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Return(Stmt):
     value: Expr | None
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Jump(Stmt):
     kind: str
     """break, continue or raise."""
     value: Expr | None
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Assert(Stmt):
     test: Expr
     message: Expr | None
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Declare(Stmt):
     """`global` or `nonlocal`."""
 
@@ -216,26 +187,22 @@ class Declare(Stmt):
     is_global: bool
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Import(Stmt):
     names: list[ImportedName]
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Define(Stmt):
     """A `def` or `class`; its content is lowered only when it is needed."""
 
     definition: Definition
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class If(Stmt):
     test: Expr
     body: list[Stmt]
     orelse: list[Stmt]
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Case(Node):
     pattern: Expr
     """As the expression that it looks like; `[a, b] as pair` is a Walrus."""
@@ -243,13 +210,11 @@ class Case(Node):
     body: list[Stmt]
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Match(Stmt):
     subject: Expr
     cases: list[Case]
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class For(Stmt):
     target: Expr
     iterable: Expr
@@ -257,27 +222,23 @@ class For(Stmt):
     orelse: list[Stmt]
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class While(Stmt):
     test: Expr
     body: list[Stmt]
     orelse: list[Stmt]
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class With(Stmt):
     items: list[tuple[Expr, Expr | None]]
     body: list[Stmt]
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Handler(Node):
     type: Expr | None
     name: str | None
     body: list[Stmt]
 
 
-@dataclass(slots=True, eq=False, repr=False)
 class Try(Stmt):
     body: list[Stmt]
     handlers: list[Handler]
@@ -316,13 +277,9 @@ def called_name(node: Node | None) -> str | None:
     return func.name if isinstance(func, Attribute) else func.id if isinstance(func, Name) else None
 
 
-_CONTENT: dict[type, tuple[str, ...]] = {}
-
-
-def _content_of(kind: type) -> tuple[str, ...]:
-    if kind not in _CONTENT:
-        _CONTENT[kind] = tuple(found.name for found in fields(kind) if found.name not in ("start", "end", "grouped"))
-    return _CONTENT[kind]
+@cache
+def _content_of(fields: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in fields if name not in ("start", "end", "grouped"))
 
 
 def walk(parts: Node | Iterable[Node | None]) -> Iterator[Node]:
@@ -332,7 +289,7 @@ def walk(parts: Node | Iterable[Node | None]) -> Iterator[Node]:
         part = pending.pop()
         if isinstance(part, Node):
             yield part
-            pending += [getattr(part, name) for name in reversed(_content_of(part.__class__))]
+            pending += [getattr(part, name) for name in reversed(_content_of(part.__struct_fields__))]
         elif isinstance(part, list | tuple):
             pending += reversed(part)
 
@@ -350,7 +307,7 @@ def is_same(left: object, right: object) -> bool:
     if type(left) is not type(right):
         return False
     if isinstance(left, Node):
-        return all(is_same(getattr(left, name), getattr(right, name)) for name in _content_of(left.__class__))
+        return all(is_same(getattr(left, name), getattr(right, name)) for name in _content_of(left.__struct_fields__))
     if isinstance(left, list | tuple) and isinstance(right, list | tuple):
         return len(left) == len(right) and all(map(is_same, left, right))
     return left == right

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from torchmemlint.flow.interpreter import attributes, names, operators
 from torchmemlint.flow.semantics import containers, items, slots, tensors

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from torchmemlint.flow.interpreter import names
 from torchmemlint.flow.semantics import evidence, kinds, models, operations, slots, tensors

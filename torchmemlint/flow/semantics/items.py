@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from torchmemlint.flow.semantics import tensors
 from torchmemlint.flow.state.places import NO_LOOPS, Loop, LoopKind

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from torchmemlint.flow.semantics import backward, evidence, hooks, kinds, operations, tensors
 from torchmemlint.flow.state import graph

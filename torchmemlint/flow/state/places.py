@@ -77,12 +77,13 @@ class Loop:
 NO_LOOPS: frozenset[Loop] = frozenset()
 
 
-@dataclass(eq=False, slots=True, repr=False)
-class Value:
+class Value(Struct, eq=False, kw_only=True):
     """What stands in for an object of the program. The kinds are in `values`."""
 
-    varies: frozenset[Loop] = field(default=NO_LOOPS, kw_only=True)
+    varies: frozenset[Loop] = NO_LOOPS
     """The loops that give it a new value on each iteration."""
+
+    __repr__ = object.__repr__  # Its fields lead to the whole run.
 
 
 class Iteration(Struct, eq=False):

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from torchmemlint.flow.state.graph import Node
 from torchmemlint.flow.state.places import NO_LOOPS, Hook, Iteration, Loop, Place
@@ -23,7 +22,6 @@ LOOSE = "*"
 """`fields[LOOSE, token]` is an item whose key or position is not known."""
 
 
-@dataclass(eq=False, slots=True, repr=False)
 class Plain(Value):
     """Known to hold no tensor: a number, a string, a NumPy array."""
 
@@ -40,15 +38,13 @@ class Plain(Value):
     """It tells which device there is, as `torch.cuda.is_available()` does."""
 
 
-@dataclass(eq=False, slots=True, repr=False)
 class Const(Value):
     value: object
     is_setting: bool = False
     """A module-level constant, which people edit: no branch is ruled out by it."""
 
 
-@dataclass(eq=False, slots=True, repr=False, kw_only=True)
-class Holder(Value):
+class Holder(Value, kw_only=True):
     """Anything with attributes, items or variables."""
 
     time: int
@@ -118,8 +114,7 @@ class Role(Enum):
     """A NumPy array of a tensor's values."""
 
 
-@dataclass(eq=False, slots=True, repr=False, kw_only=True)
-class Data(Holder):
+class Data(Holder, kw_only=True):
     """A tensor, or something unknown that may turn out to be one."""
 
     made: Place
@@ -153,8 +148,7 @@ class Data(Holder):
     """It has a number for each of a model's weights."""
 
 
-@dataclass(eq=False, slots=True, repr=False, kw_only=True)
-class Box(Holder):
+class Box(Holder, kw_only=True):
     """A list, tuple, set, dict or future."""
 
     kind: str
@@ -176,8 +170,7 @@ class Box(Holder):
     """Of a dict written out in the code: the keys that are not constants, by their places in `fields`."""
 
 
-@dataclass(eq=False, slots=True, repr=False, kw_only=True)
-class Instance(Holder):
+class Instance(Holder, kw_only=True):
     cls: ClassInfo
     initialised: bool = False
     """Its `__init__` was run; otherwise attributes are looked up in it as they are needed."""
@@ -185,8 +178,7 @@ class Instance(Holder):
     """Nothing shows its class but that no other has the methods that are asked of it."""
 
 
-@dataclass(eq=False, slots=True, repr=False, kw_only=True)
-class Frame(Holder):
+class Frame(Holder, kw_only=True):
     module: Module
     function: Definition | None = None
     enclosing: Frame | None = None
@@ -199,7 +191,6 @@ class Frame(Holder):
     """It has a `yield from`."""
 
 
-@dataclass(eq=False, slots=True, repr=False)
 class Func(Value):
     module: Module
     source: Definition | ir.Function
@@ -219,44 +210,37 @@ class Func(Value):
         return [value for name, value in self.closure.fields.items() if name in names]
 
 
-@dataclass(eq=False, slots=True, repr=False)
 class Partial(Value):
     callee: Value
     positional: list[Value]
     keywords: dict[str, Value]
 
 
-@dataclass(eq=False, slots=True, repr=False)
 class ClassRef(Value):
     cls: ClassInfo
 
 
-@dataclass(eq=False, slots=True, repr=False)
 class Super(Value):
     receiver: Instance
     after: Definition
 
 
-@dataclass(eq=False, slots=True, repr=False)
 class Package(Value):
     """A module or package of the project, by its path without `.py`."""
 
     stem: Path
 
 
-@dataclass(eq=False, slots=True, repr=False)
 class External(Value):
     """Something from outside the project, by its dotted name."""
 
     name: str
 
 
-@dataclass(eq=False, slots=True, repr=False)
 class GradMode(Value):
     enabled: bool | None
 
 
-@dataclass(eq=False, slots=True, repr=False)
 class Zipped(Value):
     """What `zip`, `enumerate`, `chain` or `.items()` returns."""
 
@@ -264,7 +248,6 @@ class Zipped(Value):
     kind: str
 
 
-@dataclass(eq=False, slots=True, repr=False)
 class Generator(Value):
     """A generator's body runs where it is consumed, in that place's loops and grad mode."""
 
@@ -274,7 +257,6 @@ class Generator(Value):
     """What it has one element for each element of, as `map` does."""
 
 
-@dataclass(eq=False, slots=True, repr=False)
 class Either(Value):
     options: tuple[Value, ...]
 
