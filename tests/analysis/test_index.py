@@ -139,6 +139,24 @@ def test_a_file_depends_on_the_same_paths_whatever_was_checked_before_it(workspa
     assert depended_on(used, "jobs/two.py") == alone >= {"absent.py", "jobs/shared.py", "jobs/__init__.py"}
 
 
+def test_making_room_drops_the_ir_and_keeps_the_outlines(workspace, monkeypatch):
+    monkeypatch.setattr("torchmemlint.index.workspace._LOWERED_CHARACTERS", len(METER))
+    workspace.write("meters.py", METER)
+    known = Workspace()
+    module = known.load(workspace.root / "meters.py")
+    init = module.outline.members["Meter"].members["__init__"]
+    [(statement, _)] = module.assigned_to(init, "self.values")
+
+    known.make_room(METER)
+    assert module.body(init)[0] is statement
+
+    known.make_room(METER)
+    assert known.load(module.path) is module
+    [(again, value)] = module.assigned_to(init, "self.values")
+    assert again is module.body(init)[0] is not statement
+    assert module.source_of(value) == "[]"
+
+
 def test_a_huge_project_is_listed_nearest_the_top(workspace, monkeypatch):
     monkeypatch.setattr(listing, "MAX_MODULES", 2)
     index = index_of(workspace, dict.fromkeys(["a/near.py", "a/b/deep.py"], "import meters\n"))

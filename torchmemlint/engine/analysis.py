@@ -39,6 +39,7 @@ class Analyzer:
     def check(self, path: Path, text: str, drafts: Drafts | None = None) -> FileResult:
         """Raises UnanalysableSource."""
         result = FileResult()
+        self._workspace.make_room(text)
         # A run makes many small objects that all live until it ends, so collecting on the way only costs time.
         was_collecting = gc.isenabled()
         gc.disable()

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from torchmemlint.syntax.module import Module
     from torchmemlint.syntax.outline import Outline
 
-_REMEMBERED_CHARACTERS = 12_000_000
+_REMEMBERED_CHARACTERS = 80_000_000
+"""One check may ask about every file, so all the outlines of a large project must fit. transformers has 49 million."""
+_LOWERED_CHARACTERS = 4_000_000
 
 
 class Workspace:
@@ -32,6 +34,7 @@ class Workspace:
         self._unsaved: dict[Path, Module] = {}
         self._modules: OrderedDict[Path, Module] = OrderedDict()
         self._characters = 0
+        self._lowered_characters = 0
         self._listings: dict[str, Listing] = {}
 
     def forget(self, paths: Iterable[str]) -> None:
@@ -41,6 +44,14 @@ class Workspace:
         self.finder = ImportFinder()
         for listing in self._listings.values():
             listing.forget()
+
+    def make_room(self, text: str) -> None:
+        """Before a check of this text. The IR grows as large as the outlines, and most of it serves one check."""
+        self._lowered_characters += len(text)
+        if self._lowered_characters > _LOWERED_CHARACTERS:
+            self._lowered_characters = len(text)
+            for module in self._modules.values():
+                module.forget_ir()
 
     def lay_over(self, texts: Mapping[Path, str]) -> None:
         """Imports lead to these texts, and not to the files. One that does not parse stands in for nothing."""

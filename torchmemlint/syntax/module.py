@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 
+from torchmemlint.model.options import UnanalysableSource
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import Definition, Outline
 from torchmemlint.syntax.outlining import build_outline
@@ -24,6 +25,7 @@ class Module:
         self.outline = outline or build_outline(text)
         self._functions: dict[Definition, ir.Function] = {}
         self._statements: dict[int, list[ir.Stmt]] = {}
+        self._assigned: dict[tuple[Definition | None, str], list[tuple[ir.Assign, ir.Expr]]] = {}
 
     def function(self, definition: Definition) -> ir.Function:
         """A `def`, or the body of a class as one without parameters."""
@@ -58,6 +60,24 @@ class Module:
             for statement in self.statements(first, last)
         ]
 
+    def assigned_to(self, scope: Definition | None, path: str) -> list[tuple[ir.Assign, ir.Expr]]:
+        """The statements of a scope that assign a path, each with the value. Unparsable code has none."""
+        if (scope, path) not in self._assigned:
+            try:
+                block = self.body(scope, self.outline.usage_of(scope).writes.get(path, []))
+            except UnanalysableSource:
+                block = []
+            self._assigned[scope, path] = list(_assignments(block, path))
+        return self._assigned[scope, path]
+
+    def forget_ir(self) -> None:
+        """Not during a check, which tells nodes apart by identity."""
+        self._functions.clear()
+        self._statements.clear()
+        self._assigned.clear()
+        for derived in ("_lines", "_line_starts"):
+            self.__dict__.pop(derived, None)
+
     def source_of(self, node: ir.Node) -> str:
         """The node as written, on one line and short enough for a message."""
         source = " ".join(self.text[node.start : node.end].split())
@@ -81,6 +101,15 @@ class Module:
     @cached_property
     def _line_starts(self) -> list[int]:
         return [0, *accumulate(len(line) + 1 for line in self._lines)]
+
+
+def _assignments(block: list[ir.Stmt], path: str) -> Iterator[tuple[ir.Assign, ir.Expr]]:
+    for statement in (found for found in ir.statements_in(block) if isinstance(found, ir.Assign)):
+        for target in statement.targets:
+            pairs = [(target, statement.value)]
+            if isinstance(target, ir.Display) and isinstance(statement.value, ir.Display):
+                pairs = list(zip(target.items, statement.value.items, strict=False))
+            yield from ((statement, source) for item, source in pairs if ir.dotted(item) == path)
 
 
 def validate(text: str) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-from functools import lru_cache
 
 from torchmemlint.flow.semantics import evidence, kinds
 from torchmemlint.flow.state.run import Run
@@ -154,7 +153,7 @@ def defined_elsewhere(run: Run, frame: Frame, path: str, owner: Holder) -> Value
     saved = stack.frame, stack.iterations, stack.guards, stack.models, stack.statement, modes["grad"]
     stack.frame, stack.iterations, stack.guards, stack.models, modes["grad"] = frame, owner.born, (), (), GradMode(True)
     values: list[Value] = []
-    for stack.statement, source in _sources(frame.module, frame.function, path):
+    for stack.statement, source in frame.module.assigned_to(frame.function, path):
         values += options_of(run.evaluate(source))
     stack.frame, stack.iterations, stack.guards, stack.models, stack.statement, modes["grad"] = saved
     stack.definitions.pop()
@@ -166,19 +165,3 @@ def defined_elsewhere(run: Run, frame: Frame, path: str, owner: Holder) -> Value
                 value.is_open = True
     values = [Const(value.value, is_setting=True) if isinstance(value, Const) else value for value in values]
     return run.join(values) if values else NOTHING
-
-
-@lru_cache(maxsize=4096)
-def _sources(module: Module, scope: Definition | None, path: str) -> list[tuple[ir.Assign, ir.Expr]]:
-    try:
-        block = module.body(scope, module.outline.usage_of(scope).writes.get(path, []))
-    except UnanalysableSource:
-        return []
-    sources = []
-    for statement in (found for found in ir.statements_in(block) if isinstance(found, ir.Assign)):
-        for target in statement.targets:
-            pairs = [(target, statement.value)]
-            if isinstance(target, ir.Display) and isinstance(statement.value, ir.Display):
-                pairs = list(zip(target.items, statement.value.items, strict=False))
-            sources += [(statement, source) for item, source in pairs if ir.dotted(item) == path]
-    return sources
