@@ -59,6 +59,9 @@ class Usage(msgspec.Struct, array_like=True):
         for group in (self.calls, self.reads, self.writes, self.updates, self.drops):
             yield from group
 
+    def packages(self) -> frozenset[str]:
+        return frozenset(name.module.partition(".")[0] for name in self.imports)
+
 
 @dataclass(slots=True, eq=False)
 class Definition:
@@ -113,6 +116,10 @@ class Outline:
         yield None, self.usage
         for definition in self.definitions:
             yield definition, definition.usage
+
+    @cached_property
+    def top_level_packages(self) -> frozenset[str]:
+        return self.usage.packages()
 
     @cached_property
     def receivers(self) -> dict[str, dict[Definition | None, set[str]]]:

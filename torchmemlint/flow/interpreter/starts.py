@@ -25,11 +25,10 @@ from torchmemlint.syntax.outline import Definition, last_name
 
 def _has_look_alike(module: Module, scope: Definition | None) -> bool:
     """Among the imports that the scope sees is Paddle or MLX, say, and nothing of torch's."""
-    imports = [*module.outline.usage.imports]
+    packages = module.outline.top_level_packages
     while scope is not None:
-        imports += scope.usage.imports
+        packages |= scope.usage.packages()
         scope = scope.parent
-    packages = {name.module.partition(".")[0] for name in imports}
     return packages.isdisjoint(operations.TORCH_PACKAGES) and not packages.isdisjoint(operations.LOOK_ALIKE_PACKAGES)
 
 

@@ -316,7 +316,7 @@ def _only_makes_values(dotted: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def packages_of(module: Module) -> frozenset[str]:
-    return frozenset(name.module.partition(".")[0] for _, usage in module.outline.scopes() for name in usage.imports)
+    return frozenset(package for _, usage in module.outline.scopes() for package in usage.packages())
 
 
 def _once(answers: dict[Definition, bool], function: Definition, answer: Callable[[], bool]) -> bool:
