@@ -232,12 +232,19 @@ def _unless_needed(
         return lowered if loop.kind is LoopKind.CALLS and not place.hook else retention
     if is_evaluation(run, origin) or (run.start.step is not None and run.start.step.serves):
         return lowered if node.returned else retention
+    if node.returned and not is_shared and goes_over_a_data_set(run, loop):
+        return replace(retention, level="note")
     if node.returned or is_shared:
         who = "the caller" if node.returned else "other code that can reach it"
         return Excuse(f"{who} may backpropagate it", retention.ask_callers and loop.over_data)
     if loop.over_data and not run.index.is_called_anywhere(SIGNS_OF_BACKWARD):
         return lowered
     return replace(retention, level="note") if loop.over_data else Excuse("it goes to code that may backpropagate it")
+
+
+def goes_over_a_data_set(run: Run, loop: Loop) -> bool:
+    """And does not train. Nobody backpropagates all of that at once, as they might the chunks of one batch."""
+    return (loop.kind is LoopKind.LOADER or loop.moves_batches) and not loop.trains and not run.events.optimizer_steps
 
 
 def _is_epoch(loop: Loop) -> bool:

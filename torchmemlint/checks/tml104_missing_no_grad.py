@@ -200,7 +200,9 @@ def check(run: Run) -> Iterator[Verdict]:
             is_worth_asking = assumes_grad(run) and (forward.evaluating or (loop is not None and loop.over_data))
             yield Dismissed("TML104", forward.place, level, ask_callers=is_worth_asking and forward.is_direct)
         elif _is_kept(run, group, nodes):
-            yield Dismissed("TML104", forward.place, "its graph is kept across iterations, which is reported instead")
+            # A caller may switch the store off, and leave the graph.
+            reason = "its graph is kept across iterations, which is reported instead"
+            yield Dismissed("TML104", forward.place, reason, ask_callers=assumes_grad(run))
         else:
             yield from _report(run, forward, loop, "warning" if level == "warning" else "note", reported)
 
@@ -221,7 +223,11 @@ def _report(
     place = next((frame for frame in outside_model if frame.module is run.index.checked), frames[-1])
     group: object = loop.start.node if loop is not None and loop.start else forward.place.function
     group = run.start.root if level == "note" and _is_named_for_inference(run.start.root) else group
-    if frames[-1].module is not run.index.checked or (group, level) in reported:
+    if frames[-1].module is not run.index.checked:
+        return
+    if (group, level) in reported:
+        # A caller may show that the one which is reported is frozen.
+        yield Dismissed("TML104", forward.place, "an earlier forward pass here is reported", assumes_grad(run))
         return
     reported.add((group, level))
     evaluations = [

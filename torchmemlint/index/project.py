@@ -81,6 +81,12 @@ class Index:
                     if all(map(cls.has, asked)):
                         yield cls
 
+    def classes_assigning(self, attribute: str) -> Iterator[ClassInfo]:
+        for module in self._modules_with(attribute, self.checked):
+            for method in module.outline.definitions:
+                if f"{method.receiver}.{attribute}" in method.usage.writes and (cls := self.class_of(module, method)):
+                    yield cls
+
     def sites_calling(self, name: str) -> Iterator[Site]:
         """Whatever calls a function or a method of this name."""
         for module in self._modules_with(name, self.checked):

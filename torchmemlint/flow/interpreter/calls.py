@@ -8,6 +8,7 @@ from torchmemlint.flow.semantics import (
     backward,
     containers,
     evidence,
+    guessing,
     kinds,
     library,
     methods,
@@ -104,7 +105,7 @@ def _recorded(run: Run, name: str, receiver: Value | None, arguments: Arguments,
         isinstance(receiver, Data) and receiver.role is Role.METRIC
     )
     if last_name(getattr(receiver, "origin", "") if name == "__call__" else name) in operations.LOSSES_OF_SCORES:
-        evidence.learn_from_loss(run, arguments.get(0, "input"))
+        guessing.learn_from_loss(run, arguments.get(0, "input"))
     run.events.outside_calls.append(OutsideCall(run.place(arguments.call), name, receiver, arguments, result))
     return result
 

@@ -181,6 +181,8 @@ def _guard_kind(run: Run, test: ir.Expr, holds: bool) -> GuardKind | None:
     features, value = _features(test), _last_value(run, test)
     if "remainder" in features:
         return GuardKind.PERIODIC
+    if holds and "length" in features and isinstance(run.stack.statement, ir.If) and _flushes(run.stack.statement):
+        return None
     if isinstance(test, ir.Logical):
         left, right = _guard_kind(run, test.left, holds), _guard_kind(run, test.right, holds)
         return min(left, right) if left and right else left or right
@@ -199,6 +201,20 @@ def _guard_kind(run: Run, test: ir.Expr, holds: bool) -> GuardKind | None:
     is_about_device = "device" in features or any(map(_is_about_device, options_of(value)))
     is_about_type = "type" in features and _type_test(run, test)
     return None if (is_about_device and "threshold" not in features) or is_about_type else GuardKind.OTHER
+
+
+@lru_cache(maxsize=4096)
+def _flushes(statement: ir.If) -> bool:
+    """`if len(batch) == size: ...; batch = []` runs once for each batch."""
+    lengths = (node for node in ir.walk(statement.test) if isinstance(node, ir.Call) and ir.dotted(node.func) == "len")
+    measured = {ir.dotted(argument.value) for call in lengths for argument in call.arguments} - {None}
+    emptied: list[ir.Expr] = []
+    for each in statement.body:
+        if isinstance(each, ir.Assign) and isinstance(each.value, ir.Display):
+            emptied += [item for target in each.targets for item in getattr(target, "items", [target])]
+        elif isinstance(each, ir.Evaluate) and ir.called_name(each.value) == "clear":
+            emptied += list(ir.walk(each.value))  # type: ignore[arg-type]
+    return any(ir.dotted(each) in measured for each in emptied)
 
 
 @lru_cache(maxsize=4096)

@@ -42,9 +42,13 @@ from torchmemlint.syntax.outline import Definition
 
 
 def invoke(run: Run, following: Following, function: Func, arguments: Arguments) -> Value:
-    result = follow(run, following, function, arguments)
-    if result is not None:
-        return result
+    result = follow(run, following, function, arguments) or _unfollowed(run, following, function, arguments)
+    if run.stack.iterations and not run.stack.models and isinstance(function.source, Definition):
+        unfollowed.assume_a_move(following.reach, function, arguments, result)
+    return result
+
+
+def _unfollowed(run: Run, following: Following, function: Func, arguments: Arguments) -> Value:
     run.escape(following.kept_for(run, function))
     summary = following.inert.get(function.source) if isinstance(function.source, Definition) else None
     summary = summary if summary and following.is_idle(run, function, arguments) else None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from functools import partial
 
 from torchmemlint.flow.interpreter import assignments, conditions
-from torchmemlint.flow.semantics import containers, hooks, items
+from torchmemlint.flow.semantics import containers, guessing, hooks, items
 from torchmemlint.flow.state.graph import Certainty
 from torchmemlint.flow.state.heap import Junction
 from torchmemlint.flow.state.places import Hook, Iteration, Loop, LoopKind
@@ -60,6 +60,7 @@ def repeat(run: Run, loop: Loop, body: Callable[[int], bool], exactly: int | Non
         activity, known_writes = run.events.activity, len(run.heap.carrying_sites)
         goes_on = run.heap.meet(continuing, body(number))
         run.stack.guards = outer_guards
+        guessing.learn_from_batches(run, loop, run.stack.iterations[-1].began)
         if not goes_on:
             loop.kind = LoopKind.FIXED if number == 0 and not loop.is_unwritten else loop.kind
             if leaving.paths or exactly:

@@ -173,6 +173,7 @@ def append(
         run.heap.write(container, (ITEM, len(items_of(container))), stored)
         return
     if isinstance(container, Box):
+        container.varies |= frozenset(outlived) & value.varies
         is_few = all(loop.kind is LoopKind.FIXED for loop in outlived)
         container.is_fixed = is_few and (container.is_fixed or not container.fields)
         container.count = outlived[0].count if len(outlived) == 1 and container.born == place.iterations[:-1] else None

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import islice, takewhile
+from itertools import islice
 
 from torchmemlint.flow.semantics import kinds, operations
 from torchmemlint.flow.semantics.frameworks import framework_of
-from torchmemlint.flow.state.graph import Certainty
 from torchmemlint.flow.state.run import Run
-from torchmemlint.flow.state.values import Data, Holder, Instance, Plain, Role, Value, contents
+from torchmemlint.flow.state.values import Data, Holder, Instance, Plain, Role, Value
 from torchmemlint.index.classes import SETUP_METHODS, ClassInfo, own_path
 from torchmemlint.index.project import Index, names_asked_of
 from torchmemlint.index.symbols import Defined, Outside, Symbol
@@ -77,23 +76,6 @@ def learn_from_use(holder: Holder, path: str, module: Module, scope: Definition 
     """`freezing` is for a value whose set-up was not run, so that only the index can tell if it was frozen."""
     holder.is_module |= path in models_in(module, scope) and _may_be_model(holder)
     holder.frozen |= freezing and path in frozen_in(module, scope)
-
-
-def learn_from_loss(run: Run, prediction: Value | None) -> None:
-    """In `F.cross_entropy(f(x), y)` over a loop's elements, an `f` that was handed in is most likely a model."""
-    if not isinstance(prediction, Data) or prediction.forward or not any(loop.is_long for loop in prediction.varies):
-        return
-    since = takewhile(lambda call: call.place.time >= prediction.time, reversed(run.events.outside_calls))
-    call = next((call for call in since if call.result is prediction and call.name == "__call__"), None)
-    if call is None or not isinstance(call.receiver, Data) or not call.receiver.is_foreign:
-        return
-    at = call.place
-    is_frozen = isinstance(at.node, ir.Call) and ir.path_of(at.node.func) in frozen_in(at.module, at.function)
-    if not is_frozen and not any(data.forward for value in call.arguments.values for data in contents(value)):
-        call.receiver.is_module = call.receiver.is_guessed = True
-        if prediction.node is not None:
-            prediction.node.own = Certainty.LIKELY
-        run.events.activity += 1  # The loop's next pass sees it as one.
 
 
 def _may_be_model(holder: Holder) -> bool:

@@ -115,6 +115,7 @@ def _convert(run: Run, name: str, data: Data, arguments: Arguments) -> Value:
         result.device = Device.HOST if name == "cpu" else device_of(destination if name == "to" else None)
         for loop in data.varies:
             loop.feeds_model = True
+            loop.moves_batches |= result.device is Device.ACCELERATOR and data.forward is None
     changes_type = name in operations.CASTS or bool(set(types.values()) - {None, "?", "float", "float32"})
     is_copy = changes_type or name == "contiguous" or truth(arguments.keywords.get("copy", FALSE))
     if is_copy or result.device is Device.HOST:

@@ -52,6 +52,8 @@ class Loop:
     """What is computed from its elements is known to vary with it."""
     feeds_model: bool = False
     """Its elements go to the device or into a model."""
+    moves_batches: bool = False
+    """Its elements go to the device, so they are no pieces of a tensor that is there already."""
 
     @property
     def is_unwritten(self) -> bool:

@@ -141,7 +141,7 @@ class Data(Holder, kw_only=True):
     acts_as: Instance | None = None
     """For an unknown, an object of the one class in the project that fits all that is asked of it."""
     is_guessed: bool = False
-    """Nothing shows that it is a model but that its result goes into a loss, or that it was loaded and is called."""
+    """Nothing shows that it is a model but how it is called, or what becomes of its result."""
     is_flattened: bool = False
     """Its axes were merged or swapped, as is done to the scores of whole sequences before their loss."""
     is_parameter_sized: bool = False
