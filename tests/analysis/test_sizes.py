@@ -14,6 +14,241 @@ loader = torch.utils.data.DataLoader(data)
 
 # The code, the program with a gap, then what fills the gap and the level on the marked line: slight first.
 PAIRS = {
+    "a diffusion's sampling loop": (
+        "TML103",
+        """
+        def sample(latents, scheduler):
+            for t in scheduler.timesteps:
+                latents = scheduler.step(net(latents), {}, latents).prev_sample  # here
+            return latents
+        """,
+        ("0.1", None),
+        ("t", "note"),
+    ),
+    "a pretrained model behind a function": (
+        "TML104",
+        """
+        import transformers
+        encoder = {}
+        def embed(tokens):
+            return encoder(tokens).mean(1).tolist()  # here
+        """,
+        ("nn.Linear(2, 2)", None),
+        ("transformers.AutoModel.from_pretrained(name)", "warning"),
+    ),
+    "a model that is only restored": (
+        "TML104",
+        """
+        def run(thing, weights):
+            {}
+            for x in loader:
+                print(thing(x))  # here
+        """,
+        ("print(weights)", None),
+        ("thing.load_state_dict(weights)", "warning"),
+    ),
+    "CLIP's image encoder": (
+        "TML101",
+        """
+        import clip
+        class Search:
+            def __init__(self):
+                self.model, self.prepare = clip.load("ViT-B/32")
+            def build(self):
+                features = []
+                for x in loader:
+                    features.append(self.model.encode_image(self.prepare(x)){})  # here
+                print(torch.cat(features))
+        """,
+        (".detach()", None),
+        ("", "warning"),
+    ),
+    "one image through a model": (
+        "TML104",
+        """
+        net.eval()
+        print(net({}.cuda()))  # here
+        """,
+        ("torch.randn(1, 2)", None),
+        ("read(path)", "note"),
+    ),
+    "a target network": (
+        "TML104",
+        """
+        target = nn.Linear(2, 2).cuda()
+        for x, y in loader:
+            goal = target(y){}  # here
+            (net(x) - goal.detach()).sum().backward()
+            optimizer.step()
+        """,
+        (".detach()", None),
+        ("", "note"),
+    ),
+    "a result that goes to unseen code": (
+        "TML104",
+        """
+        def export(pieces):
+            for x in pieces:
+                writer.consume(net({}))  # here
+        """,
+        ("x", None),
+        ("x.cuda()", "note"),
+    ),
+    "a named function under a caller that trains": (
+        "TML104",
+        """
+        def {}(x):
+            writer.consume(net(x))  # here
+        def main():
+            for x in loader:
+                net(x).sum().backward()
+            report(example); predict_one(example)
+        """,
+        ("report", None),
+        ("predict_one", "note"),
+    ),
+    "a method whose layers are out of sight": (
+        "TML104",
+        """
+        class Ranker(nn.Module):
+            def rank(self, x):
+                return torch.relu(table_of(self).look_up(x))
+        ranker = build(); ranker.eval()
+        for x in loader:
+            print(ranker.rank(x.cuda()))  # here
+            {}
+        """,
+        ("with torch.no_grad(): net(x)", None),
+        ("print(x)", "note"),
+    ),
+    "the second of two models": (
+        "TML104",
+        """
+        def evaluate(first, second):
+            first.eval(); second.eval()
+            for x in loader:
+                features = first(x)
+                print(second(x).sum().item(), features.sum().item())  # here
+        teacher = nn.Linear(2, 2)
+        {}
+        def main():
+            evaluate(teacher, net)
+        """,
+        ("print(teacher)", None),
+        ("teacher.requires_grad_(False)", "warning"),
+    ),
+    "a store that the caller switches off": (
+        "TML104",
+        """
+        def evaluate(keep):
+            net.eval(); kept = []
+            for x in loader:
+                out = net(x)  # here
+                if keep:
+                    kept.append(out)
+        evaluate({})
+        """,
+        ("True", None),
+        ("False", "warning"),
+    ),
+    "batches made by hand": (
+        "TML101",
+        """
+        pending, vectors = [], []
+        for text in texts:
+            pending.append(text)
+            if len(pending) == 32:
+                vectors.append(net(tokenize(pending).cuda()))  # here
+                {}
+        """,
+        ("print(pending)", "note"),
+        ("pending = []", "error"),
+    ),
+    "an output with an entry added": (
+        "TML101",
+        """
+        model, kept = build().eval(), []
+        for x in loader:
+            out = model(x)
+            out["loss"] = {}
+            kept.append(out)  # here
+        """,
+        ('out["loss"].detach()', None),
+        ("x", "error"),
+    ),
+    "a hook's entry": (
+        "TML201",
+        """
+        latest = dict()
+        def remember(layer, given, output):
+            latest["top"] = output{}  # here
+        net.register_forward_hook(remember)
+        for x in loader:
+            print(net(x).sum().item())
+        """,
+        (".detach()", None),
+        ("", "note"),
+    ),
+    "inputs that are gathered": (
+        "TML303",
+        """
+        seen = []
+        with torch.no_grad():
+            for x, y in loader:
+                x, y = x.cuda(), y.cuda()
+                print(net(x).sum().item())
+                seen.append({})  # here
+        """,
+        ("y", None),
+        ("x", "note"),
+    ),
+    "a second result that is gathered": (
+        "TML303",
+        """
+        model, seen = build().eval(), []
+        with torch.no_grad():
+            for x in loader:
+                _, features = model(x.cuda())
+                seen.append(features)  # here
+        print({}(seen))
+        """,
+        ("sum", None),
+        ("torch.cat", "note"),
+    ),
+    "a file that no model is restored from": (
+        "TML305",
+        """
+        saved = torch.load(path)  # here
+        torch.save(saved[{}], other)
+        """,
+        ('"labels"', None),
+        ('"model_state"', "note"),
+    ),
+    "weights that are picked by name": (
+        "TML305",
+        """
+        saved = torch.load(path{})  # here
+        weights = net.state_dict()
+        weights.update(pick(saved.items()))
+        net.load_state_dict(weights)
+        """,
+        (', map_location="cpu"', None),
+        ("", "note"),
+    ),
+    "the best weights, for a last test": (
+        "TML305",
+        """
+        for x in loader:
+            {}
+        best = torch.load(path)  # here
+        net.load_state_dict(best)
+        with torch.no_grad():
+            for x in loader:
+                print(net(x))
+        """,
+        ("net(x).sum().backward()", None),
+        ("print(x)", "warning"),
+    ),
     "an agent's state": (
         "TML103",
         """
@@ -737,3 +972,49 @@ def test_on_an_old_torch_the_level_follows_what_the_optimizer_is_given(workspace
     step = "for x in loader:\n    optimizer.zero_grad()\n    net(x).sum().backward()\n    optimizer.step()\n"
     workspace.write("train.py", f"{SETUP}pose, shift = start()\noptimizer = torch.optim.Adam({given})\n{step}")
     assert [each["level"] for each in findings(workspace, "TML401", "--torch-version", "1.13")] == [level]
+
+
+@pytest.mark.parametrize(
+    ("step", "level"),
+    [
+        ("net(x).sum().backward()", "warning"),
+        ("for piece in range(pieces): net(x).sum().backward()", "note"),
+    ],
+)
+def test_on_an_old_torch_accumulated_gradients_are_there_anyway(workspace, step, level):
+    workspace.write(
+        "train.py", f"{SETUP}for x in loader:\n    {step}\n    optimizer.step()\n    optimizer.zero_grad()\n"
+    )
+    assert [each["level"] for each in findings(workspace, "TML401", "--torch-version", "1.13")] == [level]
+
+
+def test_a_helper_that_training_shares_is_not_told_to_turn_grad_off(workspace):
+    text = f"""{SETUP}
+def score(x):
+    return net(x).sum()
+def validate():
+    net.eval()
+    for x in loader:
+        print(score(x).item())
+def train():
+    for x in loader:
+        score(x).backward()
+    validate()
+"""
+    workspace.write("train.py", text)
+    [found] = findings(workspace, "TML104")
+    assert "print(score" in text.splitlines()[found["line"] - 1]
+
+
+def test_a_method_keeps_its_note_when_the_loop_that_calls_it_is_in_another_file(workspace):
+    workspace.write(
+        "base.py",
+        "import torch\nclass Base:\n    def test(self, data):\n"
+        "        for x in torch.utils.data.DataLoader(data):\n            print(self.predict(x))\n",
+    )
+    workspace.write(
+        "ranker.py",
+        "import torch\nfrom base import Base\nclass Ranker(Base):\n    def __init__(self):\n"
+        "        self.net = torch.nn.Linear(2, 2)\n    def predict(self, x):\n        return self.net(x).tolist()\n",
+    )
+    assert workspace.found("--select", "TML104") == [("ranker.py", 7, "TML104")]

@@ -171,7 +171,7 @@ def _sized(run: Run, place: Place, retention: Retention, loops: list[Loop]) -> R
     if GuardKind.LIMIT in guards or (cost is Cost.NODES and (GuardKind.PERIODIC in guards or _is_epoch(loop))):
         level = "note"
     is_for_one_step = any(outer.steps_optimizer for outer in around) and _builds_the_graph_of_a_step(run, loop)
-    if is_for_one_step or _only_runs_frozen_models(run, loop):
+    if is_for_one_step or loop.may_lack_a_model or _only_runs_frozen_models(run, loop):
         level = "note"
     elif count is not None and count <= _FEW and not loop.steps_optimizer:
         level = "note" if count <= _HANDFUL or around or cost is Cost.NODES else at_most(level, "warning")
@@ -232,7 +232,7 @@ def _unless_needed(
         return lowered if loop.kind is LoopKind.CALLS and not place.hook else retention
     if is_evaluation(run, origin) or (run.start.step is not None and run.start.step.serves):
         return lowered if node.returned else retention
-    if node.returned and not is_shared and goes_over_a_data_set(run, loop):
+    if node.returned and not is_shared and is_too_long_to_backpropagate(run, loop):
         return replace(retention, level="note")
     if node.returned or is_shared:
         who = "the caller" if node.returned else "other code that can reach it"
@@ -242,9 +242,10 @@ def _unless_needed(
     return replace(retention, level="note") if loop.over_data else Excuse("it goes to code that may backpropagate it")
 
 
-def goes_over_a_data_set(run: Run, loop: Loop) -> bool:
-    """And does not train. Nobody backpropagates all of that at once, as they might the chunks of one batch."""
-    return (loop.kind is LoopKind.LOADER or loop.moves_batches) and not loop.trains and not run.events.optimizer_steps
+def is_too_long_to_backpropagate(run: Run, loop: Loop) -> bool:
+    """It goes over a data set or a diffusion's timesteps, unlike one over the chunks of a batch, and does not train."""
+    is_whole_pass = loop.kind is LoopKind.LOADER or loop.moves_batches or loop.denoises
+    return is_whole_pass and not loop.trains and not run.events.optimizer_steps
 
 
 def _is_epoch(loop: Loop) -> bool:

@@ -19,7 +19,8 @@ from torchmemlint.checks.candidates import (
     tests_around,
 )
 from torchmemlint.checks.owners import is_called_without_grad
-from torchmemlint.checks.scale import acts_on_one_observation, is_mostly_frozen
+from torchmemlint.checks.retention import is_too_long_to_backpropagate
+from torchmemlint.checks.scale import acts_on_one_observation, file_calls, is_mostly_frozen, looks_small
 from torchmemlint.flow.semantics import kinds
 from torchmemlint.flow.semantics.frameworks import BACKWARD_METHODS, SIGNS_OF_BACKWARD
 from torchmemlint.flow.state.events import (
@@ -37,6 +38,9 @@ from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import Definition, last_name
 
 _OTHER_FRAMEWORKS = ("tf", "tensorflow", "keras", "jax", "flax", "paddle", "onnx", "onnxruntime")
+_INFERRING = frozenset({"inference", "infer", "predict", "evaluate", "eval", "validate", "valid", "validation"})
+_OF_ANY_INPUT = frozenset({"batch", "model", "one", "single", "step", "epoch", "loop", "on", "image", "proba", "all"})
+_MADE_UP = frozenset({"torch.rand", "torch.randn", "torch.randint", "torch.zeros", "torch.ones", "torch.empty"})
 
 
 def _is_kept(run: Run, group: list[Forward], nodes: list[Node]) -> bool:
@@ -56,13 +60,14 @@ def _is_kept(run: Run, group: list[Forward], nodes: list[Node]) -> bool:
 
 def _is_named_for_inference(function: Definition | None) -> bool:
     """A name alone is worth a note at most."""
-    words = function.name.strip("_").split("_") if function else [""]
-    return words[0] in ("inference", "infer", "predict", "evaluate", "validate") and words[1:] in (
-        [],
-        ["batch"],
-        ["model"],
-        ["one"],
-    )
+    verb, *rest = function.name.strip("_").split("_") if function else [""]
+    return verb in _INFERRING and _OF_ANY_INPUT.issuperset(rest)
+
+
+def _is_under_inference(run: Run, forward: Forward) -> bool:
+    """It is run by a function that is named for that, and that has no backward pass."""
+    training = {frame.function for backward in run.events.backwards for frame in frames_of(backward.place)}
+    return any(_is_named_for_inference(it.function) and it.function not in training for it in frames_of(forward.place))
 
 
 def _fills_in_for_an_evaluator(run: Run) -> bool:
@@ -81,9 +86,19 @@ def _may_be_backpropagated_later(run: Run, nodes: list[Node]) -> bool:
     return not is_program or run.index.is_called_anywhere(SIGNS_OF_BACKWARD)
 
 
+def _only_evaluates(run: Run, forward: Forward) -> bool:
+    """A script that puts its model in evaluation mode, and has no sign of training."""
+    is_script = run.start.root is None and forward.evaluating and not run.events.backwards
+    return is_script and not file_calls(run, SIGNS_OF_BACKWARD)
+
+
 def _asks_for_grad(forward: Forward) -> bool:
     functions = (frame.function for frame in frames_of(forward.place) if frame.function)
     return any(last_name(path) == "enable_grad" for function in functions for path in function.usage.calls)
+
+
+def _has_a_plain_pass(run: Run, loop: Loop) -> bool:
+    return any(other.is_direct and other.place.within(loop) for other in run.events.forwards)
 
 
 def _level(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -> str:
@@ -94,23 +109,24 @@ def _level(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -> 
         return "nothing shows that the call records a graph"
     if not is_sure and ir.is_discarded(forward.place.node, forward.place.statement):
         return "a method that is called for its effect is no forward pass"
+    if not forward.is_direct and loop is not None and _has_a_plain_pass(run, loop):
+        return "the loop calls the model itself too, so this method may only prepare the batch"
     if loop is not None and acts_on_one_observation(run, loop):
         return "it acts on one observation, whose graph is small and goes with the next step"
     if loop is not None and forward.evaluating and not (is_open and _asks_for_grad(forward)):
         return "warning" if is_sure and forward.is_direct and not returned else "note"
-    is_named = _is_named_for_inference(run.start.root) and not run.events.backwards
+    is_named = _is_under_inference(run, forward)
     if is_named and (is_open or loop is None) and _fills_in_for_an_evaluator(run):
         return "it fills in a base class's method, which is called in a file that turns grad off"
-    if is_open:
-        return "note" if is_named else "a caller or unseen code may backpropagate the result"
+    is_unlikely = (
+        is_named or _only_evaluates(run, forward) or (loop is not None and is_too_long_to_backpropagate(run, loop))
+    )
+    if is_open and (not is_unlikely or _asks_for_grad(forward)):
+        return "a caller or unseen code may backpropagate the result"
     if loop is None:
-        trains = any(each.trains for each in forward.place.loops)
-        if not forward.is_direct and not any(map(contents, forward.inputs)):
-            return "a method that is given no tensor, such as `init_hidden`, is no forward pass"
-        if forward.evaluating and trains:
-            return "warning"
-        is_one_off = run.start.root is None or run.start.root.name.startswith("test")
-        return "note" if (forward.evaluating or is_named) and not is_one_off else "it runs once"
+        return _level_of_one_pass(run, forward, is_named, is_open)
+    if is_open or loop.may_lack_a_model:
+        return "note"
     if run.events.backwards and not loop.over_data:
         return "the loop is not over data, and the function also trains"
     return (
@@ -118,6 +134,40 @@ def _level(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -> 
         if loop.kind in (LoopKind.LOADER, LoopKind.STEP) or (loop.over_data and run.start.root is None)
         else "note"
     )
+
+
+def _level_of_one_pass(run: Run, forward: Forward, is_named: bool, is_open: bool) -> str:
+    """Of one that no loop of its own repeats."""
+    given = [data for value in forward.inputs for data in contents(value)]
+    if not forward.is_direct and not given:
+        return "a method that is given no tensor, such as `init_hidden`, is no forward pass"
+    training = next((each for each in reversed(forward.place.loops) if each.trains), None)
+    if training is not None and forward.evaluating:
+        return "warning"
+    if training is not None and _is_beside_a_training_pass(run, forward, training):
+        return "note"
+    is_pretrained = getattr(forward.model, "origin", "").startswith(("transformers.", "diffusers."))
+    if is_pretrained and forward.is_direct and forward.place.function and not (is_open or run.events.backwards):
+        return "warning"
+    if run.start.root is None or run.start.root.name.startswith("test"):
+        is_real = any((data.shares or data).origin not in _MADE_UP for data in given) and forward.is_direct
+        return "note" if forward.evaluating and is_real and not looks_small(run) else "it runs once"
+    return "note" if forward.evaluating or is_named else "it runs once"
+
+
+def _is_beside_a_training_pass(run: Run, forward: Forward, loop: Loop) -> bool:
+    """As a target network's is, or a generator's in the discriminator's step. Both graphs are then there at once."""
+    place = forward.place
+    if not forward.is_direct or looks_small(run) or acts_on_one_observation(run, loop) or _is_detached_at_once(place):
+        return False
+    trained = (other for other in run.events.forwards if any(node.backwards for node in other.nodes))
+    return any(place.function in [frame.function for frame in frames_of(other.place)] for other in trained)
+
+
+def _is_detached_at_once(place: Place) -> bool:
+    """`target(x).max(1)[0].detach()`, whose graph goes with the statement."""
+    cuts = (node for node in ir.walk([place.statement]) if getattr(node, "name", "") in ("detach", "data", "item"))
+    return any(ir.is_inside(place.node, cut) for cut in cuts)
 
 
 def _is_for_another_framework(place: Place) -> bool:
@@ -154,7 +204,7 @@ def _is_method_of_model(run: Run, place: Place) -> bool:
 def _also_serves_training(run: Run, place: Place) -> bool:
     """Grad cannot be turned off inside a helper that a training step calls too."""
     callers = run.index.callers(place.module, place.function) if place.function else ()
-    under_way = {frame.function for frame in frames_of(place)}
+    under_way = {frame.function for frame in frames_of(place)[:2]}
     return any(
         scope not in under_way and not BACKWARD_METHODS.isdisjoint(map(last_name, scope.usage.calls))
         for _, scope in callers
@@ -223,8 +273,12 @@ def _report(
     place = next((frame for frame in outside_model if frame.module is run.index.checked), frames[-1])
     group: object = loop.start.node if loop is not None and loop.start else forward.place.function
     group = run.start.root if level == "note" and _is_named_for_inference(run.start.root) else group
-    if frames[-1].module is not run.index.checked:
+    if place.module is not run.index.checked:
         return
+    if frames[-1].module is not run.index.checked:
+        if not run.start.sought:
+            return
+        level, loop = "note", None  # That file's check has the warning, if it can tell which method is called.
     if (group, level) in reported:
         # A caller may show that the one which is reported is frozen.
         yield Dismissed("TML104", forward.place, "an earlier forward pass here is reported", assumes_grad(run))

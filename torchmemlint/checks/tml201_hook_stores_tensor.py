@@ -59,18 +59,25 @@ def check(run: Run) -> Iterator[Verdict]:
             # Many hooks that feed one store need only one note between them.
             noted.add(group[0].container)
             yield worst
-    writes = (write for write in run.events.attribute_writes if write.place.hook and write.tap)
-    for same in by_route(run, writes, lambda write: write.place):
-        write = same[-1]
-        taps = [other.tap for other in same if other.tap]
-        if write.place.iterations and all(
-            tap.certainty >= Certainty.LIKELY and not (tap.backwards or tap.escapes or tap.returned) for tap in taps
-        ):
-            message = f"A hook leaves a tensor with its autograd graph in {quoted(write.place, write.target)}."
+    yield from _left_until_the_next_call(run)
+
+
+def _left_until_the_next_call(run: Run) -> Iterator[Verdict]:
+    """`self.output = output` and `outputs[name] = output`."""
+    writes = [(each.place, each.target, each.source, each.tap) for each in run.events.attribute_writes]
+    summed = {carry.place.node for carry in run.events.carries}
+    entries = (it for it in run.events.stores if it.is_keyed and not it.loops and it.place.node not in summed)
+    left = [*writes, *((it.place, it.target, it.source, kept.tap) for it in entries for kept in it.kept)]
+    for same in by_route(run, (each for each in left if each[0].hook and each[3]), lambda each: each[0]):
+        place, target, source, _ = same[-1]
+        taps = [tap for *_, tap in same if tap]
+        is_unused = not any(tap.backwards or tap.escapes or tap.returned for tap in taps)
+        if target and place.iterations and is_unused and all(tap.certainty >= Certainty.LIKELY for tap in taps):
+            message = f"A hook leaves a tensor with its autograd graph in {quoted(place, target)}."
             cost = (
                 "Where no backward pass follows, as in evaluation, the activations behind it stay until the next call."
             )
-            yield from _report(run, write.place, "note", message, cost, write.source, has_graph=True)
+            yield from _report(run, place, "note", message, cost, source, has_graph=True)
 
 
 def _severity(candidate: Candidate) -> int:

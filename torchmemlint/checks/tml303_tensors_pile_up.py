@@ -19,7 +19,7 @@ from torchmemlint.checks.candidates import (
 from torchmemlint.checks.retention import (
     is_bounded,
 )
-from torchmemlint.checks.scale import acts_on_one_observation
+from torchmemlint.checks.scale import acts_on_one_observation, looks_small
 from torchmemlint.checks.stores import graph_free, holder_name, never_cleared, store_groups
 from torchmemlint.checks.wishes import tensor_parts, wish
 from torchmemlint.flow.state.events import (
@@ -45,10 +45,15 @@ from torchmemlint.syntax import ir
 def _judge(run: Run, store: Store, data: Data, loops: list[Loop]) -> tuple[Level, str, Loop] | None:
     if data.role is Role.ARRAY:
         return None  # For TML311.
+    if loops[-1].may_lack_a_model:
+        return None
     if data.role is Role.CHECKPOINT:
         loading = [loop for loop in loops if any(load.place.within(loop) for load in run.events.loads)]
         is_part = data.owner is not None and data.owner.owner is not None and len(store.place.loops) > 1
         return ("note", "tensors from every file that is loaded", loading[0]) if loading and is_part else None
+    if data.forward is None and _is_a_batch_of_inputs(run, data, loops[-1]):
+        is_slight = is_bounded(store) or bool(store.place.guards_within(loops[-1]) - {GuardKind.OTHER})
+        return None if is_slight else ("note", "a batch of inputs on the device on every iteration", loops[-1])
     if data.forward is None:
         named = named_attribute(store.container)
         is_cache = store.is_keyed and data.device is Device.ACCELERATOR and named is not None and named[0].is_module
@@ -60,7 +65,7 @@ def _judge(run: Run, store: Store, data: Data, loops: list[Loop]) -> tuple[Level
     loops = [loop for loop in loops if data.forward.within(loop)]
     if (
         not loops
-        or not (data.size is Size.BATCH or (data.size is Size.UNKNOWN and _is_joined_for_the_host(run, store)))
+        or not _is_a_batch(run, store, data, loops[-1])
         or data.sliced is not None
         or (data.node and data.node.certainty is Certainty.MAYBE and data.node.backwards)
     ):
@@ -72,10 +77,11 @@ def _judge(run: Run, store: Store, data: Data, loops: list[Loop]) -> tuple[Level
         for loop in loops
     )
     is_each_batch = not loops[-1].has_inner_work or loops[-1].steps_optimizer
-    if never_cleared(run, store, loops) and is_each_batch and not is_rare and loops[-1].kind is not LoopKind.CALLS:
+    is_sure = data.size is Size.BATCH and is_each_batch and not is_rare and loops[-1].kind is not LoopKind.CALLS
+    if is_sure and never_cleared(run, store, loops):
         return "warning", "a batch of outputs on every iteration, and nothing clears it", loops[-1]
     is_sampled = GuardKind.PERIODIC in store.place.guards_within(loops[-1])
-    is_slight = is_bounded(store) or is_sampled or _is_for_one_batch(run, store, loops)
+    is_slight = is_bounded(store) or is_sampled or _is_for_one_batch(run, store, loops) or looks_small(run)
     if data.device is not Device.HOST and is_each_batch and not is_slight:
         return "note", "a batch of outputs on the device on every iteration", loops[-1]
     return None
@@ -98,17 +104,29 @@ def _is_for_one_batch(run: Run, store: Store, loops: list[Loop]) -> bool:
     return not is_whole_pass and (is_per_batch or acts_on_one_observation(run, loops[-1]))
 
 
-def _is_joined_for_the_host(run: Run, store: Store) -> bool:
-    """`torch.cat(pieces).cpu()` after the loop shows that the pieces are batches, and that they are on the device."""
+def _is_a_batch(run: Run, store: Store, data: Data, loop: Loop) -> bool:
+    """A model's result of unknown size is one if it is put on the device, or if `torch.cat` later joins such pieces."""
+    is_pooled = data.size is Size.SMALL and data.forward is not None and data.made.node is data.forward.node
+    if data.is_integer or not (data.size is Size.UNKNOWN or is_pooled):
+        return data.size is Size.BATCH
     later = [call for call in run.events.outside_calls if call.place.time > store.place.time]
-    moved = {call.place.statement for call in later if call.name == "cpu"}
-    kept = {each.data.made for each in store.kept}
-    return any(
-        call.name == "torch.cat"
-        and call.place.statement in moved
-        and any(data.made in kept for data in contents(call.arguments.get(0) or NONE))
+    joins = [
+        call
         for call in later
-    )
+        if call.name == "torch.cat" and any(each.made is data.made for each in contents(call.arguments.get(0) or NONE))
+    ]
+    moved = {call.place.statement for call in later if call.name == "cpu"}
+    is_put_there = data.device is Device.ACCELERATOR and ir.called_name(data.made.node) in ("to", "cuda")
+    is_over_a_data_set = loop.kind is LoopKind.LOADER or loop.moves_batches
+    return is_put_there or any(is_over_a_data_set or call.place.statement in moved for call in joins)
+
+
+def _is_a_batch_of_inputs(run: Run, data: Data, loop: Loop) -> bool:
+    """What the loop puts on the device for the model, as opposed to the labels."""
+    if not (loop.moves_batches and data.device is Device.ACCELERATOR and loop in data.varies) or loop.trains:
+        return False
+    firsts = (value for forward in run.events.forwards if forward.place.within(loop) for value in forward.inputs[:1])
+    return any((each.shares or each) is (data.shares or data) for value in firsts for each in contents(value))
 
 
 def _moved_into_its_cache(run: Run) -> Iterator[Verdict]:

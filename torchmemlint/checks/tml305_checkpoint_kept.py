@@ -38,6 +38,8 @@ from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import last_name
 
 _LOAD_ON_HOST = 'Load it with `map_location="cpu"`'
+_WORDS_OF_WEIGHTS = frozenset({"state", "model", "module", "net", "network", "weights", "generator", "ema"})
+_FILLING = frozenset({"load_state_dict", "state_dict", "named_parameters", "named_modules"})
 
 
 def check(run: Run) -> Iterator[Verdict]:
@@ -47,8 +49,7 @@ def check(run: Run) -> Iterator[Verdict]:
         if not is_here(run, place) or not isinstance(place.node, ir.Call):
             continue
         if not load.restored and not _is_restored_out_of_sight(load):
-            if load.checkpoint.device is not Device.HOST and load.checkpoint in options_of(run.events.result):
-                yield Dismissed("TML305", place, "no model is seen to be restored from it", ask_callers=True)
+            yield from _unrestored(run, load)
             continue
         if load.training is None:
             _note_attribute(run, load)
@@ -72,6 +73,28 @@ def check(run: Run) -> Iterator[Verdict]:
             message = "The weights are copied to the device, next to the model that they restore."
             advice = "Pass them as they are; `load_state_dict` copies to the device itself."
             yield Candidate(call.place.node, _passing_copy(call.place, message, advice))
+
+
+def _unrestored(run: Run, load: Load) -> Iterator[Verdict]:
+    """It may be a data set. Weights that are converted, averaged or copied by hand need no device at all."""
+    checkpoint = load.checkpoint
+    if checkpoint.device is Device.UNKNOWN and _holds_weights(run, load) and not looks_small(run):
+        yield _on_the_device(load)
+    elif checkpoint.device is not Device.HOST and checkpoint in options_of(run.events.result):
+        yield Dismissed("TML305", load.place, "no model is seen to be restored from it", ask_callers=True)
+
+
+def _holds_weights(run: Run, load: Load) -> bool:
+    """By the keys that are read from it, or because its function goes on to fill a model."""
+    place = load.place
+    if any(getattr(entry, "is_module", False) for entry in (load.checkpoint, *load.checkpoint.fields.values())):
+        return False  # A whole model was saved, and is used where it lands.
+    keys = [key[1] for key in load.checkpoint.fields if isinstance(key, tuple) and isinstance(key[1], str)]
+    if any(not _WORDS_OF_WEIGHTS.isdisjoint(key.lower().split("_")) for key in keys):
+        return True
+    asked = (call for call in run.events.outside_calls if call.receiver is load.checkpoint)
+    calls = map(last_name, place.module.outline.usage_of(place.function).calls)
+    return any(call.name in ("items", "keys") for call in asked) and not _FILLING.isdisjoint(calls)
 
 
 def _is_restored_out_of_sight(load: Load) -> bool:
@@ -133,6 +156,8 @@ def _is_bare(load: Load) -> bool:
 
 def _excuse(run: Run, load: Load) -> str | None:
     place, name = load.place, load.bound_as
+    if _comes_after_training(run, load):
+        return "training is over by then, and needed far more"
     if load.checkpoint.device is Device.HOST and not looks_large(run) and len(load.restored) == 1 and _is_bare(load):
         return "it is one copy of the weights in host memory, and nothing shows that they are large"
     for release in load.checkpoint.releases:
@@ -151,6 +176,13 @@ def _excuse(run: Run, load: Load) -> str | None:
         node.id == name and load.checkpoint in options_of(run.events.last_value(node) or Plain()) for node in reads
     )
     return "the loop reads it" if is_read else None
+
+
+def _comes_after_training(run: Run, load: Load) -> bool:
+    """The best weights are loaded for a last test."""
+    times = [backward.place.time for backward in run.events.backwards if backward.place.iterations]
+    is_between = any(loop.trains for loop in load.place.loops)
+    return bool(times) and max(times) < load.place.time and not is_between
 
 
 def _is_under_the_same_test(load: Place, release: Place) -> bool:

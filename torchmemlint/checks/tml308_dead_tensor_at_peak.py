@@ -236,6 +236,7 @@ def _is_second_model(run: Run, event: Replacement) -> bool:
         isinstance(statement, ir.Assign)
         and not isinstance(statement.value, ir.Attribute)
         and new.time > event.old.time
+        and not any(getattr(owner, "origin", "").startswith("torch.nn.Parameter") for owner in new.lineage())
         and not ir.contains(statement.value, event.target)
     )
     is_loaded = isinstance(new, Data) and (not new.origin.startswith("torch.nn.") and bool(new.origin))

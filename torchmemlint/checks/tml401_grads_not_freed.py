@@ -18,7 +18,7 @@ from torchmemlint.flow.state.events import (
     GradientReset,
 )
 from torchmemlint.flow.state.graph import Link, ancestors
-from torchmemlint.flow.state.places import GuardKind
+from torchmemlint.flow.state.places import GuardKind, Loop, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     Box,
@@ -100,8 +100,18 @@ def _saves_little(run: Run, reset: GradientReset) -> bool:
     is_seldom = loop is not None and (
         GuardKind.PERIODIC in place.guards_within(loop) or (loop.has_inner_work and not loop.steps_optimizer)
     )
+    if loop is None and events.backward_after(place) is not None:
+        return True  # It comes before the training loop.
+    if loop is not None and any(_accumulates(each.place, loop) for each in events.backwards):
+        return True
     is_of_a_model = getattr(reset.target, "is_module", False)
     return is_seldom or (is_of_a_model and bool(events.backwards or events.forwards) and not events.optimizer_steps)
+
+
+def _accumulates(backward: Place, step: Loop) -> bool:
+    """It is in an inner loop over a step's micro-batches."""
+    inner = backward.loops[backward.loops.index(step) + 1 :] if backward.within(step) else []
+    return step.steps_optimizer and any(loop.is_long and not loop.steps_optimizer for loop in inner)
 
 
 def _fits_a_few_tensors(run: Run, reset: GradientReset) -> bool:

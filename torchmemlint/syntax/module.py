@@ -109,7 +109,14 @@ def _assignments(block: list[ir.Stmt], path: str) -> Iterator[tuple[ir.Assign, i
             pairs = [(target, statement.value)]
             if isinstance(target, ir.Display) and isinstance(statement.value, ir.Display):
                 pairs = list(zip(target.items, statement.value.items, strict=False))
+            elif isinstance(target, ir.Display) and all(map(ir.dotted, target.items)):
+                pairs = [(item, _item_of(statement.value, number)) for number, item in enumerate(target.items)]
             yield from ((statement, source) for item, source in pairs if ir.dotted(item) == path)
+
+
+def _item_of(whole: ir.Expr, position: int) -> ir.Expr:
+    """`self.net, self.prepare = load()` gives `self.net` what `load()[0]` would."""
+    return ir.Subscript(whole.start, whole.end, whole, [ir.Literal(whole.end, whole.end, position)])
 
 
 def validate(text: str) -> None:

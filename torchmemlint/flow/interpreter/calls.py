@@ -146,9 +146,12 @@ def _call_object(run: Run, callee: Holder, arguments: Arguments) -> Value:
         # What `torch.load` gave can be called only if a whole model was saved.
         was_saved = callee.role is Role.CHECKPOINT and callee.attribute is None
         if not callee.is_module and isinstance(arguments.call, ir.Call):
-            evidence.learn_from_use(callee, ir.path_of(arguments.call.func), frame.module, frame.function, was_saved)
-            callee.is_guessed = was_saved and not callee.is_module
-            callee.is_module |= was_saved
+            path = ir.path_of(arguments.call.func)
+            scope = evidence.scope_of(run.index, frame.module, frame.function, path)
+            evidence.learn_from_use(callee, path, frame.module, scope, was_saved)
+            is_likely = was_saved or guessing.is_restored_and_called(run, scope, path, arguments)
+            callee.is_guessed = is_likely and not callee.is_module
+            callee.is_module |= is_likely
     for iteration in run.stack.iterations:
         is_chosen = iteration.loop in callee.varies and callee.is_module and callee.owner is not None
         if is_chosen or (iteration.element is not None and _is_among(callee, iteration.element)):

@@ -181,7 +181,7 @@ def _guard_kind(run: Run, test: ir.Expr, holds: bool) -> GuardKind | None:
     features, value = _features(test), _last_value(run, test)
     if "remainder" in features:
         return GuardKind.PERIODIC
-    if holds and "length" in features and isinstance(run.stack.statement, ir.If) and _flushes(run.stack.statement):
+    if holds and isinstance(statement := run.stack.statement, ir.If) and statement.test is test and _flushes(statement):
         return None
     if isinstance(test, ir.Logical):
         left, right = _guard_kind(run, test.left, holds), _guard_kind(run, test.right, holds)

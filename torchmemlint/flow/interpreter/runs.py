@@ -194,7 +194,7 @@ def _attributes_that_keep(run: Run) -> list[tuple[Instance, str]]:
     found = [
         named_attribute(store.container)
         for store in events.stores
-        if store.loops
+        if (store.loops or store.place.hook)
         and any(kept.data.forward or (kept.tap and kept.tap.from_call and kept.data.is_tensor) for kept in store.kept)
     ]
     found += [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from torchmemlint.flow.semantics.reach import Reach
+from torchmemlint.flow.semantics.reach import Reach, only_moves
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import Arguments, Box, Device, Func, Holder, Instance, Value, contents, options_of
 from torchmemlint.index.classes import own_path
@@ -30,7 +30,7 @@ def assume_its_effects(run: Run, function: Func, arguments: Arguments) -> None:
 def assume_a_move(reach: Reach, function: Func, arguments: Arguments, result: Value) -> None:
     """`batch = to_device(batch)`, whose helper takes any nest of containers apart, and so is seldom seen to do it."""
     source, given = function.source, arguments.get(0)
-    if not (isinstance(source, Definition) and given is not None and given.varies and _moves(source)):
+    if not (isinstance(source, Definition) and given is not None and given.varies and only_moves(source)):
         return
     if any(data.forward for data in contents(given)) or reach.runs_model(function.module, source):
         return
@@ -39,12 +39,6 @@ def assume_a_move(reach: Reach, function: Func, arguments: Arguments, result: Va
     for data in contents(result):
         if data.device is Device.UNKNOWN and not data.is_module and not data.is_foreign:
             data.device, data.varies = Device.ACCELERATOR, data.varies | given.varies
-
-
-@lru_cache(maxsize=4096)
-def _moves(function: Definition) -> bool:
-    names = {last_name(path) for path in function.usage.calls if "." in path}
-    return not names.isdisjoint(("to", "cuda")) and names.isdisjoint(("cpu", "numpy"))
 
 
 @lru_cache(maxsize=4096)

@@ -18,6 +18,7 @@ from torchmemlint.flow.state.values import (
     Box,
     Const,
     Data,
+    Device,
     Either,
     Func,
     Generator,
@@ -47,7 +48,8 @@ _MOST_COPIES = 32
 
 def _is_of_a_step(data: Data) -> bool:
     from_call = data.node is not None and bool(data.node.proof or (data.node.from_call and data.born))
-    return bool(data.forward) or data.is_tensor or data.role in (Role.EXCEPTION, Role.ARRAY) or from_call
+    is_batch = data.device is Device.ACCELERATOR and bool(data.varies)
+    return bool(data.forward) or data.is_tensor or data.role in (Role.EXCEPTION, Role.ARRAY) or from_call or is_batch
 
 
 class _Tapping:
@@ -109,7 +111,7 @@ class _Tapping:
         if data.is_module or data.hook or not (data.node or _is_of_a_step(data)):
             return data
         entries = items_of(data)
-        if not data.is_tensor and any(isinstance(item, Data) and item.owner is not data for item in entries):
+        if not data.is_tensor and any(_replaces_an_entry(data, item) for item in entries):
             # Some entries of this unknown were replaced, so only they are known.
             for item in entries:
                 self(item)
@@ -119,6 +121,12 @@ class _Tapping:
         if tap is None or not (tap.from_call or data.is_tensor or tap.parents[0].proof):
             return data
         return replace(data, node=tap, shares=data.shares or data, fields={})
+
+
+def _replaces_an_entry(whole: Data, item: Value) -> bool:
+    """As `out["loss"] = out["loss"].detach()` does, and `out["input"] = x` does not."""
+    is_added = whole.forward is not None and getattr(item, "forward", None) is None
+    return isinstance(item, Data) and item.owner is not whole and not is_added
 
 
 def keep(
@@ -251,6 +259,8 @@ def write_keyed(
         value = keep(run, holder, value, place, growing, target, source, is_keyed=True)
         if isinstance(holder, Box):
             holder.is_grown |= any(loop.is_long and _is_over_batches(loop) for loop in growing)
+    elif place.hook is not None and place.loops_outlived_by(holder.born):
+        value = keep(run, holder, value, place, [], target, source, is_keyed=True)
     elif isinstance(holder, Box) and holder.listed_in is not None:
         _forget_stores_of(run, holder.fields.get(slot_for(key, at)))
         value = _keep_with_record(run, holder, value, place, source) or value

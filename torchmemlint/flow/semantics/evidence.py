@@ -24,7 +24,7 @@ _FREEZES = tuple(
 )
 
 
-def _usages(module: Module, scope: Definition | None) -> Iterator[Usage]:
+def usages(module: Module, scope: Definition | None) -> Iterator[Usage]:
     """Of a definition with those inside it, or of a whole module."""
     if scope is None:
         return (usage for _, usage in module.outline.scopes())
@@ -42,7 +42,7 @@ def _chained(path: str) -> str:
 def models_in(module: Module, scope: Definition | None) -> frozenset[str]:
     """The paths that a scope uses as models: `net.parameters()`, or `net.eval()` for its effect."""
     found = set()
-    for usage in _usages(module, scope):
+    for usage in usages(module, scope):
         for path in usage.calls:
             receiver, _, name = path.rpartition(".")
             if name in operations.MODULE_EVIDENCE and (name not in ("train", "eval") or path in usage.bare_calls):
@@ -57,7 +57,7 @@ def frozen_in(module: Module, scope: Definition | None) -> frozenset[str]:
     for inner in module.outline.definitions if scope is None else scope.with_inner():
         if any(word in last_name(path) for path in inner.usage.calls for word in ("freeze", "_requires_grad")):
             found.update(path for node in ir.walk(module.body(inner)) for path in _frozen_by(node))
-    for usage in _usages(module, scope):
+    for usage in usages(module, scope):
         found |= {path.removesuffix(end) for path in usage.switched_off for end in _FREEZES if path.endswith(end)}
         found |= {path.removesuffix(".freeze") for path in usage.calls if path.endswith(".freeze")}
     return frozenset(found)
@@ -70,6 +70,12 @@ def _frozen_by(call: ir.Node) -> list[str]:
     name, values = ir.called_name(call) or "", [argument.value for argument in call.arguments]
     turns_off = "_requires_grad" in name and any(isinstance(it, ir.Literal) and it.value is False for it in values)
     return [ir.path_of(value) for value in (values if turns_off else values[:1] if "freeze" in name else ())]
+
+
+def scope_of(index: Index, module: Module, function: Definition | None, path: str) -> Definition | None:
+    """Where a path means the same thing: the whole class for `self.net`, and else the function."""
+    cls = index.class_of(module, function)
+    return cls.definition if cls and function and own_path(function, path) else function
 
 
 def learn_from_use(holder: Holder, path: str, module: Module, scope: Definition | None, freezing: bool) -> None:
@@ -193,9 +199,8 @@ def unknown_parameter(run: Run, module: Module, function: Definition | None, nam
 def fitting_instance(run: Run, data: Data, receiver: ir.Expr, method: str) -> Instance | None:
     """An object of the project's one class that has the method, and all else that the code asks of this unknown."""
     frame, path = run.stack.frame, ir.path_of(receiver)
-    cls = run.index.class_of(frame.module, frame.function)
-    scope = cls.definition if cls and frame.function and own_path(frame.function, path) else frame.function
-    asked = names_asked_of(path, {used for usage in _usages(frame.module, scope) for used in usage.paths()})
+    scope = scope_of(run.index, frame.module, frame.function, path)
+    asked = names_asked_of(path, {used for usage in usages(frame.module, scope) for used in usage.paths()})
     if data.is_module:
         asked = {method}  # The rest may be torch's own.
     classes = run.index.classes_fitting(method, asked)

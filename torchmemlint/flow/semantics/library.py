@@ -27,6 +27,9 @@ from torchmemlint.syntax.outline import last_name
 
 _CONSTRUCTORS = (".from_pretrained", ".from_config", ".from_single_file")
 _LOAD_AND_RESTORE = ("mmcv.runner.load_checkpoint", "mmengine.runner.load_checkpoint")
+_ONLY_LOAD = ("._load_checkpoint", ".CheckpointLoader.load_checkpoint")
+_WITH_TRANSFORMS = {"clip.load": 1, "clip.clip.load": 1, "open_clip.create_model_and_transforms": 2}
+"""These return a model, and so many functions that prepare its images."""
 _ARRAY_COPIES = frozenset({"numpy.concatenate", "numpy.stack", "numpy.hstack", "numpy.array", "numpy.asarray"})
 
 
@@ -51,6 +54,8 @@ def _of_data(run: Run, dotted: str, arguments: Arguments) -> Value | None:
         return torch_calls.load(run, arguments, arguments.get(1, "device") or Const("cpu"))
     if dotted in _LOAD_AND_RESTORE:
         return torch_calls.load(run, arguments, arguments.get(2, "map_location"), restores=True)
+    if dotted.startswith(("mmcv.", "mmengine.")) and dotted.endswith(_ONLY_LOAD):
+        return torch_calls.load(run, arguments, arguments.get(1, "map_location"))
     if dotted in ("einops.pack", "einops.unpack"):
         packed = tensors.derive(run, arguments.positional[:1], Link.LIGHT, arguments.call, is_tensor=True)
         return (
@@ -80,8 +85,11 @@ def _of_models(run: Run, dotted: str, arguments: Arguments) -> Value | None:
         run.callbacks.append((first, STEP_CALLBACKS[dotted]))
     elif dotted == "deepspeed.initialize" and (model := arguments.get(1, "model")):
         return run.sequence([model, *(run.unknown(at) for _ in range(3))])
-    elif "_Weights" in dotted:
-        return run.unknown(at)  # Describes a model's weights and transforms, and is not one.
+    elif "_Weights" in dotted or (dotted.startswith("torchvision.") and "._" in dotted and "Getter" not in dotted):
+        return run.unknown(at)  # A helper, or what describes a model's weights and transforms.
+    elif dotted in _WITH_TRANSFORMS:
+        transforms = (run.unknown(at) for _ in range(_WITH_TRANSFORMS[dotted]))
+        return run.sequence([run.data(run.place(at), is_module=True, origin=dotted), *transforms])
     elif dotted.startswith(operations.MODEL_SOURCES) or (kinds.is_model_name(cls) and last_name(cls)[:1].isupper()):
         return run.data(run.place(at), is_module=True, origin=cls)
     elif cls.startswith(("transformers.", "diffusers.")) and (

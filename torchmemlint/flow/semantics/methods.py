@@ -23,6 +23,7 @@ from torchmemlint.flow.state.graph import Link
 from torchmemlint.flow.state.places import LoopKind
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
+    ITEM,
     NONE,
     Arguments,
     Const,
@@ -37,6 +38,7 @@ from torchmemlint.flow.state.values import (
     contents,
     is_computed,
     nodes_in,
+    parts_of,
     truth,
 )
 from torchmemlint.index.classes import ADDING
@@ -141,6 +143,8 @@ def _well_known(run: Run, receiver: Holder, name: str, arguments: Arguments) -> 
             models.restore(run, arguments)
     elif (name in DETACHING_CALLS and arguments.values) or name in _LOGGING:
         return Plain()
+    elif name == "step" and _is_a_denoising_step(run, arguments):
+        return _denoised(run, arguments)
     elif name == "step" and _is_optimizer(run, receiver, first):
         return _step(run, receiver, first, arguments)
     elif name == "resume_or_load":
@@ -151,6 +155,24 @@ def _well_known(run: Run, receiver: Holder, name: str, arguments: Arguments) -> 
             backward.note_bound_checkpoints(run, run.place(arguments.call), is_whole_job=True)
         return None if is_computed(receiver) else models.call_method(run, receiver, name, arguments)
     return NONE
+
+
+def _is_a_denoising_step(run: Run, arguments: Arguments) -> bool:
+    """A diffusion scheduler's `step(prediction, timestep, sample)`, in a loop over the timesteps."""
+    if len(arguments.positional) < 3 or not run.stack.iterations:
+        return False
+    prediction, timestep, _ = arguments.positional[:3]
+    element = run.stack.iterations[-1].element
+    is_element = element is not None and (timestep is element or timestep in parts_of(element))
+    return is_element and any(data.forward for data in contents(prediction))
+
+
+def _denoised(run: Run, arguments: Arguments) -> Value:
+    run.stack.iterations[-1].loop.denoises = run.stack.iterations[-1].loop.feeds_model = True
+    sample = tensors.derive(run, arguments.positional[:1], Link.LIGHT, arguments.call, is_tensor=True)
+    output = run.box("tuple", is_open=True, is_fixed=True)
+    output.fields.update({(ITEM, 0): sample, "prev_sample": sample, (ITEM, "prev_sample"): sample})
+    return output
 
 
 def _is_optimizer_or_scheduler(receiver: Holder) -> bool:

@@ -12,6 +12,7 @@ from torchmemlint.flow.state.places import Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     FALSE,
+    LOOSE,
     PLAIN,
     TRUE,
     Arguments,
@@ -33,6 +34,8 @@ from torchmemlint.flow.state.values import (
 from torchmemlint.syntax.outline import last_name
 
 EVALUATING = "<evaluating>"
+_PLAIN_ENCODERS = ("clip.", "open_clip.", "diffusers.Autoencoder")
+"""Libraries' models whose other methods, such as `encode`, leave grad as it is."""
 
 
 def is_evaluating(model: Holder) -> bool | None:
@@ -74,11 +77,11 @@ def forward(run: Run, model: Holder, arguments: Arguments, method: str = "forwar
     if not outer and not frozen and not (is_weightless and is_seen):
         nodes = [node for node in nodes_in([result]) if node.from_call]
         nodes = nodes or [node for node in run.heap.nodes[known_nodes:] if node.link is Link.FORWARD and node.own]
-        if is_seen and not is_direct:
-            # Such a method may only prepare a batch.
-            nodes = [node for node in run.heap.nodes[known_nodes:] if node.link is Link.FORWARD] and nodes
+        # Another method may only prepare a batch.
+        is_pass = is_direct or (is_seen and any(node.link is Link.FORWARD for node in run.heap.nodes[known_nodes:]))
         evaluating = is_evaluating(model) is True
-        event = Forward(place, model, arguments.values, nodes, run.heap.grad, evaluating, is_direct or is_seen)
+        nodes = nodes if is_pass or not is_seen or evaluating else []
+        event = Forward(place, model, arguments.values, nodes, run.heap.grad, evaluating, is_pass)
         run.events.forwards.append(event)
     return result
 
@@ -126,7 +129,7 @@ def _opaque_output(
     run: Run, model: Holder, arguments: Arguments, place: Place, hooked: list[Node], own: Certainty, is_direct: bool
 ) -> Data:
     role, origin = (model.role, model.origin) if isinstance(model, Data) else (Role.NONE, "")
-    is_own_code = not origin and not isinstance(model, Instance)
+    is_own_code = not isinstance(model, Instance) and (not origin or origin.startswith(_PLAIN_ENCODERS))
     can_record = bool(own)
     if not model.is_module or origin == "torch.hub.load" or (isinstance(model, Data) and model.is_guessed):
         own = min(own, Certainty.LIKELY)
@@ -202,6 +205,10 @@ def call_method(run: Run, model: Holder, name: str, arguments: Arguments) -> Val
 def _set_mode(run: Run, model: Holder, training: Value, arguments: Arguments) -> None:
     decided = truth(training)
     run.heap.write(model, EVALUATING, PLAIN if decided is None else Const(not decided))
+    group = model.owner
+    if isinstance(group, Data) and not group.is_module and group.fields.get((LOOSE, None)) is model:
+        # `for name in nets: nets[name].eval()` does for each of them.
+        run.heap.write(group, EVALUATING, model.fields[EVALUATING])
     if decided is False:
         run.events.evaluations.append((run.place(arguments.call), model))
 

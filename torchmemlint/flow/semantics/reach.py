@@ -40,10 +40,11 @@ _HANDLING = {
     "state_dict",
     "update",
 }
-_LOADING = frozenset({"load_checkpoint", "resume_or_load", "load_file"})
+_LOADING = frozenset({"load_checkpoint", "_load_checkpoint", "resume_or_load", "load_file"})
 _CALLING = frozenset(
     {"map", "starmap", "imap", "imap_unordered", "submit", "apply_async", "run_in_executor", "to_thread", "Thread"}
 )
+_MOVES = ("to", "cuda")
 _CALLS_OF_A_GETTER = 1
 """A function with no more costs next to nothing, and mostly hands on an object that does matter."""
 _SIZE_OF_A_STUB = 3
@@ -144,6 +145,19 @@ class Reach:
             not packages.isdisjoint(_MODELLED_PACKAGES)
             or self.calls_model(site, usage.calls)
             or self._maps_a_model(site)
+            or self._feeds_a_parameter(site)
+        )
+
+    def _feeds_a_parameter(self, site: Site) -> bool:
+        """A loop puts something on the device, and calls a method of what the function was given."""
+        module, scope = site
+        calls = sorted(module.outline.usage_of(scope).loop_calls)
+        given = (path for path in calls if scope is not None and steps_of(path)[0] in scope.parameters)
+        if not any("." in path and last_name(path) not in _ORDINARY_METHODS for path in given):
+            return False
+        callees = (self.callee(site, path) for path in calls)
+        return any(last_name(path) in _MOVES for path in calls) or any(
+            it and only_moves(it.definition) for it in callees
         )
 
     def only_computes(self, site: Site) -> bool:
@@ -156,6 +170,7 @@ class Reach:
                 self._handles_memory(site)
                 or self._uses_model(site)
                 or _calls_for_it(site)
+                or self._feeds_a_parameter(site)
                 or any(not self.only_computes(Site(*each)) for each in callees if each and each.module is site.module)
             )
 
@@ -293,6 +308,14 @@ class Reach:
 def _calls_for_it(site: Site) -> bool:
     """It hands a function to something that calls it."""
     return not _CALLING.isdisjoint(map(last_name, site.module.outline.usage_of(site.scope).calls))
+
+
+@lru_cache(maxsize=4096)
+def only_moves(function: Definition) -> bool:
+    """It puts tensors on the device, and computes nothing from them."""
+    names = {last_name(path) for path in function.usage.calls if "." in path}
+    computing = (names & operations.KNOWN) - operations.CONVERSIONS - {"from_numpy", "as_tensor", "tensor"}
+    return not names.isdisjoint(_MOVES) and "cpu" not in names and not computing
 
 
 def _takes_in(method: Definition) -> bool:

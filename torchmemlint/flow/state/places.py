@@ -54,6 +54,10 @@ class Loop:
     """Its elements go to the device or into a model."""
     moves_batches: bool = False
     """Its elements go to the device, so they are no pieces of a tensor that is there already."""
+    denoises: bool = False
+    """It steps a diffusion scheduler."""
+    may_lack_a_model: bool = False
+    """What it is taken to run may be a plain function: nothing shows otherwise but that it is given the batches."""
 
     @property
     def is_unwritten(self) -> bool:

@@ -1,0 +1,102 @@
+"""Telling which unknown is the model, from what a loop does with its batches."""
+
+from __future__ import annotations
+
+from itertools import takewhile
+
+from torchmemlint.flow.semantics import containers, evidence, kinds, operations
+from torchmemlint.flow.state.events import OutsideCall
+from torchmemlint.flow.state.graph import Certainty
+from torchmemlint.flow.state.places import Loop
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import Arguments, Data, Device, Value, contents, lineage_of
+from torchmemlint.syntax import ir
+from torchmemlint.syntax.outline import Definition, last_name
+
+_SETTING_UP = ("to", "cuda", "half", "load_state_dict", "state_dict")
+_READING_SCORES = ("detach", "argmax", "topk", "softmax", "log_softmax", "sigmoid")
+
+
+def learn_from_loss(run: Run, prediction: Value | None) -> None:
+    """In `F.cross_entropy(f(x), y)` over a loop's elements, an `f` that was handed in is most likely a model."""
+    if not isinstance(prediction, Data) or prediction.forward or not any(loop.is_long for loop in prediction.varies):
+        return
+    call = next((call for call in _calls_since(run, prediction.time) if call.result is prediction), None)
+    if call is not None and call.name == "__call__" and _may_run_a_model(call):
+        _take_for_a_model(run, call)
+
+
+def learn_from_batches(run: Run, loop: Loop, began: int) -> None:
+    """A loop that puts its elements on the device runs a model. If none is known, it is what they are given to."""
+    if not (loop.is_long and loop.moves_batches) or loop.runs_model:
+        return
+    calls = _calls_since(run, began)[::-1]
+    given = (call for call in calls if _is_given_a_batch(call, loop) and _may_run_a_model(call))
+    first = next((call for call in given if call.name == "__call__" or _is_a_models_own(run, call.name)), None)
+    if first is None or getattr(first.receiver, "is_module", False):
+        return
+    # In `net(augment(x))` the first is no model.
+    takers = (call for call in calls if call.name == "__call__" and call.arguments.values == [first.result])
+    call = next(filter(_may_run_a_model, takers), first)
+    loop.may_lack_a_model = call.name == "__call__" and not _is_handled_like_a_model(run, call, calls)
+    _take_for_a_model(run, call)
+
+
+def is_restored_and_called(run: Run, scope: Definition | None, path: str, arguments: Arguments) -> bool:
+    """Weights are loaded into it. So they are into a loss scaler, but that is called with what a model computed."""
+    if not any(f"{path}.load_state_dict" in usage.calls for usage in evidence.usages(run.stack.frame.module, scope)):
+        return False
+    given = [data for value in arguments.values for data in contents(value)]
+    is_frozen = path in evidence.frozen_in(run.stack.frame.module, scope)
+    return not is_frozen and not any(data.forward or (data.node and data.node.from_call) for data in given)
+
+
+def _calls_since(run: Run, time: int) -> list[OutsideCall]:
+    """The latest first."""
+    return list(takewhile(lambda call: call.place.time >= time, reversed(run.events.outside_calls)))
+
+
+def _is_given_a_batch(call: OutsideCall, loop: Loop) -> bool:
+    given = (data for value in call.arguments.values for data in contents(value))
+    return any(loop in data.varies and data.device is Device.ACCELERATOR for data in given)
+
+
+def _may_run_a_model(call: OutsideCall) -> bool:
+    """It was handed in, is not frozen, and is given nothing that a model has computed."""
+    at = call.place
+    if not (isinstance(call.receiver, Data) and call.receiver.is_foreign and isinstance(at.node, ir.Call)):
+        return False
+    is_frozen = ir.path_of(at.node.func) in evidence.frozen_in(at.module, at.function)
+    is_discarded = ir.is_discarded(at.node, at.statement)
+    takes_results = any(data.forward for value in call.arguments.values for data in contents(value))
+    return not (is_frozen or is_discarded or takes_results or call.receiver.is_tensor)
+
+
+def _is_a_models_own(run: Run, name: str) -> bool:
+    """In the project, only models have a method or a layer of this name."""
+    if name in operations.KNOWN or name in containers.METHODS:
+        return False
+    owners = [*run.index.classes_fitting(name, ())] or [*run.index.classes_assigning(name)]
+    return bool(owners) and all(map(kinds.is_model_class, owners))
+
+
+def _is_handled_like_a_model(run: Run, call: OutsideCall, others: list[OutsideCall]) -> bool:
+    """Unlike a plain function: it is moved or restored, it runs with grad off, or its result is detached or ranked."""
+    at, result = call.place, call.result
+    path = ir.path_of(at.node.func) if isinstance(at.node, ir.Call) else ""
+    scope = evidence.scope_of(run.index, at.module, at.function, path)
+    if any(f"{path}.{name}" in usage.calls for usage in evidence.usages(at.module, scope) for name in _SETTING_UP):
+        return True
+    reading = (each for each in others if last_name(each.name) in _READING_SCORES)
+    read = (each.receiver or each.arguments.get(0) for each in reading)
+    has_no_graph = isinstance(result, Data) and result.node is None
+    return has_no_graph or any(value is not None and result in lineage_of(value) for value in read)
+
+
+def _take_for_a_model(run: Run, call: OutsideCall) -> None:
+    model, result = call.receiver, call.result
+    if isinstance(model, Data) and isinstance(result, Data):
+        model.is_module = model.is_guessed = True
+        if result.node is not None and call.name == "__call__":
+            result.node.own = Certainty.LIKELY
+        run.events.activity += 1  # The loop's next pass sees it as one.
