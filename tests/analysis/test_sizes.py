@@ -36,16 +36,129 @@ PAIRS = {
         ("nn.Linear(2, 2)", None),
         ("transformers.AutoModel.from_pretrained(name)", "warning"),
     ),
-    "a model that is only restored": (
+    "a pretrained model's loss, kept for later": (
         "TML104",
         """
-        def run(thing, weights):
-            {}
-            for x in loader:
-                print(thing(x))  # here
+        import transformers
+        class Model:
+            def __init__(self):
+                self.net = transformers.AutoModelForCausalLM.from_pretrained(name)
+            def compute(self, ids):
+                {} = self.net(ids).loss  # here
         """,
-        ("print(weights)", None),
-        ("thing.load_state_dict(weights)", "warning"),
+        ("self.loss", None),
+        ("loss", "warning"),
+    ),
+    "a step before the model": (
+        "TML102",
+        """
+        def evaluate(model, normalize, batches):
+            total = 0
+            for x, y in batches:
+                out = model(normalize(x.cuda()).float())
+                total += torch.nn.functional.{}(out, y)  # here
+            print(total)
+        """,
+        ("mse_loss", "note"),
+        ("cross_entropy", "warning"),
+    ),
+    "a metric that is moved": (
+        "TML102",
+        """
+        def score(measure, batches):
+            measure.cuda()
+            total = 0
+            for a, b in batches:
+                total += measure({}).mean()  # here
+            print(total)
+        """,
+        ("a.cuda(), b.cuda()", "note"),
+        ("a.cuda()", "warning"),
+    ),
+    "a scheduler's estimate of the image": (
+        "TML104",
+        """
+        net.eval()
+        for t in scheduler.timesteps:
+            noise = net(latents)  # here
+            {}(scheduler.step(noise, t, latents).pred_original_sample.sum())
+        """,
+        ("torch.autograd.backward", None),
+        ("print", "warning"),
+    ),
+    "a step that is handed in": (
+        "TML104",
+        """
+        def run(step, batches):
+            for x, y in batches:
+                print(step({}).item())  # here
+        """,
+        ("x.cuda(), y.cuda()", None),
+        ("x.cuda()", "note"),
+    ),
+    "a helper that only casts": (
+        "TML303",
+        """
+        def prepare(x):
+            return x.to({})
+        seen = []
+        with torch.no_grad():
+            for x in loader:
+                x = prepare(x)
+                print(net(x).sum().item())
+                seen.append(x)  # here
+        """,
+        ("torch.float32", None),
+        ("device", "note"),
+    ),
+    "a loss over a few crops": (
+        "TML102",
+        """
+        def total_loss(crops):
+            loss = 0
+            for crop in {}:
+                loss = loss + net(crop.cuda()).mean()  # here
+            return loss
+        """,
+        ("crops", None),
+        ("loader", "note"),
+    ),
+    "a helper of a loss that is named for inference": (
+        "TML104",
+        """
+        def predict(x):
+            return net(x)  # here
+        def compute(x):
+            {}(predict(x).mean())
+        """,
+        ("return ", None),
+        ("writer.consume", "note"),
+    ),
+    "a hook's entry that is taken out": (
+        "TML201",
+        """
+        latest = dict()
+        def remember(layer, given, output):
+            latest["top"] = output  # here
+        net.register_forward_hook(remember)
+        for x in loader:
+            print(net(x).sum().item())
+            {}
+        """,
+        ("latest.clear()", None),
+        ("print(x)", "note"),
+    ),
+    "a checkpoint between two stages of training": (
+        "TML305",
+        """
+        for x in loader:
+            net(x).sum().backward()
+        best = torch.load(path)  # here
+        net.load_state_dict(best)
+        {}
+        """,
+        ("for x in loader: print(net(x))", None),
+        ("import lightning; lightning.Trainer().fit(net)", "warning"),
     ),
     "CLIP's image encoder": (
         "TML101",
@@ -115,11 +228,12 @@ PAIRS = {
                 return torch.relu(table_of(self).look_up(x))
         ranker = build(); ranker.eval()
         for x in loader:
-            print(ranker.rank(x.cuda()))  # here
-            {}
+            scores = ranker.rank(x.cuda())  # here
+            with torch.no_grad():
+                print(net({}))
         """,
-        ("with torch.no_grad(): net(x)", None),
-        ("print(x)", "note"),
+        ("scores", None),
+        ("x", "note"),
     ),
     "the second of two models": (
         "TML104",
@@ -221,7 +335,7 @@ PAIRS = {
         saved = torch.load(path)  # here
         torch.save(saved[{}], other)
         """,
-        ('"labels"', None),
+        ('"class_weights"', None),
         ('"model_state"', "note"),
     ),
     "weights that are picked by name": (

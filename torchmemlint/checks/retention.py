@@ -232,7 +232,7 @@ def _unless_needed(
         return lowered if loop.kind is LoopKind.CALLS and not place.hook else retention
     if is_evaluation(run, origin) or (run.start.step is not None and run.start.step.serves):
         return lowered if node.returned else retention
-    if node.returned and not is_shared and is_too_long_to_backpropagate(run, loop):
+    if node.returned and not is_shared and is_too_long_to_backpropagate(run, loop, not isinstance(holder, Box)):
         return replace(retention, level="note")
     if node.returned or is_shared:
         who = "the caller" if node.returned else "other code that can reach it"
@@ -242,9 +242,12 @@ def _unless_needed(
     return replace(retention, level="note") if loop.over_data else Excuse("it goes to code that may backpropagate it")
 
 
-def is_too_long_to_backpropagate(run: Run, loop: Loop) -> bool:
-    """It goes over a data set or a diffusion's timesteps, unlike one over the chunks of a batch, and does not train."""
-    is_whole_pass = loop.kind is LoopKind.LOADER or loop.moves_batches or loop.denoises
+def is_too_long_to_backpropagate(run: Run, loop: Loop, may_be_a_loss: bool) -> bool:
+    """It does not train, and goes over a data set or a diffusion's timesteps.
+
+    A loop that only moves its elements to the device may be summing a loss over a few crops.
+    """
+    is_whole_pass = loop.kind is LoopKind.LOADER or loop.denoises or (loop.moves_batches and not may_be_a_loss)
     return is_whole_pass and not loop.trains and not run.events.optimizer_steps
 
 

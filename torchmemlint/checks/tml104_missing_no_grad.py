@@ -32,14 +32,16 @@ from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     Data,
     contents,
+    nodes_in,
 )
+from torchmemlint.index.classes import ADDING
 from torchmemlint.model.findings import Level
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import Definition, last_name
 
 _OTHER_FRAMEWORKS = ("tf", "tensorflow", "keras", "jax", "flax", "paddle", "onnx", "onnxruntime")
 _INFERRING = frozenset({"inference", "infer", "predict", "evaluate", "eval", "validate", "valid", "validation"})
-_OF_ANY_INPUT = frozenset({"batch", "model", "one", "single", "step", "epoch", "loop", "on", "image", "proba", "all"})
+_OF_ANY_INPUT = frozenset({"batch", "model", "one", "single", "epoch", "loop", "on", "image", "proba", "all"})
 _MADE_UP = frozenset({"torch.rand", "torch.randn", "torch.randint", "torch.zeros", "torch.ones", "torch.empty"})
 
 
@@ -64,10 +66,11 @@ def _is_named_for_inference(function: Definition | None) -> bool:
     return verb in _INFERRING and _OF_ANY_INPUT.issuperset(rest)
 
 
-def _is_under_inference(run: Run, forward: Forward) -> bool:
-    """It is run by a function that is named for that, and that has no backward pass."""
+def _is_under_inference(run: Run, forward: Forward, is_returned: bool) -> bool:
+    """It is run by a function that is named for that, has no backward pass, and is no helper of a loss."""
     training = {frame.function for backward in run.events.backwards for frame in frames_of(backward.place)}
-    return any(_is_named_for_inference(it.function) and it.function not in training for it in frames_of(forward.place))
+    functions = [run.start.root] if is_returned else [frame.function for frame in frames_of(forward.place)]
+    return any(_is_named_for_inference(function) and function not in training for function in functions)
 
 
 def _fills_in_for_an_evaluator(run: Run) -> bool:
@@ -97,8 +100,10 @@ def _asks_for_grad(forward: Forward) -> bool:
     return any(last_name(path) == "enable_grad" for function in functions for path in function.usage.calls)
 
 
-def _has_a_plain_pass(run: Run, loop: Loop) -> bool:
-    return any(other.is_direct and other.place.within(loop) for other in run.events.forwards)
+def _prepares_a_batch(run: Run, forward: Forward, nodes: list[Node]) -> bool:
+    """What this method gives goes into a plain call of a model."""
+    inputs = [value for other in run.events.forwards if other.is_direct for value in other.inputs]
+    return not set(nodes).isdisjoint(ancestors(nodes_in(inputs), since=nodes[0].place.time))
 
 
 def _level(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -> str:
@@ -109,18 +114,19 @@ def _level(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -> 
         return "nothing shows that the call records a graph"
     if not is_sure and ir.is_discarded(forward.place.node, forward.place.statement):
         return "a method that is called for its effect is no forward pass"
-    if not forward.is_direct and loop is not None and _has_a_plain_pass(run, loop):
-        return "the loop calls the model itself too, so this method may only prepare the batch"
+    if not forward.is_direct and _prepares_a_batch(run, forward, nodes):
+        return "its result goes into a model, so this method may only prepare the batch"
+    if loop is not None and loop.may_lack_a_model and len(forward.inputs) > 1:
+        return "what is given the whole batch may be a training step"
     if loop is not None and acts_on_one_observation(run, loop):
         return "it acts on one observation, whose graph is small and goes with the next step"
     if loop is not None and forward.evaluating and not (is_open and _asks_for_grad(forward)):
         return "warning" if is_sure and forward.is_direct and not returned else "note"
-    is_named = _is_under_inference(run, forward)
+    is_named = _is_under_inference(run, forward, returned)
     if is_named and (is_open or loop is None) and _fills_in_for_an_evaluator(run):
         return "it fills in a base class's method, which is called in a file that turns grad off"
-    is_unlikely = (
-        is_named or _only_evaluates(run, forward) or (loop is not None and is_too_long_to_backpropagate(run, loop))
-    )
+    is_unlikely = is_named or _only_evaluates(run, forward)
+    is_unlikely |= loop is not None and is_too_long_to_backpropagate(run, loop, may_be_a_loss=returned)
     if is_open and (not is_unlikely or _asks_for_grad(forward)):
         return "a caller or unseen code may backpropagate the result"
     if loop is None:
@@ -146,13 +152,25 @@ def _level_of_one_pass(run: Run, forward: Forward, is_named: bool, is_open: bool
         return "warning"
     if training is not None and _is_beside_a_training_pass(run, forward, training):
         return "note"
-    is_pretrained = getattr(forward.model, "origin", "").startswith(("transformers.", "diffusers."))
-    if is_pretrained and forward.is_direct and forward.place.function and not (is_open or run.events.backwards):
+    is_real = forward.is_direct and any((data.shares or data).origin not in _MADE_UP for data in given)
+    is_test = run.start.root is not None and run.start.root.name.startswith("test")
+    if is_real and not (is_test or is_open) and _only_reads_a_pretrained_model(run, forward):
         return "warning"
-    if run.start.root is None or run.start.root.name.startswith("test"):
-        is_real = any((data.shares or data).origin not in _MADE_UP for data in given) and forward.is_direct
+    if run.start.root is None or is_test:
         return "note" if forward.evaluating and is_real and not looks_small(run) else "it runs once"
     return "note" if forward.evaluating or is_named else "it runs once"
+
+
+def _only_reads_a_pretrained_model(run: Run, forward: Forward) -> bool:
+    """Functions that have no way to hand a graph on: no backward pass, no hook, no write to an object."""
+    model = forward.model
+    is_from_hub = isinstance(model, Data) and model.origin.startswith(("transformers.", "diffusers."))
+    if not is_from_hub or forward.place.function is None or run.events.backwards or run.events.hooks:
+        return False
+    usages = [frame.function.usage for frame in frames_of(forward.place) if frame.function]
+    writes = (path for usage in usages for path in (*usage.writes, *usage.updates))
+    adds = any(last_name(path) in ADDING and path.count(".") > 1 for usage in usages for path in usage.commands)
+    return file_calls(run, ("from_pretrained",)) and all(map(str.isidentifier, writes)) and not adds
 
 
 def _is_beside_a_training_pass(run: Run, forward: Forward, loop: Loop) -> bool:

@@ -67,6 +67,8 @@ def _left_until_the_next_call(run: Run) -> Iterator[Verdict]:
     writes = [(each.place, each.target, each.source, each.tap) for each in run.events.attribute_writes]
     summed = {carry.place.node for carry in run.events.carries}
     entries = (it for it in run.events.stores if it.is_keyed and not it.loops and it.place.node not in summed)
+    asks_for_gradients = any(call.name == "retain_grad" for call in run.events.outside_calls)
+    entries = (it for it in entries if not releases_of(it.container) and not asks_for_gradients)
     left = [*writes, *((it.place, it.target, it.source, kept.tap) for it in entries for kept in it.kept)]
     for same in by_route(run, (each for each in left if each[0].hook and each[3]), lambda each: each[0]):
         place, target, source, _ = same[-1]

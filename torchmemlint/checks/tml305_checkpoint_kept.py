@@ -38,7 +38,7 @@ from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import last_name
 
 _LOAD_ON_HOST = 'Load it with `map_location="cpu"`'
-_WORDS_OF_WEIGHTS = frozenset({"state", "model", "module", "net", "network", "weights", "generator", "ema"})
+_KEYS_OF_WEIGHTS = frozenset({"model", "module", "net", "network", "generator", "ema", "model_state", "model_ema"})
 _FILLING = frozenset({"load_state_dict", "state_dict", "named_parameters", "named_modules"})
 
 
@@ -87,10 +87,10 @@ def _unrestored(run: Run, load: Load) -> Iterator[Verdict]:
 def _holds_weights(run: Run, load: Load) -> bool:
     """By the keys that are read from it, or because its function goes on to fill a model."""
     place = load.place
-    if any(getattr(entry, "is_module", False) for entry in (load.checkpoint, *load.checkpoint.fields.values())):
+    if any(load.checkpoint in model.lineage() for _, model in run.events.evaluations):
         return False  # A whole model was saved, and is used where it lands.
     keys = [key[1] for key in load.checkpoint.fields if isinstance(key, tuple) and isinstance(key[1], str)]
-    if any(not _WORDS_OF_WEIGHTS.isdisjoint(key.lower().split("_")) for key in keys):
+    if any(key in _KEYS_OF_WEIGHTS or "state_dict" in key for key in keys):
         return True
     asked = (call for call in run.events.outside_calls if call.receiver is load.checkpoint)
     calls = map(last_name, place.module.outline.usage_of(place.function).calls)
@@ -181,8 +181,9 @@ def _excuse(run: Run, load: Load) -> str | None:
 def _comes_after_training(run: Run, load: Load) -> bool:
     """The best weights are loaded for a last test."""
     times = [backward.place.time for backward in run.events.backwards if backward.place.iterations]
-    is_between = any(loop.trains for loop in load.place.loops)
-    return bool(times) and max(times) < load.place.time and not is_between
+    is_for_a_trainer = load.training is not None and ir.called_name(load.training.node) in ("fit", "train")
+    trains_again = is_for_a_trainer or any(loop.trains for loop in load.place.loops)
+    return bool(times) and max(times) < load.place.time and not trains_again
 
 
 def _is_under_the_same_test(load: Place, release: Place) -> bool:

@@ -149,9 +149,8 @@ def _call_object(run: Run, callee: Holder, arguments: Arguments) -> Value:
             path = ir.path_of(arguments.call.func)
             scope = evidence.scope_of(run.index, frame.module, frame.function, path)
             evidence.learn_from_use(callee, path, frame.module, scope, was_saved)
-            is_likely = was_saved or guessing.is_restored_and_called(run, scope, path, arguments)
-            callee.is_guessed = is_likely and not callee.is_module
-            callee.is_module |= is_likely
+            callee.is_guessed = was_saved and not callee.is_module
+            callee.is_module |= was_saved
     for iteration in run.stack.iterations:
         is_chosen = iteration.loop in callee.varies and callee.is_module and callee.owner is not None
         if is_chosen or (iteration.element is not None and _is_among(callee, iteration.element)):

@@ -9,12 +9,12 @@ from torchmemlint.flow.state.events import OutsideCall
 from torchmemlint.flow.state.graph import Certainty
 from torchmemlint.flow.state.places import Loop
 from torchmemlint.flow.state.run import Run
-from torchmemlint.flow.state.values import Arguments, Data, Device, Value, contents, lineage_of
+from torchmemlint.flow.state.values import Data, Device, Value, contents, lineage_of
 from torchmemlint.syntax import ir
-from torchmemlint.syntax.outline import Definition, last_name
+from torchmemlint.syntax.outline import last_name
 
 _SETTING_UP = ("to", "cuda", "half", "load_state_dict", "state_dict")
-_READING_SCORES = ("detach", "argmax", "topk", "softmax", "log_softmax", "sigmoid")
+_READING_SCORES = ("detach", "argmax", "softmax", "log_softmax", "sigmoid")
 
 
 def learn_from_loss(run: Run, prediction: Value | None) -> None:
@@ -33,22 +33,18 @@ def learn_from_batches(run: Run, loop: Loop, began: int) -> None:
     calls = _calls_since(run, began)[::-1]
     given = (call for call in calls if _is_given_a_batch(call, loop) and _may_run_a_model(call))
     first = next((call for call in given if call.name == "__call__" or _is_a_models_own(run, call.name)), None)
-    if first is None or getattr(first.receiver, "is_module", False):
+    if first is None:
         return
     # In `net(augment(x))` the first is no model.
-    takers = (call for call in calls if call.name == "__call__" and call.arguments.values == [first.result])
+    takers = (call for call in calls if call.name == "__call__" and _takes_only(call, first.result))
     call = next(filter(_may_run_a_model, takers), first)
     loop.may_lack_a_model = call.name == "__call__" and not _is_handled_like_a_model(run, call, calls)
     _take_for_a_model(run, call)
 
 
-def is_restored_and_called(run: Run, scope: Definition | None, path: str, arguments: Arguments) -> bool:
-    """Weights are loaded into it. So they are into a loss scaler, but that is called with what a model computed."""
-    if not any(f"{path}.load_state_dict" in usage.calls for usage in evidence.usages(run.stack.frame.module, scope)):
-        return False
-    given = [data for value in arguments.values for data in contents(value)]
-    is_frozen = path in evidence.frozen_in(run.stack.frame.module, scope)
-    return not is_frozen and not any(data.forward or (data.node and data.node.from_call) for data in given)
+def _takes_only(call: OutsideCall, source: Value) -> bool:
+    given = call.arguments.values
+    return len(given) == 1 and source in lineage_of(given[0])
 
 
 def _calls_since(run: Run, time: int) -> list[OutsideCall]:
@@ -83,6 +79,8 @@ def _is_a_models_own(run: Run, name: str) -> bool:
 def _is_handled_like_a_model(run: Run, call: OutsideCall, others: list[OutsideCall]) -> bool:
     """Unlike a plain function: it is moved or restored, it runs with grad off, or its result is detached or ranked."""
     at, result = call.place, call.result
+    if sum(isinstance(each, Data) for each in call.arguments.positional) > 1:
+        return False  # A metric or a distance is moved and ranked too.
     path = ir.path_of(at.node.func) if isinstance(at.node, ir.Call) else ""
     scope = evidence.scope_of(run.index, at.module, at.function, path)
     if any(f"{path}.{name}" in usage.calls for usage in evidence.usages(at.module, scope) for name in _SETTING_UP):
@@ -99,4 +97,6 @@ def _take_for_a_model(run: Run, call: OutsideCall) -> None:
         model.is_module = model.is_guessed = True
         if result.node is not None and call.name == "__call__":
             result.node.own = Certainty.LIKELY
+        for loop in result.varies:
+            loop.runs_model = True
         run.events.activity += 1  # The loop's next pass sees it as one.

@@ -85,7 +85,7 @@ def _of_models(run: Run, dotted: str, arguments: Arguments) -> Value | None:
         run.callbacks.append((first, STEP_CALLBACKS[dotted]))
     elif dotted == "deepspeed.initialize" and (model := arguments.get(1, "model")):
         return run.sequence([model, *(run.unknown(at) for _ in range(3))])
-    elif "_Weights" in dotted or (dotted.startswith("torchvision.") and "._" in dotted and "Getter" not in dotted):
+    elif "_Weights" in dotted or dotted.startswith("torchvision.models._utils._"):
         return run.unknown(at)  # A helper, or what describes a model's weights and transforms.
     elif dotted in _WITH_TRANSFORMS:
         transforms = (run.unknown(at) for _ in range(_WITH_TRANSFORMS[dotted]))

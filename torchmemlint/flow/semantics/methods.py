@@ -171,7 +171,8 @@ def _denoised(run: Run, arguments: Arguments) -> Value:
     run.stack.iterations[-1].loop.denoises = run.stack.iterations[-1].loop.feeds_model = True
     sample = tensors.derive(run, arguments.positional[:1], Link.LIGHT, arguments.call, is_tensor=True)
     output = run.box("tuple", is_open=True, is_fixed=True)
-    output.fields.update({(ITEM, 0): sample, "prev_sample": sample, (ITEM, "prev_sample"): sample})
+    for position, name in enumerate(("prev_sample", "pred_original_sample")):
+        output.fields.update(dict.fromkeys([(ITEM, position), name, (ITEM, name)], sample))
     return output
 
 
