@@ -14,6 +14,31 @@ loader = torch.utils.data.DataLoader(data)
 
 # The code, the program with a gap, then what fills the gap and the level on the marked line: slight first.
 PAIRS = {
+    "layers that are picked by number": (
+        "TML101",
+        """
+        def encode(parts, pieces):
+            print([parts[{}].forward(piece) for number, piece in enumerate(pieces)])  # here
+        """,
+        ("number", None),
+        ("0", "error"),
+    ),
+    "an epoch's scores": (
+        "TML311",
+        """
+        def train():
+            scores = []
+            for x in loader:
+                out = net(x)
+                out.sum().backward()
+                optimizer.step()
+                scores.append(out.detach().cpu().numpy())  # here
+            import numpy
+            print({})
+        """,
+        ("numpy.concatenate(scores).mean()", None),
+        ("len(scores)", "warning"),
+    ),
     "a diffusion's sampling loop": (
         "TML103",
         """
@@ -1132,3 +1157,39 @@ def test_a_method_keeps_its_note_when_the_loop_that_calls_it_is_in_another_file(
         "        self.net = torch.nn.Linear(2, 2)\n    def predict(self, x):\n        return self.net(x).tolist()\n",
     )
     assert workspace.found("--select", "TML104") == [("ranker.py", 7, "TML104")]
+
+
+@pytest.mark.parametrize(("call", "level"), [("print(options)", "note"), ("resume(options.path)", "warning")])
+def test_a_function_that_no_script_calls_gets_a_note_on_its_checkpoint(workspace, call, level):
+    body = "    saved = torch.load(path)\n    net.load_state_dict(saved)\n    for x in loader:\n        net(x).backward()\n"
+    workspace.write("tools.py", f"{SETUP}def resume(path):\n{body}")
+    workspace.write("main.py", f"from tools import *\noptions = parser.parse_args()\n{call}\n")
+    assert [each["level"] for each in findings(workspace, "TML305")] == [level]
+
+
+@pytest.mark.parametrize(("before", "after", "count"), [("fit(net)", "", 0), ("", "fit(net)", 1)])
+def test_weights_that_are_loaded_after_another_files_training_are_left_alone(workspace, before, after, count):
+    padding = "    print(len(str(1 + 2)))\n" * 400
+    workspace.write("loop.py", f"def fit(net):\n{padding}    for x in data:\n        net(x).backward()\n")
+    test = "best = torch.load(path)\nnet.load_state_dict(best)\nfor x in loader:\n    print(net(x))\n"
+    workspace.write("main.py", f"{SETUP}from loop import fit\n{before}\n{test}{after}\n")
+    assert len(findings(workspace, "TML305")) == count
+
+
+def test_a_step_that_trains_only_with_an_optimizer_is_not_told_to_turn_grad_off(workspace):
+    text = f"""{SETUP}
+def loss_of(x):
+    return net(x).sum()
+def step(x, optimizer):
+    loss = loss_of(x)
+    if optimizer is not None:
+        loss.backward()
+    return loss.item()
+def validate():
+    net.eval()
+    for x in loader:
+        print(step(x, None))
+"""
+    workspace.write("train.py", text)
+    [found] = findings(workspace, "TML104")
+    assert "print(step" in text.splitlines()[found["line"] - 1]

@@ -143,20 +143,20 @@ def test_a_bare_zero_grad_follows_the_flag_then_the_configuration_then_the_requi
 
 
 @pytest.mark.parametrize(
-    ("body", "warned"),
+    ("body", "expected"),
     [
-        ("opt.zero_grad(); loss = net(x).sum()", ["a.py", "b.py"]),
-        ("loss = net(x).sum(); opt.zero_grad()", ["a.py"]),
-        ("loss = net(x).sum(); opt.zero_grad(); print(net.weight.grad.norm())", ["a.py"]),
+        ("opt.zero_grad(); loss = net(x).sum()", [("a.py", "warning"), ("b.py", "warning")]),
+        ("loss = net(x).sum(); opt.zero_grad()", [("a.py", "note")]),
+        ("loss = net(x).sum(); opt.zero_grad(); print(net.weight.grad.norm())", [("a.py", "note")]),
     ],
 )
-def test_under_a_pin_calls_after_the_forward_pass_share_one_warning(workspace, body, warned):
+def test_under_a_pin_calls_after_the_forward_pass_share_one_note(workspace, body, expected):
     workspace.write("requirements.txt", "torch==1.13.1\n")
     setup = "import torch\nnet = torch.nn.Linear(2, 2)\nopt = torch.optim.SGD(net.parameters())\n"
     for name in ("a.py", "b.py"):
         workspace.write(name, f"{setup}for x in loader:\n    {body}\n    loss.backward()\n    opt.step()\n")
     found = workspace.report()["findings"]
-    assert [(each["path"], each["level"]) for each in found] == [(name, "warning") for name in warned]
+    assert [(each["path"], each["level"]) for each in found] == expected
 
 
 def test_the_one_note_on_an_old_floor_shows_the_requirement(workspace):

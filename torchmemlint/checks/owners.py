@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from torchmemlint.flow.semantics.operations import GRAD_OFF
+from torchmemlint.flow.state.run import Run
 from torchmemlint.index.classes import ClassInfo
 from torchmemlint.index.project import Index
 from torchmemlint.model.options import UnanalysableSource
@@ -15,6 +16,14 @@ def is_called_without_grad(index: Index, method: Definition) -> bool:
     """Something calls a method of this name on a model that it is given, in a file that turns grad off."""
     users = (module for module, _ in index.attribute_users(method.name, index.checked))
     return any(module is not index.checked and _turns_grad_off(module) for module in users)
+
+
+def is_left_over(run: Run) -> bool:
+    """The run is of a function that nothing calls, in a project that is run through scripts of its own."""
+    root, index = run.start.root, run.index
+    if root is None or root.parent is not None or root.decorators or any(index.callers(run.start.module, root)):
+        return False
+    return any(module is not run.start.module for module, _ in index.sites_calling("parse_args"))
 
 
 def _turns_grad_off(module: Module) -> bool:

@@ -220,14 +220,25 @@ def _is_method_of_model(run: Run, place: Place) -> bool:
 
 
 def _also_serves_training(run: Run, place: Place) -> bool:
-    """Grad cannot be turned off inside a helper that a training step calls too."""
-    callers = run.index.callers(place.module, place.function) if place.function else ()
-    under_way = {frame.function for frame in frames_of(place)[:2]}
-    return any(
-        scope not in under_way and not BACKWARD_METHODS.isdisjoint(map(last_name, scope.usage.calls))
-        for _, scope in callers
-        if scope is not None
-    )
+    """Grad cannot be turned off inside a helper that trains on other calls, or that a training step calls too."""
+    if place.function is None:
+        return False
+    caller = place.calls[-1].caller if place.calls else None
+    if _has_a_backward_pass(place.function) or (caller is not None and _backpropagates_the_result(caller)):
+        return True
+    others = (scope for _, scope in run.index.callers(place.module, place.function) if scope is not None)
+    return any(_has_a_backward_pass(scope) for scope in others if caller is None or scope is not caller.function)
+
+
+def _has_a_backward_pass(function: Definition) -> bool:
+    return not BACKWARD_METHODS.isdisjoint(map(last_name, function.usage.calls))
+
+
+def _backpropagates_the_result(call: Place) -> bool:
+    """`loss = self.step(batch)`, with a `loss.backward()` that this run did not reach."""
+    targets = call.statement.targets if isinstance(call.statement, ir.Assign) else []
+    calls = call.module.outline.usage_of(call.function).calls
+    return any(f"{node.id}.backward" in calls for node in ir.walk(targets) if isinstance(node, ir.Name))
 
 
 def _is_backpropagated(run: Run, forward: Forward, nodes: list[Node]) -> bool:

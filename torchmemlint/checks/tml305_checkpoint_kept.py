@@ -14,8 +14,10 @@ from torchmemlint.checks.candidates import (
     tests_around,
     where,
 )
+from torchmemlint.checks.owners import is_left_over
 from torchmemlint.checks.scale import SPREADS_OVER_DEVICES, file_calls, looks_large, looks_small
 from torchmemlint.checks.wishes import wish
+from torchmemlint.flow.semantics.reach import Reach
 from torchmemlint.flow.state.events import (
     Load,
     OutsideCall,
@@ -33,6 +35,7 @@ from torchmemlint.flow.state.values import (
     lineage_of,
     options_of,
 )
+from torchmemlint.index.project import Site
 from torchmemlint.model.findings import Finding
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import last_name
@@ -64,7 +67,7 @@ def check(run: Run) -> Iterator[Verdict]:
             )
         elif load.training is not None:
             reported.add((place.function, load.bound_as))
-            yield _still_bound(load, load.training)
+            yield _still_bound(load, load.training, is_left_over(run))
         elif load.checkpoint.device is not Device.HOST:
             reason = _why_a_passing_copy_is_harmless(run, load)
             yield Dismissed("TML305", place, reason) if reason else _on_the_device(load)
@@ -180,10 +183,15 @@ def _excuse(run: Run, load: Load) -> str | None:
 
 def _comes_after_training(run: Run, load: Load) -> bool:
     """The best weights are loaded for a last test."""
-    times = [backward.place.time for backward in run.events.backwards if backward.place.iterations]
+    place, reach = load.place, Reach(run.index)
+    site = Site(place.module, place.function)
+    calls = (node for node in ir.walk(place.module.body(place.function)) if isinstance(node, ir.Call))
+    callees = ((call, reach.callee(site, ir.path_of(call.func))) for call in calls)
+    seen = [each.place.time < place.time for each in run.events.backwards if each.place.iterations]
+    are_earlier = seen or [call.end <= place.node.start for call, callee in callees if callee and reach.trains(*callee)]
     is_for_a_trainer = load.training is not None and ir.called_name(load.training.node) in ("fit", "train")
-    trains_again = is_for_a_trainer or any(loop.trains for loop in load.place.loops)
-    return bool(times) and max(times) < load.place.time and not trains_again
+    is_in_between = any(loop.trains for loop in place.loops)
+    return bool(are_earlier) and all(are_earlier) and not (is_for_a_trainer or is_in_between)
 
 
 def _is_under_the_same_test(load: Place, release: Place) -> bool:
@@ -210,11 +218,11 @@ def _note_attribute(run: Run, load: Load) -> None:
             load.bound_as, load.training = write.place.module.source_of(write.target), write.place
 
 
-def _still_bound(load: Load, work: Place) -> Candidate:
+def _still_bound(load: Load, work: Place, is_unused: bool) -> Candidate:
     place, on_host = load.place, load.checkpoint.device is Device.HOST
     found = finding(
         "TML305",
-        "note" if on_host else "warning",
+        "note" if on_host or is_unused else "warning",
         place.module,
         place.node,
         f"`{load.bound_as}` still holds the loaded checkpoint after the model is restored from it.",

@@ -12,6 +12,7 @@ from torchmemlint.checks.candidates import (
     is_here,
     quoted,
 )
+from torchmemlint.checks.owners import is_left_over
 from torchmemlint.checks.scale import looks_small
 from torchmemlint.checks.wishes import wish
 from torchmemlint.flow.state.events import (
@@ -32,7 +33,7 @@ from torchmemlint.flow.state.values import (
     options_of,
 )
 from torchmemlint.model.findings import Level
-from torchmemlint.model.options import LATE_RESET_ADVICE, OLD_FLOOR_MESSAGE
+from torchmemlint.model.options import OLD_FLOOR_MESSAGE
 from torchmemlint.syntax import ir
 
 _NONE_BY_DEFAULT = (2, 0)
@@ -56,7 +57,7 @@ def check(run: Run) -> Iterator[Verdict]:
                 yield Dismissed("TML401", place, "an earlier call in this loop is reported")
                 continue
             if _follows_the_forward_pass(run, reset):
-                advice = LATE_RESET_ADVICE if is_bare else f"{advice} {_MOVE_IT}"
+                advice = f"{advice} {_MOVE_IT}"
             can_edit = reset.by_hand or (run.options.torch_version or _HAS_SET_TO_NONE) >= _HAS_SET_TO_NONE
             cost = "A full set of gradients stays through the forward pass, where the activations peak."
             found = finding("TML401", level, place.module, call, message, cost, advice)
@@ -86,7 +87,8 @@ def _of_zero_grad(run: Run, reset: GradientReset, call: ir.Call) -> tuple[Level,
         return ("warning", message, advice) if is_written_out else "the caller chooses, through `set_to_none`"
     if version < _HAS_SET_TO_NONE:
         return "note", OLD_FLOOR_MESSAGE, "Require torch 2.0 or later."
-    if run.options.is_only_a_floor or looks_small(run) or _saves_little(run, reset) or _fits_a_few_tensors(run, reset):
+    is_slight = looks_small(run) or _saves_little(run, reset) or _fits_a_few_tensors(run, reset)
+    if run.options.is_only_a_floor or is_slight or _follows_the_forward_pass(run, reset) or is_left_over(run):
         return "note", OLD_FLOOR_MESSAGE, "Require torch 2.0 or later, or pass `set_to_none=True`."
     release = f"{version[0]}.{version[1]}"
     message = f"On torch {release}, which this project asks for, a bare `zero_grad()` keeps the gradients' memory."

@@ -15,7 +15,7 @@ from torchmemlint.config.settings import Overrides, Settings
 from torchmemlint.engine.cache import Cache
 from torchmemlint.engine.discovery import discover, is_excluded_anywhere
 from torchmemlint.engine.dispatch import analyse
-from torchmemlint.engine.repeats import with_one_late_reset, without_echoes
+from torchmemlint.engine.repeats import without_echoes
 from torchmemlint.engine.tasks import Outcome, Task
 from torchmemlint.index.store import Store
 from torchmemlint.index.workspace import Workspace
@@ -90,7 +90,7 @@ class Checker:
             if self.settings.overrides.verbose:
                 report.dismissed += [each for each in outcome.dismissed if self.settings.enables(path, each.code)]
                 report.gave_up += outcome.gave_up
-        report.findings = self._with_one_floor_note(with_one_late_reset(report.findings))
+        report.findings = self._with_one_floor_note(report.findings)
         report.errors.sort(key=lambda error: error.path)
         report.summary["files_checked"] = sum(outcome.error is None for outcome in outcomes.values())
         if skipped := sum(len(outcome.skipped_cells) for outcome in outcomes.values()):

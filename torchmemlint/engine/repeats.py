@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from torchmemlint.model.catalog import UNUSED_SUPPRESSION
 from torchmemlint.model.findings import SEVERITY, Finding, FlowStep
-from torchmemlint.model.options import LATE_RESET_ADVICE
 
 SAME_HERE = "the same holds here"
 
@@ -27,12 +26,6 @@ def without_echoes(by_file: dict[str, list[Finding]]) -> dict[str, list[Finding]
             if SEVERITY[echo.level] > SEVERITY[original.level]:
                 instead[id(original)] = replace(original, level=echo.level, cost=echo.cost, flow=echo.flow)
     return {path: [kept for each in found if (kept := instead.get(id(each), each))] for path, found in by_file.items()}
-
-
-def with_one_late_reset(findings: list[Finding]) -> list[Finding]:
-    late = [id(each) for each in findings if each.advice.startswith(LATE_RESET_ADVICE)]
-    repeats = set(late[1:])
-    return [each for each in findings if id(each) not in repeats]
 
 
 def with_habits_said_once(findings: list[Finding]) -> list[Finding]:

@@ -14,12 +14,6 @@ OLD_FLOOR_MESSAGE = (
 )
 """Of a note that is about the whole project, and so is reported once."""
 
-LATE_RESET_ADVICE = (
-    "Pass `set_to_none=True` and move it before the forward pass, or it saves little. "
-    "The project's other calls that come this late are not listed."
-)
-"""Of a warning that is about a habit, and so is reported once."""
-
 
 @dataclass(frozen=True)
 class Declarations:

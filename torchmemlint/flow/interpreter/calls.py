@@ -46,6 +46,7 @@ from torchmemlint.flow.state.values import (
     is_none,
     items_of,
     options_of,
+    parts_of,
     varying,
 )
 from torchmemlint.syntax import ir
@@ -159,16 +160,16 @@ def _call_object(run: Run, callee: Holder, arguments: Arguments) -> Value:
         run.stack.models and callee.attribute and callee.owner and callee.owner.is_module
     )
     if callee.is_module or is_layer:
-        _note_picked_layer(run, arguments)
+        _note_picked_layer(run, arguments.call.func if isinstance(arguments.call, ir.Call) else None)
         return models.forward(run, callee, arguments)
     return call_unknown(run, arguments, callee, is_function=True)
 
 
-def _note_picked_layer(run: Run, arguments: Arguments) -> None:
+def _note_picked_layer(run: Run, layer: ir.Expr | None) -> None:
     """In `blocks[i](x)` the loop over `i` is over layers."""
-    func = arguments.call.func if isinstance(arguments.call, ir.Call) else None
-    key = run.events.last_value(func.indices[0]) if isinstance(func, ir.Subscript) and func.indices else None
-    if key is not None and run.stack.iterations and run.stack.iterations[-1].element is key:
+    key = run.events.last_value(layer.indices[0]) if isinstance(layer, ir.Subscript) and layer.indices else None
+    element = run.stack.iterations[-1].element if run.stack.iterations else None
+    if key is not None and element is not None and (key is element or key in list(parts_of(element))[:1]):
         run.stack.iterations[-1].loop.kind = LoopKind.FIXED
 
 
@@ -182,6 +183,8 @@ def call_method(run: Run, receiver: Value, name: str, arguments: Arguments) -> V
     entered = arguments.get(0) if name == "enter_context" else receiver if name == "__enter__" else None
     if entered is not None and any(isinstance(option, GradMode) for option in options_of(entered)):
         run.heap.set_grad(entered.enabled if isinstance(entered, GradMode) else None)
+    if name == "forward":
+        _note_picked_layer(run, arguments.receiver)
     if isinstance(receiver, Data) and name not in receiver.fields:
         return _recorded(run, name, receiver, arguments, methods.of_data(run, receiver, name, arguments))
     if isinstance(receiver, (Const, Plain)):

@@ -153,7 +153,7 @@ GRAPH_KEEPING_CALLS = _names(
 )
 LOOP_WRAPPERS = _names("tqdm track progress_bar iter aiter reversed islice cycle")
 """Yield what their first argument yields."""
-LOOK_ALIKE_PACKAGES = _names("paddle mindspore mxnet chainer mlx")
+LOOK_ALIKE_PACKAGES = _names("paddle mindspore mxnet chainer mlx jittor oneflow megengine")
 """Their models have torch's methods, such as `eval` and `parameters`."""
 OTHER_ARRAY_PACKAGES = LOOK_ALIKE_PACKAGES | _names(
     "numpy sklearn keras tensorflow jax flax xgboost lightgbm catboost onnxruntime"
