@@ -14,6 +14,18 @@ loader = torch.utils.data.DataLoader(data)
 
 # The code, the program with a gap, then what fills the gap and the level on the marked line: slight first.
 PAIRS = {
+    "a graph network's checkpoint": (
+        "TML305",
+        """
+        import {}
+        saved = torch.load(path)  # here
+        net.load_state_dict(saved)
+        for x in loader:
+            net(x).sum().backward()
+        """,
+        ("torch_geometric", "note"),
+        ("torchvision", "warning"),
+    ),
     "layers that are picked by number": (
         "TML101",
         """
@@ -1161,7 +1173,7 @@ def test_a_method_keeps_its_note_when_the_loop_that_calls_it_is_in_another_file(
 
 @pytest.mark.parametrize(("call", "level"), [("print(options)", "note"), ("resume(options.path)", "warning")])
 def test_a_function_that_no_script_calls_gets_a_note_on_its_checkpoint(workspace, call, level):
-    body = "    saved = torch.load(path)\n    net.load_state_dict(saved)\n    for x in loader:\n        net(x).backward()\n"
+    body = "    saved = torch.load(path)\n    net.load_state_dict(saved)\n    for x in loader: net(x).backward()\n"
     workspace.write("tools.py", f"{SETUP}def resume(path):\n{body}")
     workspace.write("main.py", f"from tools import *\noptions = parser.parse_args()\n{call}\n")
     assert [each["level"] for each in findings(workspace, "TML305")] == [level]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from torchmemlint.flow.semantics import evidence
+from torchmemlint.flow.semantics.reach import packages_of
 from torchmemlint.flow.state.events import Forward, OutsideCall
 from torchmemlint.flow.state.places import Loop
 from torchmemlint.flow.state.run import Run
@@ -27,6 +28,11 @@ def looks_small(run: Run) -> bool:
     """The file trains on one of the classic sets of tiny images, whose models are nowhere near the size of a card."""
     paths = (path for _, usage in run.index.checked.outline.scopes() for path in (*usage.calls, *usage.reads))
     return any(last_name(path) in _TINY_DATA_SETS for path in paths) and not looks_large(run)
+
+
+def has_few_weights(run: Run) -> bool:
+    """A graph network has a few megabytes of them, however large its graphs are."""
+    return not packages_of(run.index.checked).isdisjoint(("dgl", "torch_geometric")) and not looks_large(run)
 
 
 def acts_on_one_observation(run: Run, loop: Loop) -> bool:

@@ -15,7 +15,7 @@ from torchmemlint.checks.candidates import (
     where,
 )
 from torchmemlint.checks.owners import is_left_over
-from torchmemlint.checks.scale import SPREADS_OVER_DEVICES, file_calls, looks_large, looks_small
+from torchmemlint.checks.scale import SPREADS_OVER_DEVICES, file_calls, has_few_weights, looks_large, looks_small
 from torchmemlint.checks.wishes import wish
 from torchmemlint.flow.semantics.reach import Reach
 from torchmemlint.flow.state.events import (
@@ -67,7 +67,7 @@ def check(run: Run) -> Iterator[Verdict]:
             )
         elif load.training is not None:
             reported.add((place.function, load.bound_as))
-            yield _still_bound(load, load.training, is_left_over(run))
+            yield _still_bound(load, load.training, is_left_over(run) or has_few_weights(run))
         elif load.checkpoint.device is not Device.HOST:
             reason = _why_a_passing_copy_is_harmless(run, load)
             yield Dismissed("TML305", place, reason) if reason else _on_the_device(load)
@@ -218,11 +218,11 @@ def _note_attribute(run: Run, load: Load) -> None:
             load.bound_as, load.training = write.place.module.source_of(write.target), write.place
 
 
-def _still_bound(load: Load, work: Place, is_unused: bool) -> Candidate:
+def _still_bound(load: Load, work: Place, is_slight: bool) -> Candidate:
     place, on_host = load.place, load.checkpoint.device is Device.HOST
     found = finding(
         "TML305",
-        "note" if on_host or is_unused else "warning",
+        "note" if on_host or is_slight else "warning",
         place.module,
         place.node,
         f"`{load.bound_as}` still holds the loaded checkpoint after the model is restored from it.",

@@ -13,7 +13,7 @@ from torchmemlint.checks.candidates import (
     quoted,
 )
 from torchmemlint.checks.owners import is_left_over
-from torchmemlint.checks.scale import looks_small
+from torchmemlint.checks.scale import has_few_weights, looks_small
 from torchmemlint.checks.wishes import wish
 from torchmemlint.flow.state.events import (
     GradientReset,
@@ -87,7 +87,7 @@ def _of_zero_grad(run: Run, reset: GradientReset, call: ir.Call) -> tuple[Level,
         return ("warning", message, advice) if is_written_out else "the caller chooses, through `set_to_none`"
     if version < _HAS_SET_TO_NONE:
         return "note", OLD_FLOOR_MESSAGE, "Require torch 2.0 or later."
-    is_slight = looks_small(run) or _saves_little(run, reset) or _fits_a_few_tensors(run, reset)
+    is_slight = looks_small(run) or has_few_weights(run) or _saves_little(run, reset) or _fits_a_few_tensors(run, reset)
     if run.options.is_only_a_floor or is_slight or _follows_the_forward_pass(run, reset) or is_left_over(run):
         return "note", OLD_FLOOR_MESSAGE, "Require torch 2.0 or later, or pass `set_to_none=True`."
     release = f"{version[0]}.{version[1]}"
