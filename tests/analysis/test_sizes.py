@@ -1205,3 +1205,18 @@ def validate():
     workspace.write("train.py", text)
     [found] = findings(workspace, "TML104")
     assert "print(step" in text.splitlines()[found["line"] - 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "count"),
+    [
+        ("helpers.py", "", 0),
+        ("setup.py", "", 1),
+        ("launch.py", "import torch\ntorch.distributed.init_process_group()", 1),
+    ],
+)
+def test_a_brief_copy_of_the_weights_matters_in_a_library_or_a_large_job(workspace, name, text, count):
+    workspace.write(name, text)
+    workspace.write("test.py", "options = parser.parse_args()\n")
+    workspace.write("train.py", f"{SETUP}parser.parse_args()\nnet.load_state_dict(torch.load(path, 'cuda'))\n")
+    assert len(findings(workspace, "TML305")) == count

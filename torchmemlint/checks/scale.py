@@ -30,6 +30,12 @@ def looks_small(run: Run) -> bool:
     return any(last_name(path) in _TINY_DATA_SETS for path in paths) and not looks_large(run)
 
 
+def is_a_modest_application(run: Run) -> bool:
+    """The project is scripts and no library, and nothing in it is for large models or several processes."""
+    scripts = {module for module, _ in run.index.sites_calling("parse_args")}
+    return len(scripts) > 1 and not (run.index.has_setup_script() or run.index.is_called_anywhere(_FOR_LARGE_MODELS))
+
+
 def has_few_weights(run: Run) -> bool:
     """A graph network has a few megabytes of them, however large its graphs are."""
     return not packages_of(run.index.checked).isdisjoint(("dgl", "torch_geometric")) and not looks_large(run)

@@ -15,7 +15,14 @@ from torchmemlint.checks.candidates import (
     where,
 )
 from torchmemlint.checks.owners import is_left_over
-from torchmemlint.checks.scale import SPREADS_OVER_DEVICES, file_calls, has_few_weights, looks_large, looks_small
+from torchmemlint.checks.scale import (
+    SPREADS_OVER_DEVICES,
+    file_calls,
+    has_few_weights,
+    is_a_modest_application,
+    looks_large,
+    looks_small,
+)
 from torchmemlint.checks.wishes import wish
 from torchmemlint.flow.semantics.reach import Reach
 from torchmemlint.flow.state.events import (
@@ -114,6 +121,8 @@ def _is_restored_out_of_sight(load: Load) -> bool:
 
 
 def _why_a_passing_copy_is_harmless(run: Run, load: Load) -> str | None:
+    if is_a_modest_application(run):
+        return "one process holds it for a moment, and nothing in the project is for large models"
     if load.checkpoint.device is Device.UNKNOWN:
         return None if _may_be_costly(run, load) else "one process loads bare weights, and drops them at once"
     is_outdone = _resumes_training(run, load)

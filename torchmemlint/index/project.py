@@ -117,6 +117,9 @@ class Index:
                 if any(attribute in steps_of(path)[1 + bool(scope and own_path(scope, path)) :] for path in paths):
                     yield Site(module, scope)
 
+    def has_setup_script(self) -> bool:
+        return self.symbols.load(Path(self._root, "setup.py")) is not None
+
     def is_named_elsewhere(self, name: str) -> bool:
         """Whether another file imports or calls this name, or uses an attribute of this name."""
         return bool(self._files_with(name))
