@@ -44,6 +44,9 @@ def checked_out(row: dict[str, str], options: argparse.Namespace) -> Iterator[Pa
     clone = Path(options.clones.format(owner=owner, name=name))
     if not clone.exists():
         git("clone", "--bare", options.remote.format(owner=owner, name=name), clone)
+    if b"missing" in git("-C", clone, "cat-file", "--batch-check", given=row["commit"].encode()):
+        # A clone lacks the commits that only a pull request has.
+        git("-C", clone, "fetch", options.remote.format(owner=owner, name=name), row["commit"])
     listing = git("-C", clone, "ls-tree", "-r", "-z", row["commit"]).decode().split("\0")
     entries = [entry.partition("\t") for entry in listing if entry.startswith("100")]
     wanted = {path: about.split()[2] for about, _, path in entries if any(fnmatch(path, kind) for kind in CHECKED)}

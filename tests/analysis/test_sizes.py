@@ -14,6 +14,87 @@ loader = torch.utils.data.DataLoader(data)
 
 # The code, the program with a gap, then what fills the gap and the level on the marked line: slight first.
 PAIRS = {
+    "a method that hands on what it was given at the start": (
+        "TML101",
+        """
+        class Retriever(nn.Module):
+            def __init__(self):
+                self.index, self.encode = load_index(), nn.Linear(2, 2)
+            def retrieve(self, x):
+                return self.encode(x), self.index
+        def evaluate(model):
+            model.eval(); kept = []
+            with torch.{}():
+                for x in loader:
+                    kept.append(model.retrieve(x))  # here
+        """,
+        ("no_grad", None),
+        ("enable_grad", "error"),
+    ),
+    "a method that runs no layer": (
+        "TML101",
+        """
+        class Scene(nn.Module):
+            def __init__(self):
+                self.place = nn.Linear(2, 2)
+            def boxes(self, x):
+                return {}(x)
+        def render(scene):
+            scene.eval(); kept = []
+            for x in loader:
+                kept.append(scene.boxes(x))  # here
+        """,
+        ("random_boxes", None),
+        ("self.place", "error"),
+    ),
+    "a late entry of a model's results": (
+        "TML101",
+        """
+        model, kept = build().eval(), []
+        for x in loader:
+            kept.append(model(x)[{}])  # here
+        """,
+        ("3", "note"),
+        ("0", "error"),
+    ),
+    "a meter that asserts": (
+        "TML102",
+        """
+        total = 0
+        for x in loader:
+            score = net(x).sum()
+            assert {}
+            total += score  # here
+        """,
+        ("not score.requires_grad", None),
+        ("score.isfinite()", "error"),
+    ),
+    "devices that are mapped to the host": (
+        "TML305",
+        """
+        saved = torch.load(path, map_location=dict(cuda0={}))  # here
+        net.load_state_dict(saved["model"])
+        for x in loader:
+            net(x).sum().backward()
+        """,
+        ('"cpu"', "note"),
+        ('"cuda:1"', "warning"),
+    ),
+    "plots of a few batches in each experiment": (
+        "TML311",
+        """
+        import matplotlib.pyplot as plt
+        for seed in range(runs):
+            model = nn.Linear(2, 2)
+            for x in loader:
+                model(x).sum().backward()
+            for number, x in enumerate(loader):
+                if {}:
+                    plt.figure().add_subplot().plot(model(x).tolist())  # here
+        """,
+        ("number % 20 == 0", None),
+        ("True", "warning"),
+    ),
     "a graph network's checkpoint": (
         "TML305",
         """

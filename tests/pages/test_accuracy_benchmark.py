@@ -34,6 +34,14 @@ def test_a_bug_is_found_only_on_its_own_lines_and_commit(run_benchmark):
     assert "b: 0 of 2 (0%)\na: 1 of 1 (100%)\nFound 1 of 3 (33%); as an error or warning, 1 of 3" in printed
 
 
+def test_a_commit_that_only_a_pull_request_has_is_fetched(run_benchmark, tmp_path):
+    origin = tmp_path / "origin" / "some" / "job"
+    accuracy.git("init", "--bare", tmp_path / "job")
+    accuracy.git("-C", origin, "update-ref", "refs/pull/1/head", "HEAD~")
+    row = f"held-out some/job {{0}} a src/train.py:{LEAK_LINE}-{LEAK_LINE}"
+    assert "Found 1 of 1" in run_benchmark("recall", bugs=f"set repo commit kind places\n{row}")[1]
+
+
 def test_a_warning_without_a_label_fails_the_run(run_benchmark):
     header = "repo path line code label\n"
     status, printed = run_benchmark("usefulness", applications="set repo commit\nheld-out some/job {0}", labels=header)

@@ -114,6 +114,8 @@ def _level(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -> 
         return "nothing shows that the call records a graph"
     if not is_sure and ir.is_discarded(forward.place.node, forward.place.statement):
         return "a method that is called for its effect is no forward pass"
+    if not is_sure and any(node.certainty >= Certainty.LIKELY for node in nodes_in(forward.inputs)):
+        return "the graph starts earlier"
     if not forward.is_direct and _prepares_a_batch(run, forward, nodes):
         return "its result goes into a model, so this method may only prepare the batch"
     if loop is not None and loop.may_lack_a_model and len(forward.inputs) > 1:

@@ -106,9 +106,9 @@ def _figure(run: Run, call: OutsideCall) -> Verdict:
     if _is_given_axes(run, place):
         return Dismissed("TML311", place, "it opens one only when it is given no axes, and its caller gives some")
     is_now_and_then = not is_each_epoch and all(
-        not loop.trains and GuardKind.PERIODIC in place.guards_within(loop) for loop in loops
+        loop.builds_model or (not loop.trains and GuardKind.PERIODIC in place.guards_within(loop)) for loop in loops
     )
-    if is_now_and_then:
+    if is_now_and_then and not loops[-1].builds_model:
         return Dismissed("TML311", place, "it plots a few batches of one evaluation")
     found = finding(
         "TML311",

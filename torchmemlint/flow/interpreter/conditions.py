@@ -109,6 +109,15 @@ def _narrow(run: Run, test: ir.Expr, holds: bool) -> None:
             run.heap.write(scope, name, run.join(kept))
 
 
+def assume(run: Run, statement: ir.Assert) -> bool:
+    """`assert not value.requires_grad` is the one assertion that tells anything."""
+    test = statement.test
+    negated = test.value if isinstance(test, ir.Unary) and test.operator == "Not" else None
+    if isinstance(negated, ir.Attribute) and negated.name == "requires_grad":
+        _narrow(run, test, True)
+    return True
+
+
 def _tests_absence(run: Run, test: ir.Expr) -> bool | None:
     """True if the test holds while something is missing or has yet to begin, False if it fails then."""
     if isinstance(test, ir.Unary) and test.operator == "Not":

@@ -220,7 +220,7 @@ _EXECUTORS: dict[type, Callable[[Run, Any], bool]] = {
     ir.Evaluate: _evaluate,
     ir.Assign: assignments.execute_assign,
     ir.AugmentedAssign: assignments.execute_augmented,
-    ir.Assert: lambda run, statement: True,
+    ir.Assert: conditions.assume,
     ir.Return: _return,
     ir.Jump: _jump,
     ir.Declare: _declare,

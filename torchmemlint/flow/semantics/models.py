@@ -72,13 +72,13 @@ def forward(run: Run, model: Holder, arguments: Arguments, method: str = "forwar
     is_seen = result is not None
     if result is None:
         result = _opaque_output(run, model, arguments, place, hooked, own, is_direct)
-    elif not is_weightless:
-        result = _as_output(run, result, place, hooked, set())
+    # Another method may only prepare a batch.
+    is_pass = is_direct or (is_seen and any(node.link is Link.FORWARD for node in run.heap.nodes[known_nodes:]))
+    if is_seen and not is_weightless:
+        result = _as_output(run, result, place, hooked, Link.OUTPUT if is_pass else Link.SAME, set())
     if not outer and not frozen and not (is_weightless and is_seen):
         nodes = [node for node in nodes_in([result]) if node.from_call]
         nodes = nodes or [node for node in run.heap.nodes[known_nodes:] if node.link is Link.FORWARD and node.own]
-        # Another method may only prepare a batch.
-        is_pass = is_direct or (is_seen and any(node.link is Link.FORWARD for node in run.heap.nodes[known_nodes:]))
         evaluating = is_evaluating(model) is True
         nodes = nodes if is_pass or not is_seen or evaluating else []
         event = Forward(place, model, arguments.values, nodes, run.heap.grad, evaluating, is_pass)
@@ -152,23 +152,25 @@ def _opaque_output(
     )
 
 
-def _as_output(run: Run, value: Value, place: Place, hooked: list[Node], done: set[Value]) -> Value:
+def _as_output(run: Run, value: Value, place: Place, hooked: list[Node], link: Link, done: set[Value]) -> Value:
     """Marks what a followed `forward` returned as the model's output."""
     if isinstance(value, Data) and not value.is_module:
         if value.forward is None and not (value.node and value.node.from_call):
             return value
         later = run.place(place.node)
-        node = run.heap.node(Link.OUTPUT, [value.node, *hooked], later) if value.node else None
-        size = Size.BATCH if value.size is Size.UNKNOWN or (value.size is Size.SMALL and value.node) else value.size
+        has_graph = value.node is not None and run.heap.grad is not False
+        node = run.heap.node(link, [*nodes_in([value]), *hooked], later) if has_graph else None
+        is_batch = value.size is Size.UNKNOWN or (value.size is Size.SMALL and value.node)
+        size = Size.BATCH if is_batch and link is Link.OUTPUT else value.size
         shares = value.shares if value.sliced else None
         return replace(
             value, node=node, forward=place, size=size, fields={}, made=later, shares=shares, is_flattened=False
         )
     if isinstance(value, Either):
-        return run.join([_as_output(run, option, place, hooked, done) for option in value.options] or [value])
+        return run.join([_as_output(run, option, place, hooked, link, done) for option in value.options] or [value])
     if isinstance(value, (Box, Instance)) and value.time > place.time and not value.is_module and value not in done:
         done.add(value)
-        value.fields = {key: _as_output(run, item, place, hooked, done) for key, item in value.fields.items()}
+        value.fields = {key: _as_output(run, item, place, hooked, link, done) for key, item in value.fields.items()}
     return value
 
 

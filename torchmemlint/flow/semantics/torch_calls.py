@@ -134,7 +134,9 @@ def load(run: Run, arguments: Arguments, location: Value | None, restores: bool 
         moves = any(ir.called_name(node) in ("cuda", "to") for node in ir.walk(location.source))
         device = device if moves else Device.HOST
     elif isinstance(location, Box):
-        device = Device.UNKNOWN  # It maps devices to devices.
+        # It maps devices to devices.
+        targets = {tensor_calls.device_of(target) for target in items_of(location)}
+        device = Device.HOST if targets == {Device.HOST} else Device.UNKNOWN
     checkpoint = run.unknown(arguments.call, role=Role.CHECKPOINT, device=device)
     checkpoint.varies = varying(arguments.values) | run.stack.loops
     run.events.loads.append(Load(checkpoint.made, checkpoint, location, [checkpoint] if restores else []))
