@@ -1,0 +1,159 @@
+"""Judges a forward pass that no backward pass is seen to reach: how sure that is, and whether it matters."""
+
+from __future__ import annotations
+
+from torchmemlint.checks.candidates import (
+    frames_of,
+)
+from torchmemlint.checks.owners import is_called_without_grad
+from torchmemlint.checks.retention import is_too_long_to_backpropagate
+from torchmemlint.checks.scale import acts_on_one_observation, file_calls, looks_small
+from torchmemlint.flow.semantics.frameworks import SIGNS_OF_BACKWARD
+from torchmemlint.flow.state.events import (
+    Forward,
+)
+from torchmemlint.flow.state.graph import Certainty, Node, ancestors
+from torchmemlint.flow.state.places import Loop, LoopKind, Place
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import (
+    Data,
+    contents,
+    nodes_in,
+)
+from torchmemlint.index.classes import ADDING
+from torchmemlint.syntax import ir
+from torchmemlint.syntax.outline import Definition, last_name
+
+_INFERRING = frozenset({"inference", "infer", "predict", "evaluate", "eval", "validate", "valid", "validation"})
+_OF_ANY_INPUT = frozenset({"batch", "model", "one", "single", "epoch", "loop", "on", "image", "proba", "all"})
+_MADE_UP = frozenset({"torch.rand", "torch.randn", "torch.randint", "torch.zeros", "torch.ones", "torch.empty"})
+
+
+def is_named_for_inference(function: Definition | None) -> bool:
+    """A name alone is worth a note at most."""
+    verb, *rest = function.name.strip("_").split("_") if function else [""]
+    return verb in _INFERRING and _OF_ANY_INPUT.issuperset(rest)
+
+
+def _is_under_inference(run: Run, forward: Forward, is_returned: bool) -> bool:
+    """It is run by a function that is named for that, has no backward pass, and is no helper of a loss."""
+    training = {frame.function for backward in run.events.backwards for frame in frames_of(backward.place)}
+    functions = [run.start.root] if is_returned else [frame.function for frame in frames_of(forward.place)]
+    return any(is_named_for_inference(function) and function not in training for function in functions)
+
+
+def _fills_in_for_an_evaluator(run: Run) -> bool:
+    """`predict` on one of a project's many models, which a trainer calls without knowing the model's class."""
+    root, cls = run.start.root, run.index.class_of(run.start.module, run.start.root)
+    if root is None or cls is None or cls.method(root.name, after=cls.definition) is None:
+        return False
+    return is_called_without_grad(run.index, root)
+
+
+def _may_be_backpropagated_later(run: Run, nodes: list[Node]) -> bool:
+    """By a caller or by unseen code. In a program that has no backward pass anywhere, nothing is."""
+    if not any(node.returned or node.escapes for node in nodes):
+        return False
+    is_program = run.start.root is None or (run.start.step is not None and run.start.step.serves)
+    return not is_program or run.index.is_called_anywhere(SIGNS_OF_BACKWARD)
+
+
+def _only_evaluates(run: Run, forward: Forward) -> bool:
+    """A script that puts its model in evaluation mode, and has no sign of training."""
+    is_script = run.start.root is None and forward.evaluating and not run.events.backwards
+    return is_script and not file_calls(run, SIGNS_OF_BACKWARD)
+
+
+def _asks_for_grad(forward: Forward) -> bool:
+    functions = (frame.function for frame in frames_of(forward.place) if frame.function)
+    return any(last_name(path) == "enable_grad" for function in functions for path in function.usage.calls)
+
+
+def _prepares_a_batch(run: Run, forward: Forward, nodes: list[Node]) -> bool:
+    """What this method gives goes into a plain call of a model."""
+    inputs = [value for other in run.events.forwards if other.is_direct for value in other.inputs]
+    return not set(nodes).isdisjoint(ancestors(nodes_in(inputs), since=nodes[0].place.time))
+
+
+def level_of(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -> str:
+    """The level, or else the reason for no finding."""
+    returned, is_open = any(node.returned for node in nodes), _may_be_backpropagated_later(run, nodes)
+    is_sure = any(node.certainty >= Certainty.LIKELY for node in nodes)
+    if not is_sure and (loop is None or not loop.over_data or not forward.evaluating):
+        return "nothing shows that the call records a graph"
+    if not is_sure and ir.is_discarded(forward.place.node, forward.place.statement):
+        return "a method that is called for its effect is no forward pass"
+    if not is_sure and any(node.certainty >= Certainty.LIKELY for node in nodes_in(forward.inputs)):
+        return "the graph starts earlier"
+    if not forward.is_direct and _prepares_a_batch(run, forward, nodes):
+        return "its result goes into a model, so this method may only prepare the batch"
+    if loop is not None and loop.may_lack_a_model and len(forward.inputs) > 1:
+        return "what is given the whole batch may be a training step"
+    if loop is not None and acts_on_one_observation(run, loop):
+        return "it acts on one observation, whose graph is small and goes with the next step"
+    if loop is not None and forward.evaluating and not (is_open and _asks_for_grad(forward)):
+        return "warning" if is_sure and forward.is_direct and not returned else "note"
+    is_named = _is_under_inference(run, forward, returned)
+    if is_named and (is_open or loop is None) and _fills_in_for_an_evaluator(run):
+        return "it fills in a base class's method, which is called in a file that turns grad off"
+    is_unlikely = is_named or _only_evaluates(run, forward)
+    is_unlikely |= loop is not None and is_too_long_to_backpropagate(run, loop, may_be_a_loss=returned)
+    if is_open and (not is_unlikely or _asks_for_grad(forward)):
+        return "a caller or unseen code may backpropagate the result"
+    if loop is None:
+        return _level_of_one_pass(run, forward, is_named, is_open)
+    if is_open or loop.may_lack_a_model:
+        return "note"
+    if run.events.backwards and not loop.over_data:
+        return "the loop is not over data, and the function also trains"
+    return (
+        "warning"
+        if loop.kind in (LoopKind.LOADER, LoopKind.STEP) or (loop.over_data and run.start.root is None)
+        else "note"
+    )
+
+
+def _level_of_one_pass(run: Run, forward: Forward, is_named: bool, is_open: bool) -> str:
+    """Of one that no loop of its own repeats."""
+    given = [data for value in forward.inputs for data in contents(value)]
+    if not forward.is_direct and not given:
+        return "a method that is given no tensor, such as `init_hidden`, is no forward pass"
+    training = next((each for each in reversed(forward.place.loops) if each.trains), None)
+    if training is not None and forward.evaluating:
+        return "warning"
+    if training is not None and _is_beside_a_training_pass(run, forward, training):
+        return "note"
+    is_real = forward.is_direct and any((data.shares or data).origin not in _MADE_UP for data in given)
+    is_test = run.start.root is not None and run.start.root.name.startswith("test")
+    if is_real and not (is_test or is_open) and _only_reads_a_pretrained_model(run, forward):
+        return "warning"
+    if run.start.root is None or is_test:
+        return "note" if forward.evaluating and is_real and not looks_small(run) else "it runs once"
+    return "note" if forward.evaluating or is_named else "it runs once"
+
+
+def _only_reads_a_pretrained_model(run: Run, forward: Forward) -> bool:
+    """Functions that have no way to hand a graph on: no backward pass, no hook, no write to an object."""
+    model = forward.model
+    is_from_hub = isinstance(model, Data) and model.origin.startswith(("transformers.", "diffusers."))
+    if not is_from_hub or forward.place.function is None or run.events.backwards or run.events.hooks:
+        return False
+    usages = [frame.function.usage for frame in frames_of(forward.place) if frame.function]
+    writes = (path for usage in usages for path in (*usage.writes, *usage.updates))
+    adds = any(last_name(path) in ADDING and path.count(".") > 1 for usage in usages for path in usage.commands)
+    return file_calls(run, ("from_pretrained",)) and all(map(str.isidentifier, writes)) and not adds
+
+
+def _is_beside_a_training_pass(run: Run, forward: Forward, loop: Loop) -> bool:
+    """As a target network's is, or a generator's in the discriminator's step. Both graphs are then there at once."""
+    place = forward.place
+    if not forward.is_direct or looks_small(run) or acts_on_one_observation(run, loop) or _is_detached_at_once(place):
+        return False
+    trained = (other for other in run.events.forwards if any(node.backwards for node in other.nodes))
+    return any(place.function in [frame.function for frame in frames_of(other.place)] for other in trained)
+
+
+def _is_detached_at_once(place: Place) -> bool:
+    """`target(x).max(1)[0].detach()`, whose graph goes with the statement."""
+    cuts = (node for node in ir.walk([place.statement]) if getattr(node, "name", "") in ("detach", "data", "item"))
+    return any(ir.is_inside(place.node, cut) for cut in cuts)
