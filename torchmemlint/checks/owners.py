@@ -23,7 +23,7 @@ def is_left_over(run: Run) -> bool:
     root, index = run.start.root, run.index
     if root is None or root.parent is not None or root.decorators or any(index.callers(run.start.module, root)):
         return False
-    return any(module is not run.start.module for module, _ in index.sites_calling("parse_args"))
+    return any(module is not run.start.module for module in index.scripts())
 
 
 def _turns_grad_off(module: Module) -> bool:

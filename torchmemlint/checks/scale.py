@@ -32,7 +32,7 @@ def looks_small(run: Run) -> bool:
 
 def is_a_modest_application(run: Run) -> bool:
     """The project is scripts and no library, and nothing in it is for large models or several processes."""
-    scripts = {module for module, _ in run.index.sites_calling("parse_args")}
+    scripts = set(run.index.scripts())
     return len(scripts) > 1 and not (run.index.has_setup_script() or run.index.is_called_anywhere(_FOR_LARGE_MODELS))
 
 

@@ -21,7 +21,7 @@ from torchmemlint.checks.candidates import (
 from torchmemlint.checks.scale import is_mostly_frozen
 from torchmemlint.checks.unused_graphs import is_named_for_inference, level_of
 from torchmemlint.flow.semantics import kinds
-from torchmemlint.flow.semantics.frameworks import BACKWARD_METHODS
+from torchmemlint.flow.semantics.frameworks import has_backward
 from torchmemlint.flow.state.events import (
     Forward,
 )
@@ -34,7 +34,6 @@ from torchmemlint.flow.state.values import (
 )
 from torchmemlint.model.findings import Level
 from torchmemlint.syntax import ir
-from torchmemlint.syntax.outline import Definition, last_name
 
 _OTHER_FRAMEWORKS = ("tf", "tensorflow", "keras", "jax", "flax", "paddle", "onnx", "onnxruntime")
 
@@ -90,14 +89,10 @@ def _also_serves_training(run: Run, place: Place) -> bool:
     if place.function is None:
         return False
     caller = place.calls[-1].caller if place.calls else None
-    if _has_a_backward_pass(place.function) or (caller is not None and _backpropagates_the_result(caller)):
+    if has_backward(place.function.usage.calls) or (caller is not None and _backpropagates_the_result(caller)):
         return True
     others = (scope for _, scope in run.index.callers(place.module, place.function) if scope is not None)
-    return any(_has_a_backward_pass(scope) for scope in others if caller is None or scope is not caller.function)
-
-
-def _has_a_backward_pass(function: Definition) -> bool:
-    return not BACKWARD_METHODS.isdisjoint(map(last_name, function.usage.calls))
+    return any(has_backward(scope.usage.calls) for scope in others if caller is None or scope is not caller.function)
 
 
 def _backpropagates_the_result(call: Place) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from torchmemlint.checks.candidates import (
     Candidate,
@@ -27,7 +28,7 @@ from torchmemlint.checks.wishes import tensor_parts, wish
 from torchmemlint.flow.state.events import (
     Store,
 )
-from torchmemlint.flow.state.graph import Certainty
+from torchmemlint.flow.state.graph import Certainty, Node
 from torchmemlint.flow.state.places import GuardKind, Loop, LoopKind, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
@@ -62,17 +63,34 @@ def check(run: Run) -> Iterator[Verdict]:
     yield from _left_until_the_next_call(run)
 
 
-def _left_until_the_next_call(run: Run) -> Iterator[Verdict]:
+class _Left(NamedTuple):
+    """A tensor that a hook puts in the place of the last one."""
+
+    place: Place
+    target: ir.Expr | None
+    source: ir.Expr | None
+    tap: Node
+
+
+def _left_by_hooks(run: Run) -> Iterator[_Left]:
     """`self.output = output` and `outputs[name] = output`."""
-    writes = [(each.place, each.target, each.source, each.tap) for each in run.events.attribute_writes]
-    summed = {carry.place.node for carry in run.events.carries}
-    entries = (it for it in run.events.stores if it.is_keyed and not it.loops and it.place.node not in summed)
-    asks_for_gradients = any(call.name == "retain_grad" for call in run.events.outside_calls)
-    entries = (it for it in entries if not releases_of(it.container) and not asks_for_gradients)
-    left = [*writes, *((it.place, it.target, it.source, kept.tap) for it in entries for kept in it.kept)]
-    for same in by_route(run, (each for each in left if each[0].hook and each[3]), lambda each: each[0]):
+    events = run.events
+    yield from (
+        _Left(it.place, it.target, it.source, it.tap) for it in events.attribute_writes if it.place.hook and it.tap
+    )
+    entries = [store for store in events.stores if store.place.hook and store.is_keyed and not store.loops]
+    if not entries or any(call.name == "retain_grad" for call in events.outside_calls):
+        return
+    summed = {carry.place.node for carry in events.carries}
+    for store in entries:
+        if store.place.node not in summed and not releases_of(store.container):
+            yield from (_Left(store.place, store.target, store.source, tap) for tap in taps_of([store]))
+
+
+def _left_until_the_next_call(run: Run) -> Iterator[Verdict]:
+    for same in by_route(run, _left_by_hooks(run), lambda left: left.place):
         place, target, source, _ = same[-1]
-        taps = [tap for *_, tap in same if tap]
+        taps = [left.tap for left in same]
         is_unused = not any(tap.backwards or tap.escapes or tap.returned for tap in taps)
         if target and place.iterations and is_unused and all(tap.certainty >= Certainty.LIKELY for tap in taps):
             message = f"A hook leaves a tensor with its autograd graph in {quoted(place, target)}."

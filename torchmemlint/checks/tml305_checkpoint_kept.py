@@ -192,15 +192,25 @@ def _excuse(run: Run, load: Load) -> str | None:
 
 def _comes_after_training(run: Run, load: Load) -> bool:
     """The best weights are loaded for a last test."""
-    place, reach = load.place, Reach(run.index)
-    site = Site(place.module, place.function)
-    calls = (node for node in ir.walk(place.module.body(place.function)) if isinstance(node, ir.Call))
-    callees = ((call, reach.callee(site, ir.path_of(call.func))) for call in calls)
-    seen = [each.place.time < place.time for each in run.events.backwards if each.place.iterations]
-    are_earlier = seen or [call.end <= place.node.start for call, callee in callees if callee and reach.trains(*callee)]
+    place = load.place
     is_for_a_trainer = load.training is not None and ir.called_name(load.training.node) in ("fit", "train")
-    is_in_between = any(loop.trains for loop in place.loops)
-    return bool(are_earlier) and all(are_earlier) and not (is_for_a_trainer or is_in_between)
+    if is_for_a_trainer or any(loop.trains for loop in place.loops):
+        return False
+    are_earlier = [each.place.time < place.time for each in run.events.backwards if each.place.iterations]
+    are_earlier = are_earlier or [call.end <= place.node.start for call in _calls_that_train(run, place)]
+    return bool(are_earlier) and all(are_earlier)
+
+
+def _calls_that_train(run: Run, place: Place) -> Iterator[ir.Call]:
+    """Those of a scope that the index shows to lead to a backward pass, which the run may not have followed."""
+    reach, site = Reach(run.index), Site(place.module, place.function)
+    for node in ir.walk(place.module.body(place.function)):
+        if (
+            isinstance(node, ir.Call)
+            and (callee := reach.callee(site, ir.path_of(node.func)))
+            and reach.trains(*callee)
+        ):
+            yield node
 
 
 def _is_under_the_same_test(load: Place, release: Place) -> bool:

@@ -87,12 +87,17 @@ def _of_zero_grad(run: Run, reset: GradientReset, call: ir.Call) -> tuple[Level,
         return ("warning", message, advice) if is_written_out else "the caller chooses, through `set_to_none`"
     if version < _HAS_SET_TO_NONE:
         return "note", OLD_FLOOR_MESSAGE, "Require torch 2.0 or later."
-    is_slight = looks_small(run) or has_few_weights(run) or _saves_little(run, reset) or _fits_a_few_tensors(run, reset)
-    if run.options.is_only_a_floor or is_slight or _follows_the_forward_pass(run, reset) or is_left_over(run):
+    if run.options.is_only_a_floor or _is_slight(run, reset):
         return "note", OLD_FLOOR_MESSAGE, "Require torch 2.0 or later, or pass `set_to_none=True`."
     release = f"{version[0]}.{version[1]}"
     message = f"On torch {release}, which this project asks for, a bare `zero_grad()` keeps the gradients' memory."
     return "warning", message, advice
+
+
+def _is_slight(run: Run, reset: GradientReset) -> bool:
+    """The gradients are small, freeing them here would not lower the peak, or the code never runs."""
+    are_small = looks_small(run) or has_few_weights(run) or _fits_a_few_tensors(run, reset)
+    return are_small or _saves_little(run, reset) or _follows_the_forward_pass(run, reset) or is_left_over(run)
 
 
 def _saves_little(run: Run, reset: GradientReset) -> bool:

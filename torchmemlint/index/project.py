@@ -117,6 +117,10 @@ class Index:
                 if any(attribute in steps_of(path)[1 + bool(scope and own_path(scope, path)) :] for path in paths):
                     yield Site(module, scope)
 
+    def scripts(self) -> Iterator[Module]:
+        """The files that read a command line, once for each scope that does."""
+        return (module for module, _ in self.sites_calling("parse_args"))
+
     def has_setup_script(self) -> bool:
         return self.symbols.load(Path(self._root, "setup.py")) is not None
 

@@ -190,7 +190,7 @@ def _guard_kind(run: Run, test: ir.Expr, holds: bool) -> GuardKind | None:
     features, value = _features(test), _last_value(run, test)
     if "remainder" in features:
         return GuardKind.PERIODIC
-    if holds and isinstance(statement := run.stack.statement, ir.If) and statement.test is test and _flushes(statement):
+    if holds and "length" in features and _flushes(run.stack.statement, test):
         return None
     if isinstance(test, ir.Logical):
         left, right = _guard_kind(run, test.left, holds), _guard_kind(run, test.right, holds)
@@ -212,17 +212,18 @@ def _guard_kind(run: Run, test: ir.Expr, holds: bool) -> GuardKind | None:
     return None if (is_about_device and "threshold" not in features) or is_about_type else GuardKind.OTHER
 
 
-@lru_cache(maxsize=4096)
-def _flushes(statement: ir.If) -> bool:
+def _flushes(statement: ir.Node, test: ir.Expr) -> bool:
     """`if len(batch) == size: ...; batch = []` runs once for each batch."""
-    lengths = (node for node in ir.walk(statement.test) if isinstance(node, ir.Call) and ir.dotted(node.func) == "len")
+    if not isinstance(statement, ir.If) or statement.test is not test:
+        return False
+    lengths = (node for node in ir.walk(test) if isinstance(node, ir.Call) and ir.dotted(node.func) == "len")
     measured = {ir.dotted(argument.value) for call in lengths for argument in call.arguments} - {None}
     emptied: list[ir.Expr] = []
     for each in statement.body:
         if isinstance(each, ir.Assign) and isinstance(each.value, ir.Display):
             emptied += [item for target in each.targets for item in getattr(target, "items", [target])]
         elif isinstance(each, ir.Evaluate) and ir.called_name(each.value) == "clear":
-            emptied += list(ir.walk(each.value))  # type: ignore[arg-type]
+            emptied += [node for node in ir.walk(each.value) if isinstance(node, ir.Expr)]
     return any(ir.dotted(each) in measured for each in emptied)
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from torchmemlint.flow.interpreter import grad_modes, unfollowed
 from torchmemlint.flow.interpreter.following import Following, has_results, is_of_interest, is_work
-from torchmemlint.flow.semantics import evidence, items, kinds
+from torchmemlint.flow.semantics import evidence, guessing, items, kinds
 from torchmemlint.flow.semantics.frameworks import framework_of
 from torchmemlint.flow.semantics.unseen import call_unknown
 from torchmemlint.flow.state.budget import SETUP_CALL, USUAL
@@ -43,8 +43,8 @@ from torchmemlint.syntax.outline import Definition
 
 def invoke(run: Run, following: Following, function: Func, arguments: Arguments) -> Value:
     result = follow(run, following, function, arguments) or _unfollowed(run, following, function, arguments)
-    if run.stack.iterations and not run.stack.models and isinstance(function.source, Definition):
-        unfollowed.assume_a_move(following.reach, function, arguments, result)
+    if run.stack.iterations and not run.stack.models:
+        guessing.learn_from_a_move(following.reach, function, arguments, result)
     return result
 
 

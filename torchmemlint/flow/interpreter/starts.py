@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from torchmemlint.flow.semantics import evidence, kinds, operations
 from torchmemlint.flow.semantics.frameworks import (
-    BACKWARD_METHODS,
     EVERY_BATCH,
     EVERY_REQUEST,
     HANDLER_DECORATORS,
     framework_of,
+    has_backward,
 )
 from torchmemlint.flow.semantics.reach import Reach, packages_of
 from torchmemlint.flow.state.run import Start, Step
@@ -53,11 +53,7 @@ class Starts:
     def shows_a_model(self, start: Start) -> bool:
         """Whether it plainly trains or loops over a model, so that a first look would be a waste."""
         module, root = start.module, start.root
-        if (
-            root is None
-            or start.step is not None
-            or any(last_name(path) in BACKWARD_METHODS for path in root.usage.calls)
-        ):
+        if root is None or start.step is not None or has_backward(root.usage.calls):
             return True
         cls = self._index.class_of(module, root)
         if root.name == "forward" and cls is not None and kinds.has_effects(cls):
@@ -121,6 +117,6 @@ class Starts:
         if cls is not None and (framework := framework_of(cls)) and function.name in framework.steps:
             return framework.steps[function.name]
         usage = function.usage
-        backpropagates_once = any(last_name(path) in BACKWARD_METHODS for path in usage.calls - usage.loop_calls)
+        backpropagates_once = has_backward(usage.calls - usage.loop_calls)
         steps = any(path.endswith(".step") for path in usage.calls)
         return EVERY_BATCH if function.parameters and backpropagates_once and steps else None

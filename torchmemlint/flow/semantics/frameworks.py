@@ -7,12 +7,13 @@ they appear only among the calls.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 
 from torchmemlint.flow.state.run import Step
 from torchmemlint.index.classes import ClassInfo
+from torchmemlint.syntax.outline import last_name
 
 
 @dataclass(frozen=True)
@@ -193,6 +194,10 @@ DETACHING_CALLS: frozenset[str] = frozenset(
 
 A bare name means a method whose source is not in sight, on something other than a tensor or the torch namespace.
 """
+
+
+def has_backward(calls: Iterable[str]) -> bool:
+    return not BACKWARD_METHODS.isdisjoint(map(last_name, calls))
 
 
 @cache

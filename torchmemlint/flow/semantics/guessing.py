@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from itertools import takewhile
 
 from torchmemlint.flow.semantics import containers, evidence, kinds, operations
+from torchmemlint.flow.semantics.reach import Reach, only_moves
 from torchmemlint.flow.state.events import OutsideCall
 from torchmemlint.flow.state.graph import Certainty
 from torchmemlint.flow.state.places import Loop
 from torchmemlint.flow.state.run import Run
-from torchmemlint.flow.state.values import Data, Device, Value, contents, lineage_of
+from torchmemlint.flow.state.values import Arguments, Data, Device, Func, Value, contents, lineage_of
+from torchmemlint.model.options import UnanalysableSource
 from torchmemlint.syntax import ir
-from torchmemlint.syntax.outline import last_name
+from torchmemlint.syntax.module import Module
+from torchmemlint.syntax.outline import Definition, last_name
 
 _SETTING_UP = ("to", "cuda", "half", "load_state_dict", "state_dict")
 _READING_SCORES = ("detach", "argmax", "softmax", "log_softmax", "sigmoid")
@@ -40,6 +44,40 @@ def learn_from_batches(run: Run, loop: Loop, began: int) -> None:
     call = next(filter(_may_run_a_model, takers), first)
     loop.may_lack_a_model = call.name == "__call__" and not _is_handled_like_a_model(run, call, calls)
     _take_for_a_model(run, call)
+
+
+def learn_from_a_move(reach: Reach, function: Func, arguments: Arguments, result: Value) -> None:
+    """`batch = to_device(batch)`, whose helper takes any nest of containers apart, and so is seldom seen to do it."""
+    source, given = function.source, arguments.get(0)
+    if not (isinstance(source, Definition) and given is not None and given.varies and only_moves(source)):
+        return
+    if any(data.forward for data in contents(given)) or reach.runs_model(function.module, source):
+        return
+    if not _names_a_device(function.module, source):
+        return
+    for loop in given.varies:
+        loop.feeds_model = loop.moves_batches = True
+    for data in contents(result):
+        if data.device is Device.UNKNOWN and not data.is_module and not data.is_foreign:
+            data.device, data.varies = Device.ACCELERATOR, data.varies | given.varies
+
+
+@lru_cache(maxsize=4096)
+def _names_a_device(module: Module, function: Definition) -> bool:
+    """Unlike `.to("cpu")`, `.to(torch.float32)` and `.to(dtype=other.dtype)`."""
+    try:
+        calls = [node for node in ir.walk(module.body(function)) if isinstance(node, ir.Call)]
+    except UnanalysableSource:
+        return False
+    given = (each for call in calls if ir.called_name(call) == "to" for each in call.arguments[:1])
+    return "cuda" in map(ir.called_name, calls) or not all(map(_is_a_type_or_the_host, given))
+
+
+def _is_a_type_or_the_host(argument: ir.Argument) -> bool:
+    if isinstance(argument.value, ir.Literal):
+        return argument.value.value == "cpu"
+    path = ir.dotted(argument.value) or ""
+    return argument.keyword == "dtype" or path.startswith("torch.") or path.endswith(".dtype")
 
 
 def _takes_only(call: OutsideCall, source: Value) -> bool:
@@ -72,8 +110,10 @@ def _is_a_models_own(run: Run, name: str) -> bool:
     """In the project, only models have a method or a layer of this name."""
     if name in operations.KNOWN or name in containers.METHODS:
         return False
-    owners = [*run.index.classes_fitting(name, ())] or [*run.index.classes_assigning(name)]
-    return bool(owners) and all(map(kinds.is_model_class, owners))
+    for owners in (run.index.classes_fitting(name, ()), run.index.classes_assigning(name)):
+        if (first := next(owners, None)) is not None:
+            return kinds.is_model_class(first) and all(map(kinds.is_model_class, owners))
+    return False
 
 
 def _is_handled_like_a_model(run: Run, call: OutsideCall, others: list[OutsideCall]) -> bool:

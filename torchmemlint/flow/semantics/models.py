@@ -129,7 +129,7 @@ def _opaque_output(
     run: Run, model: Holder, arguments: Arguments, place: Place, hooked: list[Node], own: Certainty, is_direct: bool
 ) -> Data:
     role, origin = (model.role, model.origin) if isinstance(model, Data) else (Role.NONE, "")
-    is_own_code = not isinstance(model, Instance) and (not origin or origin.startswith(_PLAIN_ENCODERS))
+    leaves_grad_on = not isinstance(model, Instance) and (not origin or origin.startswith(_PLAIN_ENCODERS))
     can_record = bool(own)
     if not model.is_module or origin == "torch.hub.load" or (isinstance(model, Data) and model.is_guessed):
         own = min(own, Certainty.LIKELY)
@@ -138,7 +138,7 @@ def _opaque_output(
     node = run.heap.recorded(link, [*nodes_in(arguments.values), *hooked], later, own)
     if node is not None and not is_direct:
         node.is_method_result = (
-            len(arguments.values) <= 2 and can_record and model.is_module and is_own_code and not run.stack.models
+            len(arguments.values) <= 2 and can_record and model.is_module and leaves_grad_on and not run.stack.models
         )
     return run.data(
         later,

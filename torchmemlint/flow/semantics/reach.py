@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 
 from torchmemlint.flow.semantics import evidence, kinds, operations
-from torchmemlint.flow.semantics.frameworks import BACKWARD_METHODS, framework_of
+from torchmemlint.flow.semantics.frameworks import BACKWARD_METHODS, framework_of, has_backward
 from torchmemlint.index.classes import ADDING, REMOVING, SETUP_METHODS, ClassInfo, keeps_something, own_path
 from torchmemlint.index.project import Index, Site
 from torchmemlint.index.symbols import Defined, Outside, Variable
@@ -87,9 +87,7 @@ class Reach:
         def answer() -> bool:
             calls = module.outline.usage_of(scope).calls
             callees = (self.callee(Site(module, scope), path) for path in sorted(calls))
-            return any(last_name(path) in BACKWARD_METHODS for path in calls) or any(
-                self.trains(*found) for found in callees if found
-            )
+            return has_backward(calls) or any(self.trains(*found) for found in callees if found)
 
         return answer() if scope is None else _once(self._trains, scope, answer)
 

@@ -185,15 +185,13 @@ def part(run: Run, data: Data, key: Hashable, at: ir.Node, unpacked: bool = Fals
     name = key[1] if isinstance(key, tuple) else key
     is_field = isinstance(key, str) and key not in operations.OUTPUT_ATTRIBUTES
     is_late = isinstance(name, int) and name > 1 and data.forward is not None
-    is_sure = data.is_tensor or data.role is Role.RECURRENT or not (is_field or unpacked or is_late)
-    # After the first, a model's results are as often indices, numbers or a dict for the log.
-    cap = (
-        Certainty.SURE
-        if is_sure
-        else Certainty.MAYBE
-        if is_late or (unpacked and key != (ITEM, 0))
-        else Certainty.LIKELY
-    )
+    if data.is_tensor or data.role is Role.RECURRENT:
+        cap = Certainty.SURE
+    elif is_late or (unpacked and key != (ITEM, 0)):
+        # After the first, a model's results are as often indices, numbers or a dict for the log.
+        cap = Certainty.MAYBE
+    else:
+        cap = Certainty.LIKELY if is_field or unpacked else Certainty.SURE
     if not is_field and isinstance(name, str) and not data.is_tensor and not operations.names_an_output(name):
         cap = Certainty.MAYBE  # `out["count"]` may well be a number.
     link = Link.FIELD if key in operations.OUTPUT_ATTRIBUTES else Link.PART
