@@ -14,6 +14,45 @@ loader = torch.utils.data.DataLoader(data)
 
 # The code, the program with a gap, then what fills the gap and the level on the marked line: slight first.
 PAIRS = {
+    "a checkpoint that mmengine loads": (
+        "TML305",
+        """
+        from mmengine.runner.checkpoint import _load_checkpoint
+        def convert(path):
+            saved = _load_checkpoint(path{})  # here
+            rename(saved["state_dict"])
+        """,
+        (', "cpu"', None),
+        ("", "note"),
+    ),
+    "a helper among torchvision's models": (
+        "TML308",
+        """
+        import torchvision
+        for number in range(stages):
+            made = torchvision.models.{}(number)  # here
+            net(x)
+        """,
+        ("_utils._make_divisible", None),
+        ("get_model", "note"),
+    ),
+    "an entry of a dict of parameters": (
+        "TML308",
+        """
+        class Table(nn.Module):
+            def __init__(self):
+                self.parts = nn.{}(parts)
+            def forward(self):
+                return self.parts["users"]
+        class Trainer:
+            def train(self):
+                table = Table()
+                for epoch in range(epochs):
+                    self.best = table()  # here
+        """,
+        ("ParameterDict", None),
+        ("ModuleDict", "note"),
+    ),
     "a method that hands on what it was given at the start": (
         "TML101",
         """
