@@ -421,3 +421,20 @@ def test_code_that_is_too_much_to_read_gets_no_fix(monkeypatch):
 )
 def test_a_checkpoint_whose_tensors_are_used_stays_on_the_device(use, verdict):
     assert wish("load_on_host", f"{HEAD}state = «torch.load('last.pt')»\n{use}").verdict == verdict
+
+
+def readings(kind, program):
+    """Each text is parsed anew, and so has its nodes at other addresses."""
+    return [wish(kind, f"{program}\n# {copy}") for copy in range(30)]
+
+
+def test_a_device_mismatch_counts_whichever_value_of_a_variable_is_read_last():
+    after = "rows = torch.cat(kept)\nif len(rows) > 9:\n    rows = torch.zeros(9)\nprint(rows[torch.arange(3)])"
+    assert {outcome.verdict for outcome in readings("cpu", slicing(after=after))} == {"withheld"}
+
+
+def test_the_same_code_gives_the_same_reason():
+    loggers = "".join(f"class Log{n}:\n    def add(self, value):\n        value.backward()\n" for n in range(4))
+    chosen = "log = [Log0(), Log1(), Log2(), Log3()][len(kept)]"
+    program = loop("loss = loss_of(x)", "log.add(«loss»)", before=loggers + chosen)
+    assert len({outcome.reason for outcome in readings("detach", program)}) == 1

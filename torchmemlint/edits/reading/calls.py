@@ -48,7 +48,7 @@ class Calls(Containers):
         """Whether unlisted code is taken to hand back what it was given, to see where that would lead."""
         self.home: dict[ast.AST | None, Names] = {names.file.tree: names}
         """The file of each module, class and function."""
-        self.callees: dict[ast.AST, set[ast.AST]] = defaultdict(set)
+        self.callees: dict[ast.AST, dict[ast.AST, None]] = defaultdict(dict)
         self.called: dict[ast.AST, Values] = {}
         self.seen: dict[ast.AST, Values] = {}
         """The values of each expression, before any is followed."""
@@ -275,7 +275,7 @@ class Calls(Containers):
         definition, names = function.site, self.home[function.site]
         assert isinstance(definition, (*FUNCTIONS, ast.Lambda))
         if not self.is_following:
-            self.callees[self.task.node].add(definition)
+            self.callees[self.task.node][definition] = None
         is_marked = self.carries(arguments.everything)
         given = [one(function.of), *arguments.positional] if function.of else arguments.positional
         self._bind(definition.args, given, arguments, is_marked)

@@ -92,9 +92,8 @@ class Containers(Tensors):
 
     def search(self, items: Values, sought: Values, node: ast.AST) -> None:
         """`in`, `index` and `remove` try `is` first, so the stored tensor has to be the one that is looked for."""
-        self.uses.pop((How.COMPARES_IDENTITY, node), None)
         if is_followed(items) != is_followed(sought) and any(value.kind > Kind.PLAIN for value in sought):
-            self.note(How.COMPARES_IDENTITY, node, "{} looks for the very tensor")
+            self.note_for_now(How.COMPARES_IDENTITY, node, "{} looks for the very tensor")
 
     def box_method(self, box: Value, name: str, arguments: Arguments) -> Values | None:
         if name in ("clear", "reverse", "set_postfix", "set_description", "close"):

@@ -13,6 +13,7 @@ from collections.abc import Hashable, Iterable
 from enum import Enum, IntEnum, auto
 from math import inf
 from typing import NamedTuple
+from zlib import crc32
 
 from torchmemlint.edits.file import File
 from torchmemlint.edits.reading.names import Names
@@ -49,6 +50,12 @@ class Value(NamedTuple):
     is_marked: bool = False
     """It is a followed value, or is made from one."""
     in_marked_call: bool = False
+
+    def __hash__(self) -> int:
+        """The same in every process. It decides the order of a set, and so which use of a value is met first."""
+        kind, site, label, of, _, _ = self
+        line, column = getattr(site, "lineno", 0), getattr(site, "end_col_offset", 0)
+        return hash((kind, line, column, crc32(label.encode(errors="replace")), of or 0))
 
 
 Values = frozenset[Value]
@@ -123,6 +130,8 @@ class Memory(ABC):
     def __init__(self, names: Names) -> None:
         self.task = Task(names.file.tree, names)
         self.uses: dict[tuple[How, ast.AST], Use] = {}
+        self.provisional_uses: dict[Task, list[Use]] = {}
+        """Those that a further value can refute. Each reading of a statement replaces its own."""
         self.work_left: float = inf
         self.enough: How | None = None
         """One use of this kind ends the following."""
@@ -157,6 +166,7 @@ class Memory(ABC):
             while self._waiting and self.enough not in self._found:
                 self.task = self._waiting.popleft()
                 self._queued.remove(self.task)
+                self.provisional_uses.pop(self.task, None)
                 self.run(self.task)
         except (_OutOfWork, RecursionError):
             return False
@@ -172,7 +182,7 @@ class Memory(ABC):
 
     def begin(self) -> None:
         """What is written from here on can be undone."""
-        self._trail, self.uses, self._found = [], {}, set()
+        self._trail, self.uses, self.provisional_uses, self._found = [], {}, {}, set()
 
     def undo(self) -> None:
         for cell, values in reversed(self._trail or []):
@@ -243,6 +253,9 @@ class Memory(ABC):
 
     def note(self, how: How, node: ast.AST, what: str) -> None:
         self._record(self.use(how, node, what))
+
+    def note_for_now(self, how: How, node: ast.AST, what: str) -> None:
+        self.provisional_uses.setdefault(self.task, []).append(self.use(how, node, what))
 
     def _record(self, use: Use) -> None:
         self.uses.setdefault((use.how, use.node), use)

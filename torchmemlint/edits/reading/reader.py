@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import sys
 from collections.abc import Callable, Collection, Sequence
+from itertools import chain
 from typing import Any, Protocol
 
 from torchmemlint.edits.file import FUNCTIONS, File, Function, own_nodes
@@ -70,6 +71,8 @@ class Reader(Expressions):
             if not self.is_complete or not self.settle(self._work):
                 first = min(exprs, key=lambda expr: getattr(expr, "lineno", 0), default=self.whole[0].file.tree)
                 self._record(Use(How.UNREAD, self.names_of(first), first, "its uses are too many to follow"))
+            for use in chain.from_iterable(self.provisional_uses.values()):
+                self._record(use)
             return sorted(
                 self.uses.values(),
                 key=lambda use: (use.names not in self.whole, use.names.file.name, use.line, use.what),

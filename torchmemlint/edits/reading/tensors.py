@@ -102,11 +102,10 @@ class Tensors(Memory):
         if self.follows_device:
             groups = [self.operands(values, node) for values in operands]
             others = (values for values in groups if not self.carries(values))
-            self.uses.pop((How.MIXES, node), None)
             if any(map(self.carries, groups)) and any(
                 value.kind in TENSORS or value.label == OUTPUT for values in others for value in values
             ):
-                self.note(How.MIXES, node, "{} combines it with another tensor")
+                self.note_for_now(How.MIXES, node, "{} combines it with another tensor")
 
     def write(self, target: Values, node: ast.AST, sources: Values) -> None:
         """An in-place change, which reaches every tensor that shares the storage."""
