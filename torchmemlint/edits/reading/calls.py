@@ -78,7 +78,7 @@ class Calls(Containers):
         if is_marked and self.guesses:
             self._guess_effect(node, one(result))
         returned = union(self.invoke(function, Arguments(node, loose=one(result))) for function in functions)
-        return one(result._replace(is_marked=True) if self.carries(returned) and self.guesses else result)
+        return one(self.like(result, is_marked=True) if self.carries(returned) and self.guesses else result)
 
     def _is_taken_apart(self, instance: Value, node: ast.AST) -> bool:
         """As a record or a container is. `DistributedDataParallel(model)` does not hand back what the model stores."""
@@ -162,20 +162,19 @@ class Calls(Containers):
             return own
         return own | union(self._inherited(base, name, False, seen | {cls}) for base in self.get((cls, Part.BASES)))
 
-    @staticmethod
-    def _bound(value: Value, receiver: Value) -> Value:
+    def _bound(self, value: Value, receiver: Value) -> Value:
         decorators = decorators_of(value.site)
         if value.kind is not Kind.FUNCTION or "staticmethod" in decorators or value.of is not None:
             return value
         if "classmethod" in decorators:
-            return value._replace(of=receiver.of if receiver.kind is Kind.INSTANCE else receiver)
-        return value._replace(of=receiver) if receiver.kind is Kind.INSTANCE else value
+            return self.like(value, of=receiver.of if receiver.kind is Kind.INSTANCE else receiver)
+        return self.like(value, of=receiver) if receiver.kind is Kind.INSTANCE else value
 
     def member(self, holder: Value, name: str, node: ast.AST) -> Values:
         """What the project's own code gives an instance, a class or `super()` under a name."""
         is_super = holder.kind is Kind.SUPER
         receiver = holder.of if is_super and holder.of else holder
-        cls = Value(Kind.CLASS, holder.site) if holder.kind is not Kind.INSTANCE else holder.of
+        cls = self.value(Kind.CLASS, holder.site) if holder.kind is not Kind.INSTANCE else holder.of
         found = self.get((holder, name)) if holder.kind is Kind.INSTANCE else NOTHING
         # With several bases, `super()` may lead to any other class of the object.
         owners = [other for other in self.family(receiver.of or receiver) if other != cls] if is_super else []
@@ -206,7 +205,7 @@ class Calls(Containers):
 
     def _foreign(self, name: str) -> Values:
         """An attribute of an unknown object goes by its name alone."""
-        field = Value(Kind.UNKNOWN, label=f".{name}")
+        field = self.value(Kind.UNKNOWN, label=f".{name}")
         return one(field) | self.get((field, name))
 
     def _object_attribute(self, holder: Value, name: str, node: ast.AST) -> Values:
@@ -218,7 +217,7 @@ class Calls(Containers):
         if name in ("__name__", "training"):
             return PLAIN
         found = self.member(holder, name, node)
-        cls = holder.of if holder.kind is Kind.INSTANCE else Value(Kind.CLASS, holder.site)
+        cls = holder.of if holder.kind is Kind.INSTANCE else self.value(Kind.CLASS, holder.site)
         if self._defines(cls, name):
             return found
         if name.startswith("_") or name in operations.MODULE_PLAIN or self._defines(cls, "__getattr__"):
@@ -239,7 +238,7 @@ class Calls(Containers):
             elif name in operations.GRAPH_ATTRIBUTES:
                 self.needs_graph(one(holder), node, name)
             if not (name == "data" and holder.kind in TENSORS):
-                self.hand_over(Value(Kind.UNKNOWN, label=f".{name}"), name, values, node)
+                self.hand_over(self.value(Kind.UNKNOWN, label=f".{name}"), name, values, node)
 
     def call(self, callees: Values, arguments: Arguments) -> Values:
         if not self.is_following:
@@ -262,7 +261,7 @@ class Calls(Containers):
         if callee.kind is Kind.NONE:
             return NOTHING
         results = self.unlisted(arguments.node, arguments.everything | {callee})
-        outputs = frozenset(result._replace(label=OUTPUT) for result in results)
+        outputs = frozenset(self.like(result, label=OUTPUT) for result in results)
         if not self.is_following:
             self.made_from.update(dict.fromkeys(outputs, results | {PARAMETER}))
         return outputs
@@ -283,7 +282,7 @@ class Calls(Containers):
             for node in [definition] if isinstance(definition, ast.Lambda) else names.statements_in(definition):
                 self.schedule(Task(node, names, is_marked))
         if definition in names.generators:
-            return one(Value(Kind.BOX, definition, "list", in_marked_call=is_marked))
+            return one(self.value(Kind.BOX, definition, "list", in_marked_call=is_marked))
         order = names.order(definition)
         falls_off = not isinstance(definition, ast.Lambda) and any(
             not isinstance(point, ast.Return) for point in order.before[order.exit]
@@ -305,7 +304,7 @@ class Calls(Containers):
             (parameters.kwarg, "dict", unnamed),
         ):
             if rest is not None:
-                made = Value(Kind.BOX, rest, label, in_marked_call=is_marked)
+                made = self.value(Kind.BOX, rest, label, in_marked_call=is_marked)
                 self.put(made, Part.LOOSE, arguments.loose | union(extra))
                 self.add((made, Part.KEYS), PLAIN)
                 self.add((rest, is_marked), one(made))
@@ -313,7 +312,7 @@ class Calls(Containers):
     def construct(self, cls: Value, arguments: Arguments) -> Values:
         node, outside = arguments.node, self.outside(cls)
         is_tuple = "typing.NamedTuple" in outside
-        instance = self.new(Kind.INSTANCE, node, "named tuple" if is_tuple else "")._replace(of=cls)
+        instance = self.like(self.new(Kind.INSTANCE, node, "named tuple" if is_tuple else ""), of=cls)
         if is_tuple or "dataclass" in decorators_of(cls.site):
             self._fill_record(instance, arguments)
         elif not self._defines(cls, "__init__"):
@@ -403,7 +402,7 @@ class Calls(Containers):
         node, is_super = arguments.node, receiver.kind is Kind.SUPER
         found = self.member(receiver, name, node)
         owner = receiver.of if is_super and receiver.of else receiver
-        cls = receiver.of if receiver.kind is Kind.INSTANCE else Value(Kind.CLASS, receiver.site)
+        cls = receiver.of if receiver.kind is Kind.INSTANCE else self.value(Kind.CLASS, receiver.site)
         if isinstance(owner.site, ast.ClassDef) and self.carries(arguments.everything) and self.may_be_overridden(name):
             self.note(How.ESCAPES, node, "another file could override the method in {}")
         results = self.call(found, arguments)

@@ -13,11 +13,11 @@ from torchmemlint.edits.reading.containers import is_followed, key_of
 from torchmemlint.edits.reading.library import Library
 from torchmemlint.edits.reading.memory import (
     COMPUTED,
-    FOLLOWED,
     NONE,
     NOTHING,
     PLAIN,
     TENSORS,
+    THE_FOLLOWED,
     UNKNOWN,
     How,
     Kind,
@@ -57,7 +57,7 @@ class Expressions(Library):
         values = _EXPRESSIONS.get(type(expr), Expressions._unmodelled)(self, expr)
         if not self.is_following:
             self.seen[expr] = values
-        return values | _THE_FOLLOWED if expr in self.followed else values
+        return values | THE_FOLLOWED if expr in self.followed else values
 
     def _parts(self, expr: ast.AST) -> Values:
         return union(self.evaluate(part) for part in ast.iter_child_nodes(expr) if isinstance(part, ast.expr))
@@ -74,7 +74,7 @@ class Expressions(Library):
     def variable(self, read: ast.Name) -> Values:
         names = self.task.names
         if not names.bindings.get(names.variable(names.scope[read], read.id)):
-            own = one(Value(Kind.IMPORTED, label=f"builtins.{read.id}")) if hasattr(builtins, read.id) else NOTHING
+            own = one(self.value(Kind.IMPORTED, label=f"builtins.{read.id}")) if hasattr(builtins, read.id) else NOTHING
             return own or self.starred(read.id)
         here = names.runs_in(read)
         values = union(self.binding(names, node, names.runs_in(node) is here) for node in names.reaching(read))
@@ -145,7 +145,7 @@ class Expressions(Library):
             return self._unmodelled(call)
         receivers = self.binding(names, first[0], True)
         return frozenset(
-            Value(Kind.SUPER, cls, of=v) if v.kind in (Kind.INSTANCE, Kind.CLASS) else v for v in receivers
+            self.value(Kind.SUPER, cls, of=v) if v.kind in (Kind.INSTANCE, Kind.CLASS) else v for v in receivers
         )
 
     def _binary(self, expr: ast.BinOp) -> Values:
@@ -238,7 +238,7 @@ class Expressions(Library):
         defaults = zip(reversed(ordered), reversed(parameters.defaults), strict=False)
         for parameter, default in (*defaults, *zip(parameters.kwonlyargs, parameters.kw_defaults, strict=True)):
             self.add((parameter, "default"), self.shared(self.evaluate(default), parameter))
-        return one(Value(Kind.FUNCTION, definition))
+        return one(self.value(Kind.FUNCTION, definition))
 
     def _yield(self, expr: ast.Yield | ast.YieldFrom) -> Values:
         values = self.evaluate(expr.value)
@@ -247,7 +247,6 @@ class Expressions(Library):
         return UNKNOWN
 
 
-_THE_FOLLOWED = one(Value(Kind.TENSOR, label=FOLLOWED, is_marked=True))
 _EXPRESSIONS: dict[type, Callable[[Expressions, Any], Values]] = {
     ast.Constant: Expressions._constant,
     ast.Name: Expressions.variable,

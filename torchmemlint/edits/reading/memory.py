@@ -12,8 +12,7 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable
 from enum import Enum, IntEnum, auto
 from math import inf
-from typing import NamedTuple
-from zlib import crc32
+from typing import Any, NamedTuple
 
 from torchmemlint.edits.file import File
 from torchmemlint.edits.reading.names import Names
@@ -41,7 +40,7 @@ class Kind(IntEnum):
     """`label` is its dotted name."""
 
 
-class Value(NamedTuple):
+class _Traits(NamedTuple):
     kind: Kind
     site: ast.AST | None = None
     label: str = ""
@@ -51,22 +50,33 @@ class Value(NamedTuple):
     """It is a followed value, or is made from one."""
     in_marked_call: bool = False
 
-    def __hash__(self) -> int:
-        """The same in every process. It decides the order of a set, and so which use of a value is met first."""
-        kind, site, label, of, _, _ = self
-        line, column = getattr(site, "lineno", 0), getattr(site, "end_col_offset", 0)
-        return hash((kind, line, column, crc32(label.encode(errors="replace")), of or 0))
+
+class Value(int):
+    """Numbered as they are met. A set of them then has the same order in every process, and so has the reading."""
+
+    def describe(self, traits: _Traits) -> Value:
+        self.traits = traits
+        self.kind, self.site, self.label, self.of, self.is_marked, self.in_marked_call = traits
+        return self
 
 
-Values = frozenset[Value]
-NOTHING: Values = frozenset()
-NONE, PLAIN = frozenset({Value(Kind.NONE)}), frozenset({Value(Kind.PLAIN)})
-UNKNOWN = frozenset({Value(Kind.UNKNOWN)})
-PARAMETER = Value(Kind.TENSOR, label="parameter")
-"""Stands for all the parameters of all models."""
-TENSORS = (Kind.TENSOR, Kind.LIKELY)
+_CONSTANTS: list[Value] = []
+
+
+def _constant(kind: Kind, label: str = "", is_marked: bool = False) -> Value:
+    _CONSTANTS.append(Value(len(_CONSTANTS) + 1).describe(_Traits(kind, label=label, is_marked=is_marked)))
+    return _CONSTANTS[-1]
+
+
 FOLLOWED, VIEW, COMPUTED, OUTPUT = "followed", "view", "computed", "output"
 """The labels of a followed value itself, of a view, of the result of arithmetic, and of a module's result."""
+TENSORS = (Kind.TENSOR, Kind.LIKELY)
+Values = frozenset[Value]
+NOTHING: Values = frozenset()
+NONE, PLAIN, UNKNOWN = (frozenset({_constant(kind)}) for kind in (Kind.NONE, Kind.PLAIN, Kind.UNKNOWN))
+THE_FOLLOWED = frozenset({_constant(Kind.TENSOR, FOLLOWED, is_marked=True)})
+PARAMETER = _constant(Kind.TENSOR, "parameter")
+"""Stands for all the parameters of all models."""
 
 
 class Part(IntEnum):
@@ -138,6 +148,7 @@ class Memory(ABC):
         self._found: set[How] = set()
         self.escapes: dict[Value, Use] = {}
         self.cells: dict[Hashable, Values] = {}
+        self._values: dict[tuple[Any, ...], Value] = {value.traits: value for value in _CONSTANTS}
         self._readers: dict[Hashable, dict[Task, None]] = defaultdict(dict)
         self._waiting: deque[Task] = deque()
         self._queued: set[Task] = set()
@@ -209,10 +220,27 @@ class Memory(ABC):
                 self.schedule(task)
         return fresh
 
+    def value(
+        self,
+        kind: Kind,
+        site: ast.AST | None = None,
+        label: str = "",
+        of: Value | None = None,
+        is_marked: bool = False,
+        in_marked_call: bool = False,
+    ) -> Value:
+        traits = kind, site, label, of, is_marked, in_marked_call
+        if (found := self._values.get(traits)) is None:
+            found = self._values[traits] = Value(len(self._values) + 1).describe(_Traits(*traits))
+        return found
+
+    def like(self, value: Value, **changes: Any) -> Value:
+        return self.value(*value.traits._replace(**changes))
+
     def new(self, kind: Kind, site: ast.AST, label: str = "", is_marked: bool = False) -> Value:
         if is_marked and label != VIEW:
-            return Value(kind, None, label, None, True)  # Nothing tells these apart, and fewer values are quicker.
-        return Value(kind, site, label, None, is_marked, self.task.in_marked_call)
+            return self.value(kind, None, label, None, True)  # Nothing tells these apart, and fewer values are quicker.
+        return self.value(kind, site, label, None, is_marked, self.task.in_marked_call)
 
     def put(self, holder: Value, part: Hashable, values: Values) -> None:
         self.add((holder, part), values)

@@ -130,7 +130,7 @@ class Reader(Expressions):
         if names not in self.whole and self._is_global(names, node):
             # Of another file, only the definitions are read. Its variables have users that were not looked for.
             if not isinstance(node, (*_DEFINITIONS, ast.alias)):
-                return one(Value(Kind.UNKNOWN, node))
+                return one(self.value(Kind.UNKNOWN, node))
             self.schedule_once(Task(names.file.statement_around(node), names))
         if is_own:
             return self.get((node, self.task.in_marked_call))
@@ -144,7 +144,7 @@ class Reader(Expressions):
         names = self.task.names
         self.add((node, self.task.in_marked_call), values)
         if isinstance(names.scope[node], ast.ClassDef):
-            self.put(Value(Kind.CLASS, names.scope[node]), bound_name(node), self.shared(values, node))
+            self.put(self.value(Kind.CLASS, names.scope[node]), bound_name(node), self.shared(values, node))
         elif names not in self.whole and isinstance(node, ast.Name) and self._is_global(names, node):
             self.escape(values, self.use(How.ESCAPES, node, "{} is another file's variable"))
 
@@ -233,7 +233,7 @@ class Reader(Expressions):
         self._bind_name(definition, self._decorated(definition, self.function(definition)))
 
     def _class(self, definition: ast.ClassDef) -> None:
-        cls, names = Value(Kind.CLASS, definition), self.task.names
+        cls, names = self.value(Kind.CLASS, definition), self.task.names
         self.home[definition] = names
         bases = union(self.evaluate(base) for base in definition.bases) | (UNKNOWN if definition.keywords else NOTHING)
         self.add((cls, Part.BASES), bases)
@@ -245,9 +245,11 @@ class Reader(Expressions):
         tree = self.task.names.file.tree
         for alias in statement.names:
             if isinstance(statement, ast.Import):
-                values = one(Value(Kind.IMPORTED, tree, alias.name if alias.asname else alias.name.partition(".")[0]))
+                values = one(
+                    self.value(Kind.IMPORTED, tree, alias.name if alias.asname else alias.name.partition(".")[0])
+                )
             else:
-                values = self.imported(Value(Kind.IMPORTED, tree, _module_name(statement)), alias.name)
+                values = self.imported(self.value(Kind.IMPORTED, tree, _module_name(statement)), alias.name)
             self._bind_name(alias, values)
 
     def imported(self, module: Value, name: str) -> Values:
@@ -259,7 +261,7 @@ class Reader(Expressions):
             return union(self.binding(names, binding, False) for binding in bindings)
         if module.label.count(".") >= _LONGEST_NAME:
             return UNKNOWN
-        return one(module._replace(label=f"{module.label}{'' if module.label.endswith('.') else '.'}{name}"))
+        return one(self.like(module, label=f"{module.label}{'' if module.label.endswith('.') else '.'}{name}"))
 
     def _project_file(self, module: Value) -> Names | None:
         """The files that this one imports are read, through a package's `__init__.py` too, but not theirs."""
@@ -278,10 +280,10 @@ class Reader(Expressions):
         for alias in names.bindings.get((names.file.tree, "*"), ()):
             statement = names.file.parents[alias]
             assert isinstance(statement, ast.ImportFrom)
-            module = Value(Kind.IMPORTED, names.file.tree, _module_name(statement))
+            module = self.value(Kind.IMPORTED, names.file.tree, _module_name(statement))
             if (other := self._project_file(module)) and (other.file.tree, name) in other.bindings:
                 return self.imported(module, name)
-        return one(Value(Kind.UNKNOWN, label=name))
+        return one(self.value(Kind.UNKNOWN, label=name))
 
     def _delete(self, statement: ast.Delete) -> None:
         for target in statement.targets:
