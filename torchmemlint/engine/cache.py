@@ -5,7 +5,6 @@ Validity goes by content. An outcome whose inputs changed while it was being mad
 
 from __future__ import annotations
 
-import contextlib
 import os
 import time
 from dataclasses import astuple
@@ -17,7 +16,7 @@ from torchmemlint.index.workspace import Workspace
 from torchmemlint.model.findings import Remark
 from torchmemlint.model.serialize import finding_from_data, finding_to_data
 from torchmemlint.sources.reading import read_optional
-from torchmemlint.sources.roots import ancestors, project_root
+from torchmemlint.sources.roots import project_root
 
 
 class Cache:
@@ -115,8 +114,9 @@ class Cache:
 
 
 def _last_change(path: str) -> int:
-    for existing in ancestors(path):
-        with contextlib.suppress(OSError):
-            status = os.stat(existing)
-            return status.st_mtime_ns if os.name == "nt" else status.st_ctime_ns
-    return 0
+    try:
+        status = os.stat(path)
+    except OSError:
+        above = os.path.dirname(path)
+        return 0 if above == path else _last_change(above)
+    return status.st_mtime_ns if os.name == "nt" else status.st_ctime_ns

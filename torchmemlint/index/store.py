@@ -10,6 +10,7 @@ from functools import cache, cached_property
 from hashlib import sha256
 from importlib.machinery import PathFinder
 from typing import Any
+from zlib import crc32
 
 from torchmemlint.sources.reading import read_optional
 from torchmemlint.sources.writing import write_atomically
@@ -70,7 +71,7 @@ def digest(data: bytes) -> str:
 
 
 def _checksum(name: str, body: bytes) -> bytes:
-    return digest(_code_stamp() + name.encode(errors="backslashreplace") + body).encode()
+    return digest(_code_stamp() + f"{name} {len(body)} {crc32(body)}".encode(errors="backslashreplace")).encode()
 
 
 @cache
