@@ -1208,6 +1208,150 @@ PAIRS = {
         ("layer.cpu()", None),
         ("layer.weight", "warning"),
     ),
+    "weights that a test picks for training": (
+        "TML102",
+        """
+        def tune(model, chosen):
+            total = 0
+            for name, weight in model.named_parameters():
+                weight.requires_grad = {}
+            model.eval()
+            for x in loader:
+                total += model(x).mean()  # here
+            print(total)
+        """,
+        ("False", None),
+        ("name in chosen", "error"),
+    ),
+    "three tensors that go into one call": (
+        "TML104",
+        """
+        def score(run):
+            for tokens, mask, segments in loader:
+                result = run(tokens.cuda(), mask.cuda(), segments.cuda())  # here
+                print(result.{})
+        """,
+        ("detach()", None),
+        ("argmax(1)", "warning"),
+    ),
+    "a second pass in a training step": (
+        "TML104",
+        """
+        head = nn.Linear(2, 2)
+        for x, y in loader:
+            features = net(x)
+            other = head({})  # here
+            print(other.max().item())
+            features.sum().backward()
+            optimizer.step()
+        """,
+        ("features", None),
+        ("y", "note"),
+    ),
+    "one pass in a test": (
+        "TML104",
+        """
+        def {}(x):
+            net.eval()
+            out = net(x)  # here
+            assert out.shape == x.shape
+        """,
+        ("test_shape", None),
+        ("compare", "note"),
+    ),
+    "a forward that is given nothing": (
+        "TML104",
+        """
+        masks = nn.Module()
+        for x, y in loader:
+            mask = masks.forward({})  # here
+            net(x).sum().backward()
+        """,
+        ("training=True", None),
+        ("y", "note"),
+    ),
+    "passes with dropout on": (
+        "TML303",
+        """
+        @torch.no_grad()
+        def predict(x, passes):
+            kept = []
+            for number in range(passes):
+                kept.append(net({}))  # here
+            return kept
+        """,
+        ("x", None),
+        ("x[number]", "note"),
+    ),
+    "a loss for each sample": (
+        "TML303",
+        """
+        kept = []
+        with torch.no_grad():
+            for x, y in loader:
+                kept.append(nn.functional.{}(net(x.cuda()), y, reduction="none"))  # here
+        torch.cat(kept)
+        """,
+        ("cross_entropy", None),
+        ("mse_loss", "note"),
+    ),
+    "a row that is added to a matrix": (
+        "TML304",
+        """
+        rows = torch.zeros(3, 4)
+        with torch.no_grad():
+            for x in loader:
+                out = net(x).cpu()
+                rows = torch.cat([rows, {}])  # here
+        """,
+        ("torch.ones(1, 4)", None),
+        ("out", "note"),
+    ),
+    "a slice of channels": (
+        "TML302",
+        """
+        kept = []
+        with torch.no_grad():
+            for x in loader:
+                kept.append(net(x)[:, :{}])  # here
+        """,
+        ("3", None),
+        ("4", "warning"),
+    ),
+    "a parameter that was only just made": (
+        "TML301",
+        """
+        for x in loader:
+            out = net(x)
+            direction = nn.Parameter(torch.randn(2), requires_grad={})
+            direction.data = direction.data / 2  # here
+        """,
+        ("False", None),
+        ("True", "note"),
+    ),
+    "a model that is loaded again": (
+        "TML308",
+        """
+        from transformers import AutoModel
+        for path in paths:
+            model = AutoModel.from_pretrained(path{})  # here
+            model.to(device)
+            model(x)
+        """,
+        ("", None),
+        (", device_map='auto'", "warning"),
+    ),
+    "weights that are restored before the model is moved": (
+        "TML305",
+        """
+        model = nn.Linear(2, 2)
+        {}
+        model.load_state_dict(torch.load(path, map_location="cuda"))  # here
+        model.cuda()
+        """,
+        ("pass", None),
+        ("model.cuda()", "note"),
+    ),
 }
 FORMS = {
     f"{name}, {form}": (code, dedent(program).format(filling), level)
@@ -1238,25 +1382,25 @@ def test_a_loop_on_an_old_torch_gets_one_warning_and_all_its_fixes(workspace):
     assert path.read_text().count("set_to_none=True") == 2
 
 
-@pytest.mark.parametrize(("given", "level"), [("[pose, shift]", "note"), ("net.parameters()", "warning")])
-def test_on_an_old_torch_the_level_follows_what_the_optimizer_is_given(workspace, given, level):
+@pytest.mark.parametrize(("given", "levels"), [("[pose, shift]", []), ("net.parameters()", ["warning"])])
+def test_on_an_old_torch_the_level_follows_what_the_optimizer_is_given(workspace, given, levels):
     step = "for x in loader:\n    optimizer.zero_grad()\n    net(x).sum().backward()\n    optimizer.step()\n"
     workspace.write("train.py", f"{SETUP}pose, shift = start()\noptimizer = torch.optim.Adam({given})\n{step}")
-    assert [each["level"] for each in findings(workspace, "TML401", "--torch-version", "1.13")] == [level]
+    assert [each["level"] for each in findings(workspace, "TML401", "--torch-version", "1.13")] == levels
 
 
 @pytest.mark.parametrize(
-    ("step", "level"),
+    ("step", "levels"),
     [
-        ("net(x).sum().backward()", "warning"),
-        ("for piece in range(pieces): net(x).sum().backward()", "note"),
+        ("net(x).sum().backward()", ["warning"]),
+        ("for piece in range(pieces): net(x).sum().backward()", []),
     ],
 )
-def test_on_an_old_torch_accumulated_gradients_are_there_anyway(workspace, step, level):
+def test_on_an_old_torch_accumulated_gradients_are_there_anyway(workspace, step, levels):
     workspace.write(
         "train.py", f"{SETUP}for x in loader:\n    {step}\n    optimizer.step()\n    optimizer.zero_grad()\n"
     )
-    assert [each["level"] for each in findings(workspace, "TML401", "--torch-version", "1.13")] == [level]
+    assert [each["level"] for each in findings(workspace, "TML401", "--torch-version", "1.13")] == levels
 
 
 def test_a_helper_that_training_shares_is_not_told_to_turn_grad_off(workspace):
@@ -1325,18 +1469,3 @@ def validate():
     workspace.write("train.py", text)
     [found] = findings(workspace, "TML104")
     assert "print(step" in text.splitlines()[found["line"] - 1]
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "count"),
-    [
-        ("helpers.py", "", 0),
-        ("setup.py", "", 1),
-        ("launch.py", "import torch\ntorch.distributed.init_process_group()", 1),
-    ],
-)
-def test_a_brief_copy_of_the_weights_matters_in_a_library_or_a_large_job(workspace, name, text, count):
-    workspace.write(name, text)
-    workspace.write("test.py", "options = parser.parse_args()\n")
-    workspace.write("train.py", f"{SETUP}parser.parse_args()\nnet.load_state_dict(torch.load(path, 'cuda'))\n")
-    assert len(findings(workspace, "TML305")) == count

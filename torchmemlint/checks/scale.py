@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from torchmemlint.flow.semantics import evidence
+from torchmemlint.flow.semantics import evidence, operations
 from torchmemlint.flow.semantics.reach import packages_of
 from torchmemlint.flow.state.events import Forward, OutsideCall
 from torchmemlint.flow.state.places import Loop
 from torchmemlint.flow.state.run import Run
-from torchmemlint.flow.state.values import Const, Instance
+from torchmemlint.flow.state.values import Const, Data, Instance, Role, contents
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import last_name
 
@@ -30,10 +30,9 @@ def looks_small(run: Run) -> bool:
     return any(last_name(path) in _TINY_DATA_SETS for path in paths) and not looks_large(run)
 
 
-def is_a_modest_application(run: Run) -> bool:
-    """The project is scripts and no library, and nothing in it is for large models or several processes."""
-    scripts = set(run.index.scripts())
-    return len(scripts) > 1 and not (run.index.has_setup_script() or run.index.is_called_anywhere(_FOR_LARGE_MODELS))
+def is_an_application(run: Run) -> bool:
+    """The project is scripts and no library, so its own code shows what it is used for."""
+    return not run.index.is_installable and any(run.index.scripts())
 
 
 def has_few_weights(run: Run) -> bool:
@@ -51,6 +50,19 @@ def acts_on_one_observation(run: Run, loop: Loop) -> bool:
         and len(statement.targets[0].items) in (4, 5)
         for statement in statements
     ) and not file_calls(run, ("from_pretrained",))
+
+
+def is_scored(run: Run, outputs: Collection[Data], loop: Loop) -> bool:
+    """The loop takes their `argmax` or their loss, so they are a few numbers for each sample."""
+    pieces = {data.shares or data for data in outputs}
+    calls = (call for call in run.events.outside_calls if call.place.within(loop) and _scores_a_prediction(call))
+    scored = (call.arguments.get(0) if call.name != "argmax" else call.receiver for call in calls)
+    return any((data.shares or data) in pieces for each in scored if each is not None for data in contents(each))
+
+
+def _scores_a_prediction(call: OutsideCall) -> bool:
+    name = last_name(call.name)
+    return name in ("argmax", *operations.LOSSES_OF_SCORES) or getattr(call.receiver, "role", None) is Role.CRITERION
 
 
 def is_mostly_frozen(run: Run, forward: Forward) -> bool:

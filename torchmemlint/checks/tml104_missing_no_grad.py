@@ -22,6 +22,7 @@ from torchmemlint.checks.scale import is_mostly_frozen
 from torchmemlint.checks.unused_graphs import is_named_for_inference, level_of
 from torchmemlint.flow.semantics import kinds
 from torchmemlint.flow.semantics.frameworks import has_backward
+from torchmemlint.flow.semantics.reach import Reach
 from torchmemlint.flow.state.events import (
     Forward,
 )
@@ -91,8 +92,9 @@ def _also_serves_training(run: Run, place: Place) -> bool:
     caller = place.calls[-1].caller if place.calls else None
     if has_backward(place.function.usage.calls) or (caller is not None and _backpropagates_the_result(caller)):
         return True
-    others = (scope for _, scope in run.index.callers(place.module, place.function) if scope is not None)
-    return any(has_backward(scope.usage.calls) for scope in others if caller is None or scope is not caller.function)
+    others = (site for site in run.index.callers(place.module, place.function) if site.scope is not None)
+    reach = Reach(run.index)
+    return any(reach.trains(*site) for site in others if caller is None or site.scope is not caller.function)
 
 
 def _backpropagates_the_result(call: Place) -> bool:

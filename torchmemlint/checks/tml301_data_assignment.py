@@ -97,6 +97,8 @@ def check(run: Run) -> Iterator[Verdict]:
 def _meets_a_graph(run: Run, write: AttributeWrite) -> bool:
     """It happens during a pass or in a step of descent, and not while weights are set up, averaged or converted."""
     place = write.place
+    if _is_only_just_made(write):
+        return False
     reads_gradient = any(isinstance(node, ir.Attribute) and node.name == "grad" for node in ir.walk([write.source]))
     loop = place.loops[-1] if place.loops else None
     is_between_layers = (
@@ -114,6 +116,14 @@ def _meets_a_graph(run: Run, write: AttributeWrite) -> bool:
         if not any(0 < call.ended < place.time for call in forward.place.calls)
     )
     return any(node.certainty and not node.freed for forward in earlier for node in forward.nodes)
+
+
+def _is_only_just_made(write: AttributeWrite) -> bool:
+    """By this very call, as a parameter that needs no gradient."""
+    tensor, place = write.holder, write.place
+    if not isinstance(tensor, Data) or tensor.role is not Role.PARAMETER or tensor.node is not None:
+        return False
+    return (tensor.made.calls, tensor.born) == (place.calls, place.iterations)
 
 
 def _frees_nothing(write: AttributeWrite) -> Candidate:

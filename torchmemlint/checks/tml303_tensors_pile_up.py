@@ -19,7 +19,7 @@ from torchmemlint.checks.candidates import (
 from torchmemlint.checks.retention import (
     is_bounded,
 )
-from torchmemlint.checks.scale import acts_on_one_observation, looks_small
+from torchmemlint.checks.scale import acts_on_one_observation, is_an_application, is_scored, looks_large, looks_small
 from torchmemlint.checks.stores import graph_free, holder_name, never_cleared, store_groups
 from torchmemlint.checks.wishes import tensor_parts, wish
 from torchmemlint.flow.state.events import (
@@ -82,9 +82,22 @@ def _judge(run: Run, store: Store, data: Data, loops: list[Loop]) -> tuple[Level
         return "warning", "a batch of outputs on every iteration, and nothing clears it", loops[-1]
     is_sampled = GuardKind.PERIODIC in store.place.guards_within(loops[-1])
     is_slight = is_bounded(store) or is_sampled or _is_for_one_batch(run, store, loops) or looks_small(run)
+    is_slight = is_slight or _repeats_one_batch(run, loops) or _are_a_small_models_scores(run, data, loops[-1])
     if data.device is not Device.HOST and is_each_batch and not is_slight:
         return "note", "a batch of outputs on the device on every iteration", loops[-1]
     return None
+
+
+def _repeats_one_batch(run: Run, loops: list[Loop]) -> bool:
+    """Every pass is over the same input, as for dropout at test time."""
+    passes = (forward for forward in run.events.forwards if forward.place.within(loops[0]))
+    inputs = [data for forward in passes for value in forward.inputs for data in contents(value)]
+    is_older = loops[0].start is not None and all(data.made.time < loops[0].start.time for data in inputs)
+    return bool(inputs) and is_older and not loops[0].trains
+
+
+def _are_a_small_models_scores(run: Run, data: Data, loop: Loop) -> bool:
+    return is_scored(run, [data], loop) and is_an_application(run) and not looks_large(run)
 
 
 def _replaces_what_it_read(store: Store, loop: Loop) -> bool:

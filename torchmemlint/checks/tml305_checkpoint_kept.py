@@ -19,7 +19,7 @@ from torchmemlint.checks.scale import (
     SPREADS_OVER_DEVICES,
     file_calls,
     has_few_weights,
-    is_a_modest_application,
+    is_an_application,
     looks_large,
     looks_small,
 )
@@ -42,12 +42,13 @@ from torchmemlint.flow.state.values import (
     lineage_of,
     options_of,
 )
-from torchmemlint.index.project import Site
+from torchmemlint.index.project import READS_A_COMMAND_LINE, Site
 from torchmemlint.model.findings import Finding
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import last_name
 
 _LOAD_ON_HOST = 'Load it with `map_location="cpu"`'
+_BRIEF = "one process holds it for a moment, and nothing shows that the model is large"
 _KEYS_OF_WEIGHTS = frozenset({"model", "module", "net", "network", "generator", "ema", "model_state", "model_ema"})
 _FILLING = frozenset({"load_state_dict", "state_dict", "named_parameters", "named_modules"})
 
@@ -58,26 +59,15 @@ def check(run: Run) -> Iterator[Verdict]:
         place = load.place
         if not is_here(run, place) or not isinstance(place.node, ir.Call):
             continue
-        if not load.restored and not _is_restored_out_of_sight(load):
-            yield from _unrestored(run, load)
-            continue
-        if load.training is None:
-            _note_attribute(run, load)
-        reason = _excuse(run, load) if load.training is not None else None
-        if looks_small(run):
-            yield Dismissed("TML305", place, "a model for so small a data set has a small checkpoint")
-        elif reason is not None:
-            yield Dismissed("TML305", place, reason)
-        elif (place.function, load.bound_as) in reported:
-            yield Dismissed(
-                "TML305", place, f"an earlier load into `{load.bound_as}` is reported, and one `del` does for both"
-            )
-        elif load.training is not None:
-            reported.add((place.function, load.bound_as))
-            yield _still_bound(load, load.training, is_left_over(run) or has_few_weights(run))
-        elif load.checkpoint.device is not Device.HOST:
-            reason = _why_a_passing_copy_is_harmless(run, load)
-            yield Dismissed("TML305", place, reason) if reason else _on_the_device(load)
+        is_restored = load.restored or _is_restored_out_of_sight(load)
+        for verdict in _restored(run, load) if is_restored else _unrestored(run, load):
+            if isinstance(verdict, Dismissed):
+                yield verdict
+            elif (place.function, load.bound_as) in reported:
+                yield Dismissed("TML305", place, "an earlier load in this function is reported, with the same cure")
+            else:
+                reported.add((place.function, load.bound_as))
+                yield verdict
     for call in run.events.outside_calls:
         if call.name == "load_state_dict" and is_here(run, call.place) and _is_moved_for_the_call(call):
             message = "The weights are copied to the device, next to the model that they restore."
@@ -85,11 +75,26 @@ def check(run: Run) -> Iterator[Verdict]:
             yield Candidate(call.place.node, _passing_copy(call.place, message, advice))
 
 
+def _restored(run: Run, load: Load) -> Iterator[Verdict]:
+    place = load.place
+    if load.training is None:
+        _note_attribute(run, load)
+    if looks_small(run):
+        yield Dismissed("TML305", place, "a model for so small a data set has a small checkpoint")
+    elif load.training is not None:
+        reason, is_slight = _excuse(run, load), is_left_over(run) or has_few_weights(run)
+        yield Dismissed("TML305", place, reason) if reason else _still_bound(load, load.training, is_slight)
+    elif load.checkpoint.device is not Device.HOST:
+        reason = _why_a_passing_copy_is_harmless(run, load)
+        yield Dismissed("TML305", place, reason) if reason else _on_the_device(load)
+
+
 def _unrestored(run: Run, load: Load) -> Iterator[Verdict]:
     """It may be a data set. Weights that are converted, averaged or copied by hand need no device at all."""
     checkpoint = load.checkpoint
     if checkpoint.device is Device.UNKNOWN and _holds_weights(run, load) and not looks_small(run):
-        yield _on_the_device(load)
+        is_slight = is_an_application(run) and not (looks_large(run) or _may_run_on_several_ranks(run))
+        yield Dismissed("TML305", load.place, _BRIEF) if is_slight else _on_the_device(load)
     elif checkpoint.device is not Device.HOST and checkpoint in options_of(run.events.result):
         yield Dismissed("TML305", load.place, "no model is seen to be restored from it", ask_callers=True)
 
@@ -121,21 +126,33 @@ def _is_restored_out_of_sight(load: Load) -> bool:
 
 
 def _why_a_passing_copy_is_harmless(run: Run, load: Load) -> str | None:
-    if is_a_modest_application(run):
-        return "one process holds it for a moment, and nothing in the project is for large models"
-    if load.checkpoint.device is Device.UNKNOWN:
-        return None if _may_be_costly(run, load) else "one process loads bare weights, and drops them at once"
-    is_outdone = _resumes_training(run, load)
+    is_held = isinstance(load.place.statement, ir.Assign) and load.place.statement.value is load.place.node
+    if load.checkpoint.device is Device.UNKNOWN and _may_run_on_several_ranks(run):
+        return None  # Each of them would put it on the one device that saved it.
+    if not is_held and load.checkpoint.device is Device.UNKNOWN:
+        return "one process loads bare weights, and drops them at once"
+    if not is_held and _is_moved_afterwards(run, load):
+        return "it is gone before the model goes to the device"
+    if is_an_application(run) and not looks_large(run):
+        return _BRIEF
+    is_outdone = load.checkpoint.device is Device.ACCELERATOR and _resumes_training(run, load)
     return "it is gone before the training that it resumes, which needs far more" if is_outdone else None
 
 
-def _may_be_costly(run: Run, load: Load) -> bool:
-    """It is a whole checkpoint that a variable holds for a while, or every rank of a job would put it on one device."""
-    is_held = isinstance(load.place.statement, ir.Assign) and load.place.statement.value is load.place.node
-    if is_held or file_calls(run, SPREADS_OVER_DEVICES):
-        return True
-    is_script = run.start.root is None  # It would have started the ranks itself.
-    return not is_script and run.index.is_called_anywhere(SPREADS_OVER_DEVICES)
+def _may_run_on_several_ranks(run: Run) -> bool:
+    # A script would have started the ranks itself.
+    is_script = run.start.root is None or file_calls(run, READS_A_COMMAND_LINE)
+    return file_calls(run, SPREADS_OVER_DEVICES) or (
+        not is_script and run.index.is_called_anywhere(SPREADS_OVER_DEVICES)
+    )
+
+
+def _is_moved_afterwards(run: Run, load: Load) -> bool:
+    """`net.load_state_dict(torch.load(path))`, and only then `net.cuda()`."""
+    calls = run.events.outside_calls
+    models = {call.receiver for call in calls if call.place.statement is load.place.statement} - {None}
+    moves = (call for call in calls if call.name in ("to", "cuda") and call.receiver in models)
+    return next((call.place.time > load.place.time for call in moves), False)
 
 
 def _resumes_training(run: Run, load: Load) -> bool:
@@ -163,15 +180,15 @@ def _is_for_an_optimizer(call: OutsideCall, state: Value) -> bool:
 
 def _is_bare(load: Load) -> bool:
     """The weights alone, without an optimizer's state or anything else beside them."""
-    return not load.checkpoint.fields and ir.called_name(load.place.node) == "load"
+    return len(load.restored) == 1 and not load.checkpoint.fields and ir.called_name(load.place.node) == "load"
 
 
 def _excuse(run: Run, load: Load) -> str | None:
     place, name = load.place, load.bound_as
     if _comes_after_training(run, load):
         return "training is over by then, and needed far more"
-    if load.checkpoint.device is Device.HOST and not looks_large(run) and len(load.restored) == 1 and _is_bare(load):
-        return "it is one copy of the weights in host memory, and nothing shows that they are large"
+    if load.checkpoint.device is Device.HOST and not looks_large(run) and (_is_bare(load) or is_an_application(run)):
+        return "it is one copy in host memory, and nothing shows that it is large"
     for release in load.checkpoint.releases:
         if release.statement is not place.statement and ir.is_same(release.statement, place.statement):
             return f"it is loaded again at {where(release)}"

@@ -15,6 +15,7 @@ from torchmemlint.checks.candidates import (
     span_of,
     where,
 )
+from torchmemlint.checks.scale import is_an_application
 from torchmemlint.flow.semantics import evidence, kinds, operations
 from torchmemlint.flow.state.places import Place
 from torchmemlint.flow.state.run import Run
@@ -157,6 +158,9 @@ def check(run: Run) -> Iterator[Verdict]:
             continue
         if not holds_tensors(run.index, owner.cls):
             yield Dismissed("TML307", at, "nothing shows that the object holds tensors")
+            continue
+        if _is_constructor(place) and is_an_application(run):
+            yield Dismissed("TML307", at, "a script keeps its models and its trainer to the end anyway")
             continue
         reported.add(owner.cls)
         found = finding(

@@ -17,7 +17,7 @@ from torchmemlint.checks.candidates import (
     tests_around,
 )
 from torchmemlint.checks.liveness import is_read_after
-from torchmemlint.checks.scale import looks_large
+from torchmemlint.checks.scale import is_an_application, looks_large
 from torchmemlint.checks.wishes import wish
 from torchmemlint.flow.semantics.slots import has_weights
 from torchmemlint.flow.state.events import (
@@ -67,8 +67,10 @@ def check(run: Run) -> Iterator[Verdict]:
             continue
         if event.place.loops and GuardKind.ABSENT in event.place.guards_within(event.place.loops[-1]):
             yield Dismissed("TML308", event.place, "it is loaded only while there is none")
+        elif _is_built_on_the_host(run, event):
+            yield Dismissed("TML308", event.place, "the new model goes to the device only once the old one is dropped")
         elif getattr(event.new, "origin", "") == "copy.deepcopy" and not (
-            looks_large(run) or _keeps_the_best(event.place)
+            looks_large(run) or (_keeps_the_best(event.place) and not is_an_application(run))
         ):
             yield Dismissed("TML308", event.place, "nothing shows that the model that is copied is large")
         elif isinstance(event.new, Instance) and not event.holder.is_foreign and not looks_large(run):
@@ -77,6 +79,17 @@ def check(run: Run) -> Iterator[Verdict]:
             yield _old_model(event)
     yield from map(_old_model, _snapshots_over_older_ones(run))
     yield from _skipped_backward_passes(run)
+
+
+def _is_built_on_the_host(run: Run, event: Replacement) -> bool:
+    """As a constructor's own part, or by `net = load(path)` with no device named, and then `net.to(device)`."""
+    place = event.place
+    if place.function is not None and place.function.name == "__init__" and isinstance(event.new, Instance):
+        return True
+    keywords = {node.keyword for node in ir.walk([place.statement]) if isinstance(node, ir.Argument)}
+    moves = (call for call in run.events.outside_calls if call.name in ("to", "cuda") and call.receiver is event.new)
+    is_moved_later = next((call.place.time > place.time for call in moves), False)
+    return is_moved_later and keywords.isdisjoint(("device", "device_map"))
 
 
 def _skipped_backward_passes(run: Run) -> Iterator[Verdict]:

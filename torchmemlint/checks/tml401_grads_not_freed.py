@@ -85,9 +85,14 @@ def _of_zero_grad(run: Run, reset: GradientReset, call: ir.Call) -> tuple[Level,
         is_written_out = bool(call.arguments) and isinstance(call.arguments[0].value, ir.Literal)
         message = "`set_to_none=False` zeroes the gradients and keeps their memory."
         return ("warning", message, advice) if is_written_out else "the caller chooses, through `set_to_none`"
+    if run.options.is_only_a_floor:
+        or_pass = ", or pass `set_to_none=True`" if version >= _HAS_SET_TO_NONE else ""
+        return "note", OLD_FLOOR_MESSAGE, f"Require torch 2.0 or later{or_pass}."
     if version < _HAS_SET_TO_NONE:
-        return "note", OLD_FLOOR_MESSAGE, "Require torch 2.0 or later."
-    if run.options.is_only_a_floor or _is_slight(run, reset):
+        return "the torch that this project asks for has no `set_to_none`"
+    if _is_slight(run, reset):
+        return "the gradients are small, or freeing them here would not lower the peak"
+    if _follows_the_forward_pass(run, reset):
         return "note", OLD_FLOOR_MESSAGE, "Require torch 2.0 or later, or pass `set_to_none=True`."
     release = f"{version[0]}.{version[1]}"
     message = f"On torch {release}, which this project asks for, a bare `zero_grad()` keeps the gradients' memory."
@@ -97,7 +102,7 @@ def _of_zero_grad(run: Run, reset: GradientReset, call: ir.Call) -> tuple[Level,
 def _is_slight(run: Run, reset: GradientReset) -> bool:
     """The gradients are small, freeing them here would not lower the peak, or the code never runs."""
     are_small = looks_small(run) or has_few_weights(run) or _fits_a_few_tensors(run, reset)
-    return are_small or _saves_little(run, reset) or _follows_the_forward_pass(run, reset) or is_left_over(run)
+    return are_small or _saves_little(run, reset) or is_left_over(run)
 
 
 def _saves_little(run: Run, reset: GradientReset) -> bool:

@@ -12,7 +12,7 @@ from torchmemlint.flow.semantics.frameworks import SIGNS_OF_BACKWARD
 from torchmemlint.flow.state.events import (
     Forward,
 )
-from torchmemlint.flow.state.graph import Certainty, Node, ancestors
+from torchmemlint.flow.state.graph import Certainty, Link, Node, ancestors
 from torchmemlint.flow.state.places import Loop, LoopKind, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
@@ -85,6 +85,8 @@ def level_of(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -
         return "a method that is called for its effect is no forward pass"
     if not is_sure and any(node.certainty >= Certainty.LIKELY for node in nodes_in(forward.inputs)):
         return "the graph starts earlier"
+    if not any(map(contents, forward.inputs)) and not (forward.is_direct and (forward.evaluating or loop is not None)):
+        return "a method that is given no tensor, such as `init_hidden`, is no forward pass"
     if not forward.is_direct and _prepares_a_batch(run, forward, nodes):
         return "its result goes into a model, so this method may only prepare the batch"
     if loop is not None and loop.may_lack_a_model and len(forward.inputs) > 1:
@@ -116,8 +118,6 @@ def level_of(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -
 def _level_of_one_pass(run: Run, forward: Forward, is_named: bool, is_open: bool) -> str:
     """Of one that no loop of its own repeats."""
     given = [data for value in forward.inputs for data in contents(value)]
-    if not forward.is_direct and not given:
-        return "a method that is given no tensor, such as `init_hidden`, is no forward pass"
     training = next((each for each in reversed(forward.place.loops) if each.trains), None)
     if training is not None and forward.evaluating:
         return "warning"
@@ -127,7 +127,9 @@ def _level_of_one_pass(run: Run, forward: Forward, is_named: bool, is_open: bool
     is_test = run.start.root is not None and run.start.root.name.startswith("test")
     if is_real and not (is_test or is_open) and _only_reads_a_pretrained_model(run, forward):
         return "warning"
-    if run.start.root is None or is_test:
+    if is_test:
+        return "a test runs it once"
+    if run.start.root is None:
         return "note" if forward.evaluating and is_real and not looks_small(run) else "it runs once"
     return "note" if forward.evaluating or is_named else "it runs once"
 
@@ -149,6 +151,9 @@ def _is_beside_a_training_pass(run: Run, forward: Forward, loop: Loop) -> bool:
     place = forward.place
     if not forward.is_direct or looks_small(run) or acts_on_one_observation(run, loop) or _is_detached_at_once(place):
         return False
+    features = ancestors(nodes_in(forward.inputs[:1]), since=place.iterations[-1].began)
+    if any(node.backwards and node.link in (Link.FORWARD, Link.OUTPUT) for node in features):
+        return False  # It is a head or a criterion, on top of the pass that trains.
     trained = (other for other in run.events.forwards if any(node.backwards for node in other.nodes))
     return any(place.function in [frame.function for frame in frames_of(other.place)] for other in trained)
 

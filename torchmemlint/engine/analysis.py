@@ -90,7 +90,7 @@ class _FileCheck:
         except UnanalysableSource as error:
             self._left_unread[error.line or 1] = str(error)
             return []
-        done |= run.events.completed
+        done |= {each for each in run.events.completed if not self._may_get_grad_elsewhere(run, each)}
         self._left_for_callers = WORK_BUDGET * USUAL
         self._note_unfollowed(run)
         found = list(checks.check_run(run))
@@ -100,6 +100,14 @@ class _FileCheck:
         elif drafts and _is_silent(start, found):
             drafts.note_silence(start.root, run.events.visited, run.events.completed)
         return verdicts
+
+    def _may_get_grad_elsewhere(self, run: Run, function: Definition) -> bool:
+        """This run called it with grad off, and another file calls it too."""
+        module = self._index.checked
+        if function in run.events.called_with_grad or function not in module.outline.definitions:
+            return False
+        runs_model = self._reach.runs_model(module, function)
+        return runs_model and any(caller is not module for caller, _ in self._index.callers(module, function))
 
     def _own_run(self, start: Start) -> Run:
         if not self._starts.shows_a_model(start):

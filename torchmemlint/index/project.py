@@ -5,18 +5,22 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Iterator
 from functools import cached_property, lru_cache
-from itertools import tee
+from itertools import chain, tee
 from pathlib import Path
 from typing import NamedTuple
 
+from torchmemlint.config.toml import parse_toml
 from torchmemlint.index.classes import ClassInfo, own_path
 from torchmemlint.index.listing import MAX_MODULES
 from torchmemlint.index.symbols import Defined, Outside, Symbols
 from torchmemlint.index.workspace import Workspace
 from torchmemlint.model.options import FileResult
+from torchmemlint.sources.reading import read_optional
 from torchmemlint.sources.roots import search_root
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition, last_name, steps_of
+
+READS_A_COMMAND_LINE = ("parse_args", "parse_known_args", "parse_args_into_dataclasses", "Fire")
 
 
 class Site(NamedTuple):
@@ -119,10 +123,18 @@ class Index:
 
     def scripts(self) -> Iterator[Module]:
         """The files that read a command line, once for each scope that does."""
-        return (module for module, _ in self.sites_calling("parse_args"))
+        return (module for module, _ in chain.from_iterable(map(self.sites_calling, READS_A_COMMAND_LINE)))
 
-    def has_setup_script(self) -> bool:
-        return self.symbols.load(Path(self._root, "setup.py")) is not None
+    @cached_property
+    def is_installable(self) -> bool:
+        """It has a `setup.py`, or a `pyproject.toml` that does more than set up tools."""
+        script, settings = Path(self._root, "setup.py"), Path(self._root, "pyproject.toml")
+        self._result.files.add(settings)
+        try:
+            declared = parse_toml((read_optional(settings) or b"").decode("utf-8-sig"))
+        except ValueError:
+            declared = {}
+        return "build-system" in declared or self.symbols.load(script) is not None
 
     def is_named_elsewhere(self, name: str) -> bool:
         """Whether another file imports or calls this name, or uses an attribute of this name."""

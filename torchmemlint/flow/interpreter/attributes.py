@@ -244,7 +244,9 @@ def _write(run: Run, holder: Holder, target: ir.Attribute, value: Value, source:
         stored = replace(value, node=tap, shares=value.shares or value, fields={})
     run.events.attribute_writes.append(AttributeWrite(place, holder, target, value, source, tap))
     if isinstance(holder, Data) and name == "requires_grad":
-        tensors.set_requires_grad(run, holder, truth(value), target)
+        # `weight.requires_grad = name in chosen` leaves some to train.
+        is_chosen = holder.role is Role.PARAMETER and any(isinstance(each, ir.Compare) for each in ir.walk([source]))
+        tensors.set_requires_grad(run, holder, truth(value) or (truth(value) is None and is_chosen), target)
     elif isinstance(holder, Data) and name == "grad":
         if is_none(value):
             run.events.gradient_resets.append(GradientReset(place, holder, to_none=True, by_hand=True))

@@ -18,7 +18,7 @@ from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition, last_name
 
 _SETTING_UP = ("to", "cuda", "half", "load_state_dict", "state_dict")
-_READING_SCORES = ("detach", "argmax", "softmax", "log_softmax", "sigmoid")
+_RANKING = ("argmax", "softmax", "log_softmax", "sigmoid")
 
 
 def learn_from_loss(run: Run, prediction: Value | None) -> None:
@@ -118,17 +118,25 @@ def _is_a_models_own(run: Run, name: str) -> bool:
 
 def _is_handled_like_a_model(run: Run, call: OutsideCall, others: list[OutsideCall]) -> bool:
     """Unlike a plain function: it is moved or restored, it runs with grad off, or its result is detached or ranked."""
-    at, result = call.place, call.result
-    if sum(isinstance(each, Data) for each in call.arguments.positional) > 1:
+    result = call.result
+    given = sum(isinstance(each, Data) for each in call.arguments.positional)
+    if given == 2:
         return False  # A metric or a distance is moved and ranked too.
-    path = ir.path_of(at.node.func) if isinstance(at.node, ir.Call) else ""
-    scope = evidence.scope_of(run.index, at.module, at.function, path)
-    if any(f"{path}.{name}" in usage.calls for usage in evidence.usages(at.module, scope) for name in _SETTING_UP):
+    if _is_set_up(run, call):
         return True
-    reading = (each for each in others if last_name(each.name) in _READING_SCORES)
+    # A training step is given the whole batch too, and its loss is detached.
+    signs = _RANKING if given > 2 else (*_RANKING, "detach")
+    reading = (each for each in others if last_name(each.name) in signs)
     read = (each.receiver or each.arguments.get(0) for each in reading)
     has_no_graph = isinstance(result, Data) and result.node is None
     return has_no_graph or any(value is not None and result in lineage_of(value) for value in read)
+
+
+def _is_set_up(run: Run, call: OutsideCall) -> bool:
+    at = call.place
+    path = ir.path_of(at.node.func) if isinstance(at.node, ir.Call) else ""
+    scope = evidence.scope_of(run.index, at.module, at.function, path)
+    return any(f"{path}.{name}" in usage.calls for usage in evidence.usages(at.module, scope) for name in _SETTING_UP)
 
 
 def _take_for_a_model(run: Run, call: OutsideCall) -> None:

@@ -66,6 +66,7 @@ _UTILITIES = (
     "torch.autograd.",
 )
 _OWN_CHECKPOINT_KEYWORDS = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug")
+_REDUCING_THE_CLASSES = ("cross_entropy", "nll_loss", "CrossEntropyLoss", "NLLLoss")
 _IGNORES_VOLATILE = (0, 4)
 
 
@@ -206,7 +207,7 @@ def _layer(run: Run, dotted: str, arguments: Arguments) -> Value:
         and all(isinstance(child, Data) and child.role is Role.FUNCTIONAL for child in children)
     )
     if name.endswith("Loss"):
-        layer.role, layer.size = Role.CRITERION, _loss_size(arguments)
+        layer.role, layer.size = Role.CRITERION, _loss_size(name, arguments)
     elif name.startswith(operations.FUNCTIONAL_LAYERS) or is_chain_of_functions:
         layer.role = Role.FUNCTIONAL
     elif name in operations.RECURRENT_LAYERS:
@@ -232,9 +233,11 @@ def _layer(run: Run, dotted: str, arguments: Arguments) -> Value:
     return layer
 
 
-def _loss_size(arguments: Arguments) -> Size:
+def _loss_size(name: str, arguments: Arguments) -> Size:
     reduction = arguments.keywords.get("reduction", Const("mean"))
-    return Size.SCALAR if isinstance(reduction, Const) and reduction.value != "none" else Size.UNKNOWN
+    if isinstance(reduction, Const) and reduction.value != "none":
+        return Size.SCALAR
+    return Size.SMALL if name in _REDUCING_THE_CLASSES else Size.UNKNOWN
 
 
 def _join(run: Run, name: str, pieces: Value, arguments: Arguments) -> Data:
@@ -252,7 +255,7 @@ def _operation(run: Run, dotted: str, name: str, arguments: Arguments) -> Value:
     first = arguments.get(0, "input") or arguments.keywords.get("tensors") or NONE
     tensors.note_use_as_tensor(arguments.positional[:1])
     if name.endswith("_loss") or name in operations.SCALAR_LOSSES:
-        return tensors.derive(run, arguments.values, Link.SAVING, at, _loss_size(arguments), is_tensor=True)
+        return tensors.derive(run, arguments.values, Link.SAVING, at, _loss_size(name, arguments), is_tensor=True)
     if name in operations.SUMS and name not in ("add", "sub", "subtract"):
         return _join(run, name, first, arguments)
     if name in operations.PRODUCTS:

@@ -1,0 +1,111 @@
+"""What the rest of a project shows: whether it is a library, how large its jobs are, and who else calls a function."""
+
+import pytest
+
+from tests.analysis.test_sizes import SETUP, findings
+
+SCRIPT = "options = parser.parse_args()\n"
+PACKAGING = [
+    ("helpers.py", "", 0),
+    ("pyproject.toml", "[tool.ruff]", 0),
+    ("pyproject.toml", "[build-system]", 1),
+    ("setup.py", "", 1),
+]
+ONLY_IN_A_LIBRARY = {
+    "TML303": """
+def predict(kept):
+    with torch.no_grad():
+        for x in loader:
+            scores = net(x.cuda())
+            kept.append(scores)
+            print(scores.argmax(1))
+""",
+    "TML305": "net.load_state_dict(torch.load(path, 'cuda'))\n",
+    "TML307": """
+class Block(nn.Module):
+    def __init__(self):
+        self.step = self.forward
+    def forward(self, x):
+        return x
+""",
+    "TML308": """
+import copy
+for epoch in range(epochs):
+    if net(x).item() > record:
+        best = copy.deepcopy(net.state_dict())
+""",
+}
+
+
+@pytest.mark.parametrize("code", ONLY_IN_A_LIBRARY)
+@pytest.mark.parametrize(("name", "text", "count"), PACKAGING)
+def test_what_is_slight_in_a_script_gets_a_note_in_a_library(workspace, code, name, text, count):
+    workspace.write(name, text)
+    workspace.write("train.py", SETUP + SCRIPT + ONLY_IN_A_LIBRARY[code])
+    assert [each["level"] for each in findings(workspace, code)] == ["note"] * count
+
+
+def test_the_cache_sees_a_project_become_a_library(workspace):
+    workspace.write("pyproject.toml", "")
+    workspace.write("train.py", SETUP + SCRIPT + ONLY_IN_A_LIBRARY["TML305"])
+    assert findings(workspace, "TML305") == []
+    workspace.write("pyproject.toml", "[build-system]")
+    assert len(findings(workspace, "TML305")) == 1
+
+
+@pytest.mark.parametrize(("location", "is_script", "count"), [("", False, 1), ("", True, 0), (", 'cuda'", False, 0)])
+def test_ranks_that_load_onto_the_device_that_saved_share_it(workspace, location, is_script, count):
+    workspace.write("launch.py", f"import torch\n{SCRIPT}torch.distributed.init_process_group()")
+    restoring = f"def restore():\n    net.load_state_dict(torch.load(path{location}))\n"
+    workspace.write("train.py", SETUP + SCRIPT * is_script + restoring)
+    assert len(findings(workspace, "TML305")) == count
+
+
+def test_the_loads_of_one_function_get_one_note_and_all_their_fixes(workspace):
+    loads = "if best:\n    state = torch.load(one)\nelse:\n    state = torch.load(other)\n"
+    path = workspace.write("train.py", f"{SETUP}{loads}net.load_state_dict(state)\n")
+    assert len(findings(workspace, "TML305")) == 1
+    workspace.run("check", "--fix", "--unsafe-fixes")
+    assert path.read_text().count('map_location="cpu"') == 2
+
+
+@pytest.mark.parametrize(("requirement", "levels"), [("torch==1.4", []), ("torch>=1.4", ["note"])])
+def test_a_torch_without_set_to_none_is_not_told_to_pass_it(workspace, requirement, levels):
+    workspace.write("requirements.txt", requirement)
+    workspace.write("train.py", f"{SETUP}for x in loader:\n    optimizer.zero_grad()\n    net(x).sum().backward()\n")
+    assert [each["level"] for each in findings(workspace, "TML401")] == levels
+
+
+@pytest.mark.parametrize(("context", "count"), [("torch.no_grad()", 0), ("timer()", 1)])
+def test_a_function_that_its_own_file_calls_without_grad_is_judged_for_other_callers(workspace, context, count):
+    evaluation = """
+def evaluate(model):
+    model.eval()
+    for x in loader:
+        print(model(x).argmax(1))
+def report():
+    with torch.no_grad():
+        evaluate(net)
+"""
+    workspace.write("engine.py", SETUP + evaluation)
+    workspace.write("test.py", f"import torch, engine\nwith {context}:\n    engine.evaluate(torch.nn.Linear(2, 2))\n")
+    assert [each["path"] for each in findings(workspace, "TML104")] == ["engine.py"] * count
+
+
+def test_a_helper_of_a_loop_that_backpropagates_elsewhere_is_not_told_to_turn_grad_off(workspace):
+    text = f"""{SETUP}
+def score(x):
+    return net(x)
+def descend(loss):
+    loss.backward()
+def validate():
+    net.eval()
+    for x in loader:
+        print(score(x).argmax(1))
+def train():
+    for x in loader:
+        descend(score(x).sum())
+"""
+    workspace.write("train.py", text)
+    [found] = findings(workspace, "TML104")
+    assert "print(score" in text.splitlines()[found["line"] - 1]
