@@ -49,6 +49,7 @@ class Symbols:
         self._modules: dict[Path, Module | None] = {checked.path: checked}
         self._packages: dict[Package, Module | None] = {}
         self._names: dict[tuple[Module, str], Symbol | None] = {}
+        self._paths: dict[tuple[Module, str, Definition | None], Symbol | None] = {}
 
     def load(self, path: Path) -> Module | None:
         if path not in self._modules:
@@ -58,6 +59,12 @@ class Symbols:
 
     def resolve(self, module: Module, dotted: str, scope: Definition | None = None) -> Symbol | None:
         """None for a local variable, and for an attribute of anything but a module."""
+        key = module, dotted, scope
+        if key not in self._paths:
+            self._paths[key] = self._resolve(module, dotted, scope)
+        return self._paths[key]
+
+    def _resolve(self, module: Module, dotted: str, scope: Definition | None) -> Symbol | None:
         first, *rest = dotted.split(".")
         found = self._in_scope(module, first, scope)
         for name in rest:

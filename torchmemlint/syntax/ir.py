@@ -298,8 +298,13 @@ def statements_in(block: Iterable[Node]) -> Iterator[Node]:
     """Those of a block and of the blocks inside it, in the order of the file."""
     for statement in block:
         yield statement
-        for name in ("body", "handlers", "cases", "orelse", "final"):
-            yield from statements_in(getattr(statement, name, ()))
+        for name in _blocks_among(statement.__struct_fields__):
+            yield from statements_in(getattr(statement, name))
+
+
+@cache
+def _blocks_among(fields: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in ("body", "handlers", "cases", "orelse", "final") if name in fields)
 
 
 def is_same(left: object, right: object) -> bool:

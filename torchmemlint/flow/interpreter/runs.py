@@ -84,7 +84,7 @@ def _adopt_grad_mode(run: Run, receiver: Instance, root: Definition) -> None:
     """Another method, or the module, may have turned grad off for good with `torch.set_grad_enabled(False)`."""
     usages = [method.usage for _, method in receiver.cls.methods() if method is not root]
     for usage in (*usages, run.start.module.outline.usage):
-        if any(last_name(path) == "set_grad_enabled" for path in usage.switched_off & usage.commands):
+        if usage.switched_off and "set_grad_enabled" in map(last_name, usage.switched_off & usage.commands):
             run.heap.set_grad(None)
 
 

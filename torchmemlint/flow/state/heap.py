@@ -134,7 +134,7 @@ class Heap:
             unchanged = holder.fields.get(key)
             values = [path.get(slot, unchanged) for path in paths]
             present = list(filter(None, values))
-            if len(present) < len(values) and any(isinstance(value, Const) for value in present):
+            if len(present) < len(values) and Const in map(type, present):
                 present.append(PLAIN)
             self.write(holder, key, self._join(present) if present else None)
 
