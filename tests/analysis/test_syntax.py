@@ -2,10 +2,12 @@
 
 import ast
 import asyncio
+import contextlib
 import dataclasses
 import typing
 from pathlib import Path
 
+import libcst
 import pytest
 
 from torchmemlint.engine.analysis import Analyzer
@@ -158,3 +160,10 @@ def test_long_formulas_and_chains_are_analysed():
     branches = "".join(f"    elif x == {n}: y = {n}\n" for n in range(900))
     text = f"import torch\ndef solve(a, b, x):\n    if x: y = 0\n{branches}    return torch.abs({terms}) + y\n"
     assert Analyzer(AnalysisOptions()).check(Path("sample.py").absolute(), text).gave_up == []
+
+
+@pytest.mark.parametrize("body", ["return x", "(x): int = 1"])
+def test_libcst_is_left_as_it_was_for_its_other_users(body):
+    with contextlib.suppress(UnanalysableSource):
+        list(lowered(Module(Path("sample.py"), f"def f():\n    {body}\n")))
+    assert libcst.parse_module("x = ( 1 )  # one\n").code == "x = ( 1 )  # one\n"

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import MISSING, fields, is_dataclass
+from types import SimpleNamespace
+from typing import Any
 
 import libcst as cst
 
@@ -10,25 +13,47 @@ from torchmemlint.model.options import UnanalysableSource
 from torchmemlint.syntax.outline import Definition
 
 _CONFIG = cst.PartialParserConfig(encoding="utf-8", default_indent="    ", default_newline="\n")
-_VALIDATE = cst.CSTNode.__post_init__
 _ERRORS = (cst.ParserSyntaxError, cst.CSTLogicError, cst.CSTValidationError, SyntaxError)
 
 
-def parse_module(text: str, first_line: int = 1) -> cst.Module:
+def _record_for(kind: Any) -> type:
+    """A bare namespace that has the defaults and properties of one of libcst's classes, and passes for it."""
+    defaults = {it.name: it.default for it in fields(kind) if it.default is not MISSING}
+    properties = {name: member for name, member in vars(kind).items() if isinstance(member, property)}
+    return type(kind.__name__, (SimpleNamespace,), {**defaults, **properties, "__class__": kind})
+
+
+_NODES = {name: kind for name, kind in vars(cst).items() if is_dataclass(kind) and hasattr(kind, "visit")}
+_RECORDS = {name: _record_for(kind) for name, kind in _NODES.items()}
+
+
+def _as_records(text: str) -> cst.Module:
+    """libcst's own nodes take half of the time to build, and refuse valid code such as `return(a if b else c)`.
+
+    Its parser looks their classes up by name.
+    """
+    vars(cst).update(_RECORDS)
     try:
-        return _parse(text + "\n")
+        return cst.parse_module(text, _CONFIG)
+    finally:
+        vars(cst).update(_NODES)
+
+
+def _as_nodes(text: str) -> cst.Module:
+    return cst.parse_module(text, _CONFIG)
+
+
+def _parse(parser: Callable[[str], cst.Module], text: str, first_line: int) -> cst.Module:
+    try:
+        return parser(text + "\n")
     except _ERRORS as error:
         line = first_line + getattr(error, "raw_line", 1) - 1
         raise UnanalysableSource("libcst cannot parse this statement", line) from None
 
 
-def _parse(text: str) -> cst.Module:
-    """Without libcst's checks of each node, which are slow and refuse valid code such as `return(a if b else c)`."""
-    cst.CSTNode.__post_init__ = tuple  # type: ignore[method-assign,assignment]
-    try:
-        return cst.parse_module(text, _CONFIG)
-    finally:
-        cst.CSTNode.__post_init__ = _VALIDATE  # type: ignore[method-assign]
+def parse_module(text: str) -> cst.Module:
+    """A tree that can be visited and printed."""
+    return _parse(_as_nodes, text, 1)
 
 
 def parse_lines(lines: list[str], first: int, last: int, inner: Iterable[Definition]) -> Sequence[cst.BaseStatement]:
@@ -38,8 +63,8 @@ def parse_lines(lines: list[str], first: int, last: int, inner: Iterable[Definit
         start, end = definition.first_line - first, definition.last_line - first + 1
         source[start:end] = [_margin(source[start]) + "class _:pass", *[""] * (end - start - 1)]
     if not _margin(source[0]):
-        return parse_module("\n".join(source), first).body
-    wrapper = cst.ensure_type(parse_module("\n".join(["if 1:", *source]), first - 1).body[0], cst.If)
+        return _parse(_as_records, "\n".join(source), first).body
+    wrapper = cst.ensure_type(_parse(_as_records, "\n".join(["if 1:", *source]), first - 1).body[0], cst.If)
     return cst.ensure_type(wrapper.body, cst.IndentedBlock).body
 
 
