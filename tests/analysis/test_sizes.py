@@ -1352,6 +1352,28 @@ PAIRS = {
         ("pass", None),
         ("model.cuda()", "note"),
     ),
+    "a number of either type": (
+        "TML102",
+        """
+        total = 0
+        for x in loader:
+            value = net(x).sum()
+            if type(value) == float or {}:
+                total += value  # here
+        """,
+        ("type(value) == int", None),
+        ("value > 0", "error"),
+    ),
+    "a count with a default": (
+        "TML102",
+        """
+        class Meter:
+            def update(self, value, count{}):
+                self.count += value.detach().sum() * count  # here
+        """,
+        ("=1", None),
+        ("", "note"),
+    ),
 }
 FORMS = {
     f"{name}, {form}": (code, dedent(program).format(filling), level)

@@ -37,6 +37,7 @@ from torchmemlint.flow.state.values import (
     Data,
     Holder,
     Instance,
+    Value,
     nodes_in,
 )
 from torchmemlint.model.findings import SEVERITY
@@ -49,6 +50,7 @@ def _is_used_by_backward(carry: Carry) -> bool:
 
 
 def check(run: Run) -> Iterator[Verdict]:
+    noted: set[object] = set()
     for group in carry_groups(run, through_model=False):
         first = group[0].place
         backward = next((backward for carry in group for backward in carry.node.backwards), None)
@@ -65,14 +67,17 @@ def check(run: Run) -> Iterator[Verdict]:
             yield Dismissed("TML102", first, excuse.reason, excuse.ask_callers)
             continue
         carry, retention = max(kept, key=lambda pair: (SEVERITY[pair[1].level], pair[1].cost))
-        if (place := blame(run, carry.place, retention)) is not None:
+        if retention.level == "note" and (carry.holder, carry.key) in noted:
+            yield Dismissed("TML102", first, "an earlier update of this variable is reported")
+        elif (place := blame(run, carry.place, retention)) is not None:
+            noted.add((carry.holder, carry.key))
             yield _report(run, place, carry, retention, [other.node for other in group])
     yield from _sums_of_arguments(run)
 
 
 def _sums_of_arguments(run: Run) -> Iterator[Verdict]:
     """A meter that adds the tensor it is given to its state, for callers that the index cannot name."""
-    given = set(nodes_in(run.events.parameters.values()))
+    given = set(nodes_in(_arguments_but_numbers(run)))
     reported: set[Holder] = set()
     for write in run.events.attribute_writes if given else ():
         place, meter, value = write.place, write.holder, write.value
@@ -94,6 +99,14 @@ def _sums_of_arguments(run: Run) -> Iterator[Verdict]:
                 "Update it from `.detach()` of the value.",
             )
             yield Candidate(place.node, found, ask_callers=True)
+
+
+def _arguments_but_numbers(run: Run) -> list[Value]:
+    """The default in `update(value, count=1)` shows that `count` is one."""
+    root = run.start.root
+    parameters = run.start.module.function(root).parameters if root else []
+    numbers = {each.name for each in parameters if isinstance(getattr(each.default, "value", None), int | float)}
+    return [value for name, value in run.events.parameters.items() if name not in numbers]
 
 
 def _keeps_graph_of(run: Run, value: Data, sources: set[Node]) -> bool:

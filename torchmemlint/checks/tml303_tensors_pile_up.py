@@ -191,10 +191,11 @@ def check(run: Run) -> Iterator[Verdict]:
             if verdict is None or place is None or (kept.tap and kept.tap.backwards):
                 continue
             level, what, loop = verdict
-            if level == "note" and loop.start is not None and loop.start.node in noted:
-                yield Dismissed("TML303", store.place, "another store in this loop is reported")
+            around = loop.start and (loop.start.function or loop.start.node)
+            if level == "note" and around is not None and around in noted:
+                yield Dismissed("TML303", store.place, "another store in this loop or function is reported")
                 break
-            noted.add(loop.start and loop.start.node)
+            noted.add(around)
             holder = holder_name(store)
             on_host = kept.data.device is Device.HOST
             parts = tensor_parts(run, store.source) if place is store.place and not on_host else []

@@ -74,6 +74,9 @@ def _type_test(run: Run, test: ir.Expr) -> tuple[ir.Expr, set[str]] | None:
     if isinstance(test, ir.Compare) and test.operator in ("Is", "Equal") and isinstance(test.left, ir.Call):
         is_type = ir.dotted(test.left.func) == "type" and test.left.arguments
         return (test.left.arguments[0].value, kinds.type_names(_last_value(run, test.right))) if is_type else None
+    if isinstance(test, ir.Logical) and test.operator == "Or":
+        left, right = _type_test(run, test.left), _type_test(run, test.right)
+        return (left[0], left[1] | right[1]) if left and right and ir.is_same(left[0], right[0]) else None
     if not isinstance(test, ir.Call) or not test.arguments:
         return None
     name = (ir.dotted(test.func) or "").rpartition(".")[2]
@@ -88,7 +91,7 @@ def _type_test(run: Run, test: ir.Expr) -> tuple[ir.Expr, set[str]] | None:
 def _narrow(run: Run, test: ir.Expr, holds: bool) -> None:
     if isinstance(test, ir.Unary) and test.operator == "Not":
         _narrow(run, test.value, not holds)
-    elif isinstance(test, ir.Logical):
+    elif isinstance(test, ir.Logical) and not _type_test(run, test):
         # A failed `is_tensor(x) and x.numel() == 1` is taken to mean no tensor: when unsure, say less.
         if (test.operator == "And") == holds or not holds:
             _narrow(run, test.left, holds)
