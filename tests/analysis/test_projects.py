@@ -12,14 +12,6 @@ PACKAGING = [
     ("setup.py", "", 1),
 ]
 ONLY_IN_A_LIBRARY = {
-    "TML303": """
-def predict(kept):
-    with torch.no_grad():
-        for x in loader:
-            scores = net(x.cuda())
-            kept.append(scores)
-            print(scores.argmax(1))
-""",
     "TML305": "net.load_state_dict(torch.load(path, 'cuda'))\n",
     "TML307": """
 class Block(nn.Module):
@@ -45,6 +37,19 @@ def test_what_is_slight_in_a_script_gets_a_note_in_a_library(workspace, code, na
     assert [each["level"] for each in findings(workspace, code)] == ["note"] * count
 
 
+def test_a_script_that_builds_a_model_for_each_fold_gets_the_note_on_its_cycle(workspace):
+    folds = "def run_fold():\n    Block()(x)\nfor fold in range(10):\n    run_fold()\n"
+    workspace.write("train.py", SETUP + SCRIPT + ONLY_IN_A_LIBRARY["TML307"] + folds)
+    assert len(findings(workspace, "TML307")) == 1
+
+
+def test_a_note_on_one_load_does_not_hide_the_warning_on_another(workspace):
+    load = "    state = torch.load(path, {!r})\n    net.load_state_dict(state['model'])\n"
+    loop = "for x in loader:\n    net(x).sum().backward()\n"
+    workspace.write("train.py", f"{SETUP}if warm:\n{load.format('cpu')}if resume:\n{load.format('cuda')}{loop}")
+    assert [each["level"] for each in findings(workspace, "TML305")] == ["note", "warning"]
+
+
 def test_the_cache_sees_a_project_become_a_library(workspace):
     workspace.write("pyproject.toml", "")
     workspace.write("train.py", SETUP + SCRIPT + ONLY_IN_A_LIBRARY["TML305"])
@@ -53,7 +58,10 @@ def test_the_cache_sees_a_project_become_a_library(workspace):
     assert len(findings(workspace, "TML305")) == 1
 
 
-@pytest.mark.parametrize(("location", "is_script", "count"), [("", False, 1), ("", True, 0), (", 'cuda'", False, 0)])
+@pytest.mark.parametrize(
+    ("location", "is_script", "count"),
+    [("", False, 1), ("", True, 0), (", 'cuda'", False, 0), (", 'cuda:0'", False, 1)],
+)
 def test_ranks_that_load_onto_the_device_that_saved_share_it(workspace, location, is_script, count):
     workspace.write("launch.py", f"import torch\n{SCRIPT}torch.distributed.init_process_group()")
     restoring = f"def restore():\n    net.load_state_dict(torch.load(path{location}))\n"

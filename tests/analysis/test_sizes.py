@@ -1248,17 +1248,6 @@ PAIRS = {
         ("features", None),
         ("y", "note"),
     ),
-    "one pass in a test": (
-        "TML104",
-        """
-        def {}(x):
-            net.eval()
-            out = net(x)  # here
-            assert out.shape == x.shape
-        """,
-        ("test_shape", None),
-        ("compare", "note"),
-    ),
     "a forward that is given nothing": (
         "TML104",
         """
@@ -1269,19 +1258,6 @@ PAIRS = {
         """,
         ("training=True", None),
         ("y", "note"),
-    ),
-    "passes with dropout on": (
-        "TML303",
-        """
-        @torch.no_grad()
-        def predict(x, passes):
-            kept = []
-            for number in range(passes):
-                kept.append(net({}))  # here
-            return kept
-        """,
-        ("x", None),
-        ("x[number]", "note"),
     ),
     "a loss for each sample": (
         "TML303",
@@ -1294,29 +1270,6 @@ PAIRS = {
         """,
         ("cross_entropy", None),
         ("mse_loss", "note"),
-    ),
-    "a row that is added to a matrix": (
-        "TML304",
-        """
-        rows = torch.zeros(3, 4)
-        with torch.no_grad():
-            for x in loader:
-                out = net(x).cpu()
-                rows = torch.cat([rows, {}])  # here
-        """,
-        ("torch.ones(1, 4)", None),
-        ("out", "note"),
-    ),
-    "a slice of channels": (
-        "TML302",
-        """
-        kept = []
-        with torch.no_grad():
-            for x in loader:
-                kept.append(net(x)[:, :{}])  # here
-        """,
-        ("3", None),
-        ("4", "warning"),
     ),
     "a parameter that was only just made": (
         "TML301",
@@ -1373,6 +1326,135 @@ PAIRS = {
         """,
         ("=1", None),
         ("", "note"),
+    ),
+    "weights that a setting freezes": (
+        "TML101",
+        """
+        kept = []
+        for name, weight in net.named_parameters():
+            weight.requires_grad = {} == "head"
+        for x in loader:
+            kept.append(net(x))  # here
+        """,
+        ("options.mode", None),
+        ("name", "error"),
+    ),
+    "a model that is converted after loading": (
+        "TML308",
+        """
+        from transformers import AutoModel
+        for path in paths:
+            model = AutoModel.from_pretrained(path)  # here
+            model.to({})
+            model(x)
+        """,
+        ("'cuda'", None),
+        ("torch.bfloat16", "warning"),
+    ),
+    "a teacher that is a global": (
+        "TML104",
+        """
+        teacher = nn.Linear(2, 2).eval()
+        everything = torch.optim.SGD([*net.parameters(), *teacher.parameters()])
+        def train():
+            for x in loader:
+                target = teacher(x)  # here
+                (net(x) - target).sum().backward()
+                {}.step()
+        """,
+        ("everything", None),
+        ("optimizer", "warning"),
+    ),
+    "a copy that the loss goes through": (
+        "TML104",
+        """
+        import copy
+        target = copy.deepcopy(net){}
+        for x, later in loader:
+            goal = target(later)  # here
+            (net(x) - goal).sum().backward()
+            optimizer.step()
+        """,
+        (".requires_grad_(False)", None),
+        ("", "note"),
+    ),
+    "CLIP's features": (
+        "TML101",
+        """
+        import clip
+        model, prepare = clip.load("ViT-B/32")
+        model.requires_grad_({})
+        index = dict()
+        for path in paths:
+            index[path] = model.encode_image(prepare(path)).cpu()  # here
+        """,
+        ("False", None),
+        ("True", "error"),
+    ),
+    "a record that is summed": (
+        "TML102",
+        """
+        class Totals:
+            def __init__(self, loss):
+                self.loss = loss
+            def __add__(self, other):
+                return Totals(self.loss + other.loss)
+        totals = Totals(0)
+        for x in loader:
+            totals += Totals(net(x).sum(){})  # here
+        """,
+        (".item()", None),
+        ("", "error"),
+    ),
+    "copies of the weights": (
+        "TML303",
+        """
+        import copy
+        history = []
+        for epoch in range({}):
+            for x in loader:
+                net(x).sum().backward()
+            history.append(copy.deepcopy(net.state_dict()))  # here
+        """,
+        ("5", None),
+        ("200", "note"),
+    ),
+    "a score that is kept now and then": (
+        "TML104",
+        """
+        net.eval()
+        best = dict()
+        for name, x in loader:
+            with torch.{}():
+                score = net(x).mean()  # here
+            if name not in best or score > best[name]:
+                best[name] = score
+        """,
+        ("no_grad", None),
+        ("enable_grad", "warning"),
+    ),
+    "a column that a model is applied to": (
+        "TML101",
+        """
+        import pandas
+        def embed(text):
+            return net(encode(text)){}
+        table = pandas.read_csv(path)
+        table["vector"] = table["text"].apply(embed)  # here
+        """,
+        (".tolist()", None),
+        (".cpu()", "error"),
+    ),
+    "a data set that a model is mapped over": (
+        "TML104",
+        """
+        def embed(batch):
+            with torch.{}():
+                return dict(vector=net(batch["tokens"]).cpu())  # here
+        embedded = rows.map(embed, batched=True)
+        """,
+        ("no_grad", None),
+        ("enable_grad", "warning"),
     ),
 }
 FORMS = {

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from torchmemlint.flow.semantics import evidence, operations
+from torchmemlint.flow.semantics import evidence
 from torchmemlint.flow.semantics.reach import packages_of
+from torchmemlint.flow.semantics.tensor_calls import device_of
 from torchmemlint.flow.state.events import Forward, OutsideCall
-from torchmemlint.flow.state.places import Loop
+from torchmemlint.flow.state.places import Loop, Place
 from torchmemlint.flow.state.run import Run
-from torchmemlint.flow.state.values import Const, Data, Instance, Role, contents
+from torchmemlint.flow.state.values import Const, Device, External, Instance, Value
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import last_name
 
@@ -52,17 +53,14 @@ def acts_on_one_observation(run: Run, loop: Loop) -> bool:
     ) and not file_calls(run, ("from_pretrained",))
 
 
-def is_scored(run: Run, outputs: Collection[Data], loop: Loop) -> bool:
-    """The loop takes their `argmax` or their loss, so they are a few numbers for each sample."""
-    pieces = {data.shares or data for data in outputs}
-    calls = (call for call in run.events.outside_calls if call.place.within(loop) and _scores_a_prediction(call))
-    scored = (call.arguments.get(0) if call.name != "argmax" else call.receiver for call in calls)
-    return any((data.shares or data) in pieces for each in scored if each is not None for data in contents(each))
-
-
-def _scores_a_prediction(call: OutsideCall) -> bool:
-    name = last_name(call.name)
-    return name in ("argmax", *operations.LOSSES_OF_SCORES) or getattr(call.receiver, "role", None) is Role.CRITERION
+def first_move(run: Run, models: Collection[Value | None]) -> Place | None:
+    """Where one of them is first put on the device, as opposed to the host or into another type."""
+    for call in (each for each in run.events.outside_calls if each.receiver in models and each.receiver):
+        target = call.arguments.get(0, "device") if call.name == "to" else None
+        is_a_device = target is not None and not isinstance(target, External) and device_of(target) is not Device.HOST
+        if call.name == "cuda" or is_a_device:
+            return call.place
+    return None
 
 
 def is_mostly_frozen(run: Run, forward: Forward) -> bool:

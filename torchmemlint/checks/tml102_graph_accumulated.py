@@ -38,6 +38,7 @@ from torchmemlint.flow.state.values import (
     Holder,
     Instance,
     Value,
+    is_computed,
     nodes_in,
 )
 from torchmemlint.model.findings import SEVERITY
@@ -106,7 +107,7 @@ def _arguments_but_numbers(run: Run) -> list[Value]:
     root = run.start.root
     parameters = run.start.module.function(root).parameters if root else []
     numbers = {each.name for each in parameters if isinstance(getattr(each.default, "value", None), int | float)}
-    return [value for name, value in run.events.parameters.items() if name not in numbers]
+    return [value for name, value in run.events.parameters.items() if name not in numbers or is_computed(value)]
 
 
 def _keeps_graph_of(run: Run, value: Data, sources: set[Node]) -> bool:

@@ -18,7 +18,7 @@ from torchmemlint.checks.candidates import (
     step,
     tests_around,
 )
-from torchmemlint.checks.scale import is_mostly_frozen
+from torchmemlint.checks.scale import is_mostly_frozen, looks_large
 from torchmemlint.checks.unused_graphs import is_named_for_inference, level_of
 from torchmemlint.flow.semantics import kinds
 from torchmemlint.flow.semantics.frameworks import has_backward
@@ -27,7 +27,7 @@ from torchmemlint.flow.state.events import (
     Forward,
 )
 from torchmemlint.flow.state.graph import Certainty, Node, ancestors, shown_to_have_no_graph
-from torchmemlint.flow.state.places import Loop, LoopKind, Place
+from torchmemlint.flow.state.places import GuardKind, Loop, LoopKind, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     Data,
@@ -45,13 +45,17 @@ def _is_kept(run: Run, group: list[Forward], nodes: list[Node]) -> bool:
     kept = [
         kept.tap
         for store in run.events.stores
-        if any(loop.is_long and loop in around for loop in store.loops)
+        if any(loop.is_long and loop in around and not _is_seldom(store.place, loop) for loop in store.loops)
         for kept in store.kept
         if kept.tap
     ]
     kept += [carry.node for carry in run.events.carries if not carry.through_unknown and carry.loop in around]
     past = ancestors((node for node in kept if node.certainty >= Certainty.LIKELY), since=nodes[0].place.time)
     return not set(nodes).isdisjoint(past)
+
+
+def _is_seldom(store: Place, loop: Loop) -> bool:
+    return store.within(loop) and not store.guards_within(loop).isdisjoint((GuardKind.ABSENT, GuardKind.HANDLER))
 
 
 def _is_for_another_framework(place: Place) -> bool:
@@ -70,14 +74,16 @@ def _may_be_no_model(run: Run, forward: Forward) -> bool:
 
 
 def _is_teacher(run: Run, forward: Forward) -> bool:
-    """A model in evaluation mode that gets gradients which no optimizer applies, and that passes none on."""
+    """A copy, or a model in evaluation mode, that gets gradients which no optimizer applies, and passes none on."""
     stepped = [optimizer for _, optimizer in run.events.optimizer_steps]
     owners = [optimizer.owner if isinstance(optimizer, Data) else None for optimizer in stepped]
     related = [
         owner is None or owner in forward.model.lineage() or forward.model in owner.lineage() for owner in owners
     ]
     takes_graph = any(data.node and data.node.certainty for value in forward.inputs for data in contents(value))
-    return forward.evaluating and bool(owners) and not any(related) and not takes_graph and not forward.model.is_foreign
+    is_built_in_sight = not forward.model.is_foreign or bool(getattr(forward.model, "origin", ""))
+    is_fixed = forward.evaluating or getattr(forward.model, "origin", "") == "copy.deepcopy"
+    return is_fixed and is_built_in_sight and bool(owners) and not any(related) and not takes_graph
 
 
 def _is_method_of_model(run: Run, place: Place) -> bool:
@@ -123,7 +129,15 @@ def check(run: Run) -> Iterator[Verdict]:
             continue
         if _is_backpropagated(run, forward, nodes):
             if forward.is_direct and _is_teacher(run, forward):
-                yield from _report(run, forward, None, "warning", reported, "whose gradients no optimizer applies")
+                is_large = forward.evaluating or looks_large(run)
+                yield from _report(
+                    run,
+                    forward,
+                    None,
+                    "warning" if is_large else "note",
+                    reported,
+                    "whose gradients no optimizer applies",
+                )
             continue
         if _is_for_another_framework(forward.place):
             yield Dismissed("TML104", forward.place, "this branch is for another framework's model")

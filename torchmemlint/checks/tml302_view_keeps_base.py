@@ -36,7 +36,6 @@ from torchmemlint.model.findings import Level
 from torchmemlint.syntax import ir
 
 _AXES_OF_IMAGES = 4
-_COLOURS = 3
 _HUBS = ("transformers.", "timm.")
 _FOR_SEQUENCES = (
     "from_pretrained",
@@ -102,11 +101,6 @@ def _may_only_drop_axes(run: Run, view: Data, base: Data) -> bool:
     return picks[0] is indices[0] or len(indices) >= _AXES_OF_IMAGES or is_a_column
 
 
-def _takes_the_colours(indices: list[ir.Expr]) -> bool:
-    channels = indices[1] if indices[1:] else None
-    return isinstance(channels, ir.Slice) and not channels.lower and getattr(channels.upper, "value", None) == _COLOURS
-
-
 def _may_take_sequences(run: Run, models: list[Holder]) -> bool:
     """The model is from elsewhere, or the project builds layers for sequences."""
     is_own = bool(models) and all(isinstance(model, Instance) for model in models)
@@ -127,8 +121,6 @@ def check(run: Run) -> Iterator[Verdict]:
                 yield Dismissed("TML302", store.place, "it may be the only item of a batch")
             elif _may_only_drop_axes(run, view, base):
                 yield Dismissed("TML302", store.place, "it may only drop axes of length one, such as a single channel")
-            elif _takes_the_colours(indices):
-                yield Dismissed("TML302", store.place, "`[:, :3]` takes an image's colours, which may be all of it")
             elif _takes_all(run, store, view, base, base.forward):
                 yield Dismissed("TML302", store.place, "the other slices are kept too, so nothing is wasted")
             elif (place := in_checked_file(run, store.place, loop.call_depth)) is not None:

@@ -19,9 +19,10 @@ from torchmemlint.checks.candidates import (
 from torchmemlint.checks.retention import (
     is_bounded,
 )
-from torchmemlint.checks.scale import acts_on_one_observation, is_an_application, is_scored, looks_large, looks_small
+from torchmemlint.checks.scale import acts_on_one_observation, looks_small
 from torchmemlint.checks.stores import graph_free, holder_name, never_cleared, store_groups
 from torchmemlint.checks.wishes import tensor_parts, wish
+from torchmemlint.flow.semantics.containers import is_snapshot
 from torchmemlint.flow.state.events import (
     Store,
 )
@@ -41,12 +42,18 @@ from torchmemlint.index.classes import SETUP_METHODS, own_path
 from torchmemlint.model.findings import Level
 from torchmemlint.syntax import ir
 
+_MANY = 20
+
 
 def _judge(run: Run, store: Store, data: Data, loops: list[Loop]) -> tuple[Level, str, Loop] | None:
     if data.role is Role.ARRAY:
         return None  # For TML311.
     if loops[-1].may_lack_a_model:
         return None
+    if is_snapshot(data):
+        is_each_time = not store.place.guards_within(loops[-1]) and (loops[-1].count or _MANY) >= _MANY
+        is_costly = is_each_time and never_cleared(run, store, loops) and not looks_small(run)
+        return ("note", "a copy of the weights on every iteration", loops[-1]) if is_costly else None
     if data.role is Role.CHECKPOINT:
         loading = [loop for loop in loops if any(load.place.within(loop) for load in run.events.loads)]
         is_part = data.owner is not None and data.owner.owner is not None and len(store.place.loops) > 1
@@ -82,22 +89,9 @@ def _judge(run: Run, store: Store, data: Data, loops: list[Loop]) -> tuple[Level
         return "warning", "a batch of outputs on every iteration, and nothing clears it", loops[-1]
     is_sampled = GuardKind.PERIODIC in store.place.guards_within(loops[-1])
     is_slight = is_bounded(store) or is_sampled or _is_for_one_batch(run, store, loops) or looks_small(run)
-    is_slight = is_slight or _repeats_one_batch(run, loops) or _are_a_small_models_scores(run, data, loops[-1])
     if data.device is not Device.HOST and is_each_batch and not is_slight:
         return "note", "a batch of outputs on the device on every iteration", loops[-1]
     return None
-
-
-def _repeats_one_batch(run: Run, loops: list[Loop]) -> bool:
-    """Every pass is over the same input, as for dropout at test time."""
-    passes = (forward for forward in run.events.forwards if forward.place.within(loops[0]))
-    inputs = [data for forward in passes for value in forward.inputs for data in contents(value)]
-    is_older = loops[0].start is not None and all(data.made.time < loops[0].start.time for data in inputs)
-    return bool(inputs) and is_older and not loops[0].trains
-
-
-def _are_a_small_models_scores(run: Run, data: Data, loop: Loop) -> bool:
-    return is_scored(run, [data], loop) and is_an_application(run) and not looks_large(run)
 
 
 def _replaces_what_it_read(store: Store, loop: Loop) -> bool:
@@ -191,11 +185,10 @@ def check(run: Run) -> Iterator[Verdict]:
             if verdict is None or place is None or (kept.tap and kept.tap.backwards):
                 continue
             level, what, loop = verdict
-            around = loop.start and (loop.start.function or loop.start.node)
-            if level == "note" and around is not None and around in noted:
-                yield Dismissed("TML303", store.place, "another store in this loop or function is reported")
+            if level == "note" and loop.start is not None and loop.start.node in noted:
+                yield Dismissed("TML303", store.place, "another store in this loop is reported")
                 break
-            noted.add(around)
+            noted.add(loop.start and loop.start.node)
             holder = holder_name(store)
             on_host = kept.data.device is Device.HOST
             parts = tensor_parts(run, store.source) if place is store.place and not on_host else []

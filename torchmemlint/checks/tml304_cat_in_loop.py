@@ -15,10 +15,10 @@ from torchmemlint.checks.candidates import (
     span_of,
     tests_around,
 )
-from torchmemlint.checks.scale import is_scored
-from torchmemlint.flow.semantics import items
+from torchmemlint.flow.semantics import items, operations
 from torchmemlint.flow.state.events import (
     Concatenation,
+    OutsideCall,
 )
 from torchmemlint.flow.state.graph import Link, ancestors
 from torchmemlint.flow.state.places import GuardKind, Loop, LoopKind
@@ -26,10 +26,12 @@ from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     Data,
     Device,
+    Role,
     Size,
     contents,
 )
 from torchmemlint.syntax import ir
+from torchmemlint.syntax.outline import last_name
 
 _FEW = 16
 
@@ -88,13 +90,11 @@ def _excuse(run: Run, group: list[Concatenation], loop: Loop) -> str | None:
         return "it runs a few times only"
     if _starts_afresh(event, loop):
         return "each iteration starts it afresh"
-    added = _pieces(event)
+    added = [data for part in event.result.joins[1:] for data in contents(part)]
     if len(set(event.result.joins)) == 1:
         return "it is doubled, as for classifier-free guidance, and gathers nothing"
     if added and all(map(_is_slight, added)):
         return "it adds a few numbers at a time"
-    if added and not any(each.forward or (each.node and each.node.from_call) or loop in each.varies for each in added):
-        return "its pieces are neither the loop's batches nor what the model makes of them"
     if event.result.made.node in inputs:
         return "it is fed back into the model, as a context that has to grow"
     if any(node.backwards for node in nodes):
@@ -111,8 +111,17 @@ def _holds_outputs(event: Concatenation) -> bool:
     return any(data.size is Size.BATCH for part in event.result.joins for data in contents(part))
 
 
-def _pieces(event: Concatenation) -> list[Data]:
-    return [data for part in event.result.joins[1:] for data in contents(part)]
+def _gathers_predictions(run: Run, event: Concatenation, loop: Loop) -> bool:
+    """The loop also takes their `argmax` or their loss, so they are a few numbers for each sample."""
+    pieces = {data for part in event.result.joins[1:] for data in contents(part)}
+    calls = (call for call in run.events.outside_calls if call.place.within(loop) and _scores_a_prediction(call))
+    scored = (call.arguments.get(0) if call.name != "argmax" else call.receiver for call in calls)
+    return any(not pieces.isdisjoint(contents(each)) for each in scored if each is not None)
+
+
+def _scores_a_prediction(call: OutsideCall) -> bool:
+    name = last_name(call.name)
+    return name in ("argmax", *operations.LOSSES_OF_SCORES) or getattr(call.receiver, "role", None) is Role.CRITERION
 
 
 def check(run: Run) -> Iterator[Verdict]:
@@ -133,7 +142,7 @@ def check(run: Run) -> Iterator[Verdict]:
             )
             # The host has room for a second copy, and no allocator's cache to fragment.
             is_costly = _holds_outputs(event) and is_whole_pass and event.result.device is not Device.HOST
-            is_costly = is_costly and not is_scored(run, _pieces(event), loop)
+            is_costly = is_costly and not _gathers_predictions(run, event, loop)
             if loop in reported and not is_costly:
                 yield Dismissed("TML304", event.place, "another concatenation in this loop is reported")
                 continue

@@ -18,6 +18,7 @@ from torchmemlint.checks.owners import is_left_over
 from torchmemlint.checks.scale import (
     SPREADS_OVER_DEVICES,
     file_calls,
+    first_move,
     has_few_weights,
     is_an_application,
     looks_large,
@@ -54,7 +55,7 @@ _FILLING = frozenset({"load_state_dict", "state_dict", "named_parameters", "name
 
 
 def check(run: Run) -> Iterator[Verdict]:
-    reported: set[tuple[object, str | None]] = set()
+    reported: set[object] = set()
     for load in run.events.loads:
         place = load.place
         if not is_here(run, place) or not isinstance(place.node, ir.Call):
@@ -63,10 +64,10 @@ def check(run: Run) -> Iterator[Verdict]:
         for verdict in _restored(run, load) if is_restored else _unrestored(run, load):
             if isinstance(verdict, Dismissed):
                 yield verdict
-            elif (place.function, load.bound_as) in reported:
-                yield Dismissed("TML305", place, "an earlier load in this function is reported, with the same cure")
+            elif (said := (place.function, verdict.finding.level, verdict.finding.message)) in reported:
+                yield Dismissed("TML305", place, "an earlier load in this function is reported, in the same words")
             else:
-                reported.add((place.function, load.bound_as))
+                reported.add(said)
                 yield verdict
     for call in run.events.outside_calls:
         if call.name == "load_state_dict" and is_here(run, call.place) and _is_moved_for_the_call(call):
@@ -127,8 +128,9 @@ def _is_restored_out_of_sight(load: Load) -> bool:
 
 def _why_a_passing_copy_is_harmless(run: Run, load: Load) -> str | None:
     is_held = isinstance(load.place.statement, ir.Assign) and load.place.statement.value is load.place.node
-    if load.checkpoint.device is Device.UNKNOWN and _may_run_on_several_ranks(run):
-        return None  # Each of them would put it on the one device that saved it.
+    is_numbered = str(getattr(load.location, "value", "")).startswith("cuda:")
+    if (load.checkpoint.device is Device.UNKNOWN or is_numbered) and _may_run_on_several_ranks(run):
+        return None  # Each of them would put it on the same device.
     if not is_held and load.checkpoint.device is Device.UNKNOWN:
         return "one process loads bare weights, and drops them at once"
     if not is_held and _is_moved_afterwards(run, load):
@@ -149,10 +151,9 @@ def _may_run_on_several_ranks(run: Run) -> bool:
 
 def _is_moved_afterwards(run: Run, load: Load) -> bool:
     """`net.load_state_dict(torch.load(path))`, and only then `net.cuda()`."""
-    calls = run.events.outside_calls
-    models = {call.receiver for call in calls if call.place.statement is load.place.statement} - {None}
-    moves = (call for call in calls if call.name in ("to", "cuda") and call.receiver in models)
-    return next((call.place.time > load.place.time for call in moves), False)
+    restoring = (call for call in run.events.outside_calls if call.place.statement is load.place.statement)
+    move = first_move(run, [call.receiver for call in restoring])
+    return move is not None and move.time > load.place.time
 
 
 def _resumes_training(run: Run, load: Load) -> bool:

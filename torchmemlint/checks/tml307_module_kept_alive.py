@@ -159,7 +159,7 @@ def check(run: Run) -> Iterator[Verdict]:
         if not holds_tensors(run.index, owner.cls):
             yield Dismissed("TML307", at, "nothing shows that the object holds tensors")
             continue
-        if _is_constructor(place) and is_an_application(run):
+        if _is_constructor(place) and is_an_application(run) and not _is_built_in_a_loop(run.index, owner.cls):
             yield Dismissed("TML307", at, "a script keeps its models and its trainer to the end anyway")
             continue
         reported.add(owner.cls)
@@ -173,6 +173,13 @@ def check(run: Run) -> Iterator[Verdict]:
             "Look the method up when it is called, or hold it through `weakref.WeakMethod`.",
         )
         yield Candidate(target, found)
+
+
+def _is_built_in_a_loop(index: Index, cls: ClassInfo) -> bool:
+    """As for each fold or each trial, itself or through the function that builds it."""
+    builders = {cls.definition.name} | {scope.name for _, scope in index.sites_calling(cls.definition.name) if scope}
+    sites = ((name, site) for name in sorted(builders - {"__init__"}) for site in index.sites_calling(name))
+    return any(name in map(last_name, site.module.outline.usage_of(site.scope).loop_calls) for name, site in sites)
 
 
 def _is_constructor(place: Place) -> bool:

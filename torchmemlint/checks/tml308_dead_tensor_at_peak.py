@@ -17,7 +17,7 @@ from torchmemlint.checks.candidates import (
     tests_around,
 )
 from torchmemlint.checks.liveness import is_read_after
-from torchmemlint.checks.scale import is_an_application, looks_large
+from torchmemlint.checks.scale import first_move, is_an_application, looks_large
 from torchmemlint.checks.wishes import wish
 from torchmemlint.flow.semantics.slots import has_weights
 from torchmemlint.flow.state.events import (
@@ -86,10 +86,11 @@ def _is_built_on_the_host(run: Run, event: Replacement) -> bool:
     place = event.place
     if place.function is not None and place.function.name == "__init__" and isinstance(event.new, Instance):
         return True
-    keywords = {node.keyword for node in ir.walk([place.statement]) if isinstance(node, ir.Argument)}
-    moves = (call for call in run.events.outside_calls if call.name in ("to", "cuda") and call.receiver is event.new)
-    is_moved_later = next((call.place.time > place.time for call in moves), False)
-    return is_moved_later and keywords.isdisjoint(("device", "device_map"))
+    loading = next((call.arguments for call in run.events.outside_calls if call.result is event.new), None)
+    if loading is not None and (loading.spread or not loading.keywords.keys().isdisjoint(("device", "device_map"))):
+        return False
+    move = first_move(run, [event.new])
+    return move is not None and move.time > place.time
 
 
 def _skipped_backward_passes(run: Run) -> Iterator[Verdict]:

@@ -16,6 +16,7 @@ from torchmemlint.flow.state.graph import Certainty, Link, Node, ancestors
 from torchmemlint.flow.state.places import Loop, LoopKind, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
+    Const,
     Data,
     contents,
     nodes_in,
@@ -85,8 +86,6 @@ def level_of(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -
         return "a method that is called for its effect is no forward pass"
     if not is_sure and any(node.certainty >= Certainty.LIKELY for node in nodes_in(forward.inputs)):
         return "the graph starts earlier"
-    if not any(map(contents, forward.inputs)) and not (forward.is_direct and (forward.evaluating or loop is not None)):
-        return "a method that is given no tensor, such as `init_hidden`, is no forward pass"
     if not forward.is_direct and _prepares_a_batch(run, forward, nodes):
         return "its result goes into a model, so this method may only prepare the batch"
     if loop is not None and loop.may_lack_a_model and len(forward.inputs) > 1:
@@ -118,6 +117,9 @@ def level_of(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -
 def _level_of_one_pass(run: Run, forward: Forward, is_named: bool, is_open: bool) -> str:
     """Of one that no loop of its own repeats."""
     given = [data for value in forward.inputs for data in contents(value)]
+    is_given_settings = bool(forward.inputs) and all(isinstance(value, Const) for value in forward.inputs)
+    if is_given_settings or not (forward.is_direct or given):
+        return "a method that is given no tensor, such as `init_hidden`, is no forward pass"
     training = next((each for each in reversed(forward.place.loops) if each.trains), None)
     if training is not None and forward.evaluating:
         return "warning"
@@ -127,9 +129,7 @@ def _level_of_one_pass(run: Run, forward: Forward, is_named: bool, is_open: bool
     is_test = run.start.root is not None and run.start.root.name.startswith("test")
     if is_real and not (is_test or is_open) and _only_reads_a_pretrained_model(run, forward):
         return "warning"
-    if is_test:
-        return "a test runs it once"
-    if run.start.root is None:
+    if run.start.root is None or is_test:
         return "note" if forward.evaluating and is_real and not looks_small(run) else "it runs once"
     return "note" if forward.evaluating or is_named else "it runs once"
 

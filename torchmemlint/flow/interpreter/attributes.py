@@ -33,6 +33,7 @@ from torchmemlint.flow.state.values import (
     Value,
     is_none,
     options_of,
+    parts_of,
     truth,
 )
 from torchmemlint.index import symbols
@@ -236,6 +237,13 @@ def write(run: Run, receiver: Value, target: ir.Attribute, value: Value, source:
             run.escape([value])
 
 
+def _depends_on_the_element(run: Run, flag: ir.Expr | None) -> bool:
+    """`weight.requires_grad = name in chosen`, in a loop over the weights, leaves some of them to train."""
+    element = run.stack.iterations[-1].element if run.stack.iterations else None
+    read = (run.events.last_value(node) for node in ir.walk([flag]) if isinstance(node, ir.Name))
+    return element is not None and any(value in (element, *parts_of(element)) for value in read)
+
+
 def _write(run: Run, holder: Holder, target: ir.Attribute, value: Value, source: ir.Expr | None) -> None:
     name, place = target.name, run.place(target)
     stored, tap = value, None
@@ -244,9 +252,8 @@ def _write(run: Run, holder: Holder, target: ir.Attribute, value: Value, source:
         stored = replace(value, node=tap, shares=value.shares or value, fields={})
     run.events.attribute_writes.append(AttributeWrite(place, holder, target, value, source, tap))
     if isinstance(holder, Data) and name == "requires_grad":
-        # `weight.requires_grad = name in chosen` leaves some to train.
-        is_chosen = holder.role is Role.PARAMETER and any(isinstance(each, ir.Compare) for each in ir.walk([source]))
-        tensors.set_requires_grad(run, holder, truth(value) or (truth(value) is None and is_chosen), target)
+        enabled = True if truth(value) is None and _depends_on_the_element(run, source) else truth(value)
+        tensors.set_requires_grad(run, holder, enabled, target)
     elif isinstance(holder, Data) and name == "grad":
         if is_none(value):
             run.events.gradient_resets.append(GradientReset(place, holder, to_none=True, by_hand=True))

@@ -16,6 +16,7 @@ from torchmemlint.flow.semantics import (
     models,
     operations,
     tensors,
+    threads,
 )
 from torchmemlint.flow.semantics.unseen import call_unknown
 from torchmemlint.flow.state.events import OutsideCall
@@ -188,7 +189,7 @@ def call_method(run: Run, receiver: Value, name: str, arguments: Arguments) -> V
     if isinstance(receiver, Data) and name not in receiver.fields:
         return _recorded(run, name, receiver, arguments, methods.of_data(run, receiver, name, arguments))
     if isinstance(receiver, (Const, Plain)):
-        return _of_plain(receiver, name, arguments)
+        return threads.of_a_table(run, receiver, name, arguments) or _of_plain(receiver, name, arguments)
     if isinstance(receiver, Box) and name not in receiver.fields:
         return containers.call_method(run, receiver, name, arguments)
     if isinstance(receiver, (ClassRef, Super, Instance)) and (result := _inherited(run, receiver, name, arguments)):

@@ -46,10 +46,16 @@ _MOST_COPIES = 32
 """Of the containers inside one stored value; the rest escape. One that is stored into itself would double each time."""
 
 
+def is_snapshot(data: Data) -> bool:
+    """`deepcopy(net.state_dict())`."""
+    return data.role is Role.WEIGHTS and data.origin == "copy.deepcopy"
+
+
 def _is_of_a_step(data: Data) -> bool:
     from_call = data.node is not None and bool(data.node.proof or (data.node.from_call and data.born))
     is_batch = data.device is Device.ACCELERATOR and bool(data.varies)
-    return bool(data.forward) or data.is_tensor or data.role in (Role.EXCEPTION, Role.ARRAY) or from_call or is_batch
+    is_kept_whole = data.role in (Role.EXCEPTION, Role.ARRAY) or is_snapshot(data)
+    return bool(data.forward) or data.is_tensor or is_kept_whole or from_call or is_batch
 
 
 class _Tapping:

@@ -31,10 +31,12 @@ from torchmemlint.flow.state.values import (
     truth,
     varying,
 )
+from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import last_name
 
 EVALUATING = "<evaluating>"
-_PLAIN_ENCODERS = ("clip.", "open_clip.", "diffusers.Autoencoder")
+_CLIP = ("clip.", "open_clip.")
+_PLAIN_ENCODERS = (*_CLIP, "diffusers.Autoencoder")
 """Libraries' models whose other methods, such as `encode`, leave grad as it is."""
 
 
@@ -134,6 +136,8 @@ def _opaque_output(
     if not model.is_module or origin == "torch.hub.load" or (isinstance(model, Data) and model.is_guessed):
         own = min(own, Certainty.LIKELY)
     link, own = (Link.FORWARD, own) if is_direct else (Link.UNKNOWN, min(own, Certainty.MAYBE))
+    if can_record and origin.startswith(_CLIP) and (ir.called_name(arguments.call) or "").startswith("encode_"):
+        link, own = Link.FORWARD, Certainty.SURE
     later = run.place(arguments.call)
     node = run.heap.recorded(link, [*nodes_in(arguments.values), *hooked], later, own)
     if node is not None and not is_direct:

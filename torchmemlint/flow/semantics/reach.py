@@ -43,6 +43,7 @@ _HANDLING = {
 _LOADING = frozenset({"load_checkpoint", "_load_checkpoint", "resume_or_load", "load_file"})
 _CALLING = frozenset(
     {"map", "starmap", "imap", "imap_unordered", "submit", "apply_async", "run_in_executor", "to_thread", "Thread"}
+    | {"progress_apply"}
 )
 _MOVES = ("to", "cuda")
 _CALLS_OF_A_GETTER = 1
@@ -305,7 +306,8 @@ class Reach:
 
 def _calls_for_it(site: Site) -> bool:
     """It hands a function to something that calls it."""
-    return not _CALLING.isdisjoint(map(last_name, site.module.outline.usage_of(site.scope).calls))
+    calls = site.module.outline.usage_of(site.scope).calls
+    return any(last_name(path) in _CALLING or path.endswith("[].apply") for path in calls)
 
 
 @lru_cache(maxsize=4096)

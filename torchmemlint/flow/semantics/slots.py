@@ -52,8 +52,8 @@ def write_slot(
         for option in options_of(value):
             if isinstance(option, Data) and any(part in olds for part in option.joins):
                 run.events.concatenations.append(Concatenation(run.place(target), holder, target, option))
-        is_rebuilt = not isinstance(value, Box) or (value.time > iterations[-1].began and source is not None)
-        if is_rebuilt and not isinstance(value, Instance):
+        is_record = isinstance(value, (Box, Instance))
+        if not is_record or (getattr(value, "time", 0) > iterations[-1].began and source is not None):
             note_carry(run, holder, key, nodes_in([value]), target, source)
 
 

@@ -1,4 +1,4 @@
-"""Work that is handed to a thread or a pool. It runs with grad on, whatever the mode where it was handed over."""
+"""Work that is handed to a thread, a pool or a table. A thread runs with grad on, whatever the mode before."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from torchmemlint.flow.state.values import (
     Generator,
     Holder,
     Partial,
+    Plain,
+    Role,
     Value,
     Zipped,
     is_exact,
@@ -21,6 +23,9 @@ from torchmemlint.flow.state.values import (
     options_of,
 )
 from torchmemlint.syntax import ir
+
+_TABLE_OPTIONS = frozenset({"axis", "batched", "batch_size", "remove_columns", "load_from_cache_file", "desc"})
+"""Those that leave the function's arguments and its process as they are."""
 
 
 def _can_be_run(value: Value | None) -> bool:
@@ -63,7 +68,7 @@ def mapped(
 
 
 def call_method(run: Run, pool: Data, name: str, arguments: Arguments) -> Value | None:
-    """Of an executor, a pool or an event loop; None for any other."""
+    """Of an executor, a pool, an event loop or a table; None for any other."""
     at, skipped = arguments.call, name == "run_in_executor"
     function = arguments.get(skipped)
     if (
@@ -81,4 +86,20 @@ def call_method(run: Run, pool: Data, name: str, arguments: Arguments) -> Value 
         return in_thread(run, function, rest)
     if name in ("map", "imap", "imap_unordered", "starmap") and rest.positional and pool.origin:
         return containers.collect(run, mapped(run, function, rest.positional, name == "starmap", True), at)
-    return None
+    return of_a_table(run, pool, name, arguments)
+
+
+def of_a_table(run: Run, table: Value, name: str, arguments: Arguments) -> Value | None:
+    """pandas keeps what `column.apply(f)` gives, and a Hugging Face data set's `map` writes each result out."""
+    at, function = arguments.call, arguments.get(0)
+    if function is None or len(arguments.positional) > 1 or not arguments.keywords.keys() <= _TABLE_OPTIONS:
+        return None
+    # Any other `apply` may be a model's.
+    is_applied = name == "progress_apply" or (name == "apply" and isinstance(table, Plain))
+    if not (is_applied or name == "map") or not _can_be_run(function):
+        return None
+    results = mapped(run, function, [run.data(run.place(at), role=Role.LOADER)])
+    if name != "map" or isinstance(table, Plain):
+        return containers.collect(run, results, at)
+    run.iterate(results, at, lambda result: True)
+    return run.unknown(at)
