@@ -10,6 +10,7 @@ PACKAGING = [
     ("pyproject.toml", "[tool.ruff]", 0),
     ("pyproject.toml", "[build-system]", 1),
     ("setup.py", "", 1),
+    ("__init__.py", "", 1),
 ]
 ONLY_IN_A_LIBRARY = {
     "TML305": "net.load_state_dict(torch.load(path, 'cuda'))\n",

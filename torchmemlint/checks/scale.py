@@ -33,7 +33,7 @@ def looks_small(run: Run) -> bool:
 
 def is_an_application(run: Run) -> bool:
     """The project is scripts and no library, so its own code shows what it is used for."""
-    return not run.index.is_installable and any(run.index.scripts())
+    return not run.index.is_installable and not all(map(run.index.is_in_a_package, run.index.scripts()))
 
 
 def has_few_weights(run: Run) -> bool:

@@ -59,6 +59,7 @@ class _FileCheck:
         self._reach = Reach(index)
         self._starts = Starts(self._reach, options.declarations)
         self._left_for_callers: float = 0
+        self._called_with_grad: set[Definition] = set()
         self._out_of_budget: dict[int, str] = {}
         self._left_unread: dict[int, str] = {}
 
@@ -69,7 +70,7 @@ class _FileCheck:
         verdicts = list(checks.check_outline(self._index))
         done: set[Definition] = set()
         for start in self._starts.own():
-            if start.root in done:
+            if start.root in done and not self._may_get_grad_elsewhere(start.root):
                 continue
             if drafts and (completed := drafts.completed_in_silence(start.root)) is not None:
                 done |= completed
@@ -90,7 +91,9 @@ class _FileCheck:
         except UnanalysableSource as error:
             self._left_unread[error.line or 1] = str(error)
             return []
-        done |= {each for each in run.events.completed if not self._may_get_grad_elsewhere(run, each)}
+        self._called_with_grad |= run.events.called_with_grad
+        if start.root not in done:
+            done |= run.events.completed
         self._left_for_callers = WORK_BUDGET * USUAL
         self._note_unfollowed(run)
         found = list(checks.check_run(run))
@@ -101,13 +104,12 @@ class _FileCheck:
             drafts.note_silence(start.root, run.events.visited, run.events.completed)
         return verdicts
 
-    def _may_get_grad_elsewhere(self, run: Run, function: Definition) -> bool:
-        """This run called it with grad off, and another file calls it too."""
+    def _may_get_grad_elsewhere(self, function: Definition | None) -> bool:
+        """This file's runs called it only with grad off, and another file calls it too."""
         module = self._index.checked
-        if function in run.events.called_with_grad or function not in module.outline.definitions:
+        if function is None or function in self._called_with_grad or not self._reach.runs_model(module, function):
             return False
-        runs_model = self._reach.runs_model(module, function)
-        return runs_model and any(caller is not module for caller, _ in self._index.callers(module, function))
+        return any(caller is not module for caller, _ in self._index.callers(module, function))
 
     def _own_run(self, start: Start) -> Run:
         if not self._starts.shows_a_model(start):

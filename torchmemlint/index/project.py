@@ -125,6 +125,9 @@ class Index:
         """The files that read a command line, once for each scope that does."""
         return (module for module, _ in chain.from_iterable(map(self.sites_calling, READS_A_COMMAND_LINE)))
 
+    def is_in_a_package(self, module: Module) -> bool:
+        return self.symbols.load(module.path.with_name("__init__.py")) is not None
+
     @cached_property
     def is_installable(self) -> bool:
         """It has a `setup.py`, or a `pyproject.toml` that does more than set up tools."""
