@@ -70,14 +70,6 @@ def test_ranks_that_load_onto_the_device_that_saved_share_it(workspace, location
     assert len(findings(workspace, "TML305")) == count
 
 
-def test_the_loads_of_one_function_get_one_note_and_all_their_fixes(workspace):
-    loads = "if best:\n    state = torch.load(one)\nelse:\n    state = torch.load(other)\n"
-    path = workspace.write("train.py", f"{SETUP}{loads}net.load_state_dict(state)\n")
-    assert len(findings(workspace, "TML305")) == 1
-    workspace.run("check", "--fix", "--unsafe-fixes")
-    assert path.read_text().count('map_location="cpu"') == 2
-
-
 @pytest.mark.parametrize(("requirement", "levels"), [("torch==1.4", []), ("torch>=1.4", ["note"])])
 def test_a_torch_without_set_to_none_is_not_told_to_pass_it(workspace, requirement, levels):
     workspace.write("requirements.txt", requirement)

@@ -1456,6 +1456,91 @@ PAIRS = {
         ("no_grad", None),
         ("enable_grad", "warning"),
     ),
+    "an attribute where a variable would do": (
+        "TML101",
+        """
+        class Attention(nn.Module):
+            def __init__(self):
+                self.project = nn.Linear(2, 2)
+            def forward(self, x):
+                self.weights = self.project(x).softmax(-1)  # here
+                return self.weights @ x
+        layer = Attention()
+        for x in loader:
+            layer(x).sum().backward()
+            {}
+        """,
+        ("plot(layer.weights)", None),
+        ("optimizer.step()", "note"),
+    ),
+    "a checkpoint whose entries are taken out as they are restored": (
+        "TML305",
+        """
+        saved = torch.load(path)  # here
+        net.load_state_dict(saved.{0}("model"))
+        optimizer.load_state_dict(saved.{0}("optimizer"))
+        for x in loader:
+            net(x).sum().backward()
+        """,
+        ("pop", None),
+        ("get", "warning"),
+    ),
+    "a criterion that is made of other modules": (
+        "TML104",
+        """
+        class Term(nn.Module):
+            def __init__(self):
+                self.scale = {}
+            def forward(self, x):
+                return (x * self.scale).mean()
+        class Criterion(nn.Module):
+            def __init__(self):
+                self.term = Term()
+            def forward(self, x):
+                return self.term(x) + 1
+        criterion = Criterion()
+        for x in loader:
+            with torch.no_grad():
+                out = net(x)
+            print(criterion(out).item())  # here
+        """,
+        ("2.0", None),
+        ("nn.Parameter(torch.ones(2))", "warning"),
+    ),
+    "a model from a registry that may need grad for its own result": (
+        "TML104",
+        """
+        class Surface(nn.Module):
+            def __init__(self):
+                self.distance = nn.Linear(3, 1)
+            def forward(self, x):
+                x.requires_grad_(True)
+                return {}(self.distance(x).sum(), x)
+        model = registry[name]()
+        model.eval()
+        for x in loader:
+            print(model(x))  # here
+        """,
+        ("torch.autograd.grad", "note"),
+        ("torch.add", "warning"),
+    ),
+    "a cheaper way to the same result in the handler": (
+        "TML306",
+        """
+        def in_tiles(x):
+            return torch.cat([net(tile) for tile in x.split(4)])
+        def blank(x):
+            return None
+        def decode(x):
+            try:
+                out = net(x)
+            except torch.cuda.OutOfMemoryError:
+                out = {}(x)  # here
+            return out
+        """,
+        ("blank", None),
+        ("in_tiles", "warning"),
+    ),
 }
 FORMS = {
     f"{name}, {form}": (code, dedent(program).format(filling), level)

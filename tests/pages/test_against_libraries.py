@@ -196,3 +196,26 @@ def test_a_language_models_output_holds_its_logits_through_the_backward_pass():
     assert [[each["code"] for each in check(source)] for source in (kept, dropped)] == [["TML308"], []]
     logits = 4 * 64 * 4000 * 4
     assert measure.cpu_peak(kept) - measure.cpu_peak(dropped) == pytest.approx(logits, rel=0.1)
+
+
+ATTENDING = """\
+import torch
+class Attention(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = torch.nn.Linear(8, 8)
+    def forward(self, x):
+        {0} = (self.project(x) @ x.T).softmax(-1)
+        return {0} @ x
+layer = Attention()
+for x in torch.randn(2, 512, 8):
+    layer(x).sum().backward()
+with torch.no_grad():
+    torch.nn.Sequential(*(Attention() for _ in range(7)))(x)
+"""
+
+
+def test_layers_that_put_an_activation_on_an_attribute_each_keep_one():
+    kept, local = ATTENDING.format("self.weights"), ATTENDING.format("weights")
+    assert [[each["code"] for each in check(source)] for source in (kept, local)] == [["TML101"], []]
+    assert measure.cpu_peak(kept) - measure.cpu_peak(local) > 5 * 512 * 512 * 4

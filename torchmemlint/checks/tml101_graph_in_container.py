@@ -38,8 +38,11 @@ from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     Box,
     Const,
+    Data,
     Instance,
+    Size,
 )
+from torchmemlint.index.classes import SETUP_METHODS
 from torchmemlint.model.findings import Level
 from torchmemlint.syntax import ir
 
@@ -67,6 +70,7 @@ def check(run: Run) -> Iterator[Verdict]:
         elif (place := blame(run, found[0].place, found[1])) is not None:
             yield _report(run, place, *found, [] if backward else taps)
     yield from _kept_on_attributes(run)
+    yield from _kept_by_a_layer(run)
 
 
 def _level(run: Run, store: Store, retention: Retention) -> Level:
@@ -146,3 +150,41 @@ def _kept_on_attributes(run: Run) -> Iterator[Verdict]:
                 [step(origin.place, "the graph starts here"), step(place, "it is kept here")],
             )
             yield Candidate(place.node, found, [wish("detach_unsure", *tensor_parts(run, write.source))])
+
+
+def _kept_by_a_layer(run: Run) -> Iterator[Verdict]:
+    """`self.weights = scores.softmax(-1)` in a forward pass, where a local variable would do."""
+    for write in run.events.attribute_writes:
+        place, layer, value = write.place, write.holder, write.value
+        if not place.inside_model or place.hook or not is_here(run, place):
+            continue
+        if not (isinstance(layer, Instance) and layer.is_module and isinstance(value, Data)):
+            continue
+        is_activation = value.node and value.node.certainty and value.size is Size.BATCH
+        if is_activation and _could_be_a_local(run, layer, write.target.name, place):
+            found = finding(
+                "TML101",
+                "note",
+                place.module,
+                place.statement,
+                f"{quoted(place, write.target)} keeps an activation past the forward pass, and no other code reads it.",
+                "Every such layer holds its own until its next call, also with grad off, where it would go at once.",
+                "Use a local variable.",
+            )
+            yield Candidate(place.node, found)
+            return
+
+
+def _could_be_a_local(run: Run, layer: Instance, name: str, place: Place) -> bool:
+    """Only the method that sets the attribute reads it, and never what an earlier call left there."""
+    method = place.function
+    if method is None or any(
+        user is not method and user.name not in SETUP_METHODS for _, user in layer.cls.users(name)
+    ):
+        return False
+    path = f"{method.receiver}.{name}"
+    attributes = (node for node in ir.walk(place.module.body(method)) if isinstance(node, ir.Attribute))
+    mentions = (node for node in attributes if ir.dotted(node) == path)
+    value = getattr(place.statement, "value", None) or place.statement
+    is_set_first = not any(node.start < place.statement.start or ir.is_inside(node, value) for node in mentions)
+    return is_set_first and not any(run.index.attribute_users(name, place.module))

@@ -20,7 +20,7 @@ from torchmemlint.checks.candidates import (
 )
 from torchmemlint.checks.scale import is_mostly_frozen, looks_large
 from torchmemlint.checks.unused_graphs import is_named_for_inference, level_of
-from torchmemlint.flow.semantics import kinds
+from torchmemlint.flow.semantics import evidence, kinds
 from torchmemlint.flow.semantics.frameworks import has_backward
 from torchmemlint.flow.semantics.reach import Reach
 from torchmemlint.flow.state.events import (
@@ -35,6 +35,7 @@ from torchmemlint.flow.state.values import (
 )
 from torchmemlint.model.findings import Level
 from torchmemlint.syntax import ir
+from torchmemlint.syntax.outline import last_name
 
 _OTHER_FRAMEWORKS = ("tf", "tensorflow", "keras", "jax", "flax", "paddle", "onnx", "onnxruntime")
 
@@ -71,6 +72,21 @@ def _may_be_no_model(run: Run, forward: Forward) -> bool:
         return False
     classes = run.index.classes_fitting("forward", ())
     return any(all(base.startswith("abc.") for base in cls.outside_bases) for cls in classes)
+
+
+def _may_differentiate_its_input(run: Run, forward: Forward) -> bool:
+    """An unknown model, in a project where one takes a gradient inside itself, as for surface normals or forces."""
+    if not isinstance(forward.model, Data) or forward.model.origin:
+        return False
+    for module, method in run.index.sites_calling("grad"):
+        cls = run.index.class_of(module, method)
+        if method is None or cls is None or not kinds.is_model_class(cls) or evidence.has_no_parameters(cls):
+            continue
+        calls = method.usage.calls
+        asks_for_grad = any(f"{name}.requires_grad_" in calls for name in method.parameters)
+        if asks_for_grad and not any(last_name(path) in ("backward", "enable_grad") for path in cls.calls):
+            return True
+    return False
 
 
 def _is_teacher(run: Run, forward: Forward) -> bool:
@@ -151,6 +167,8 @@ def check(run: Run) -> Iterator[Verdict]:
             loop = None  # Grad cannot be turned off for all of it, so the forward pass stands alone.
         level = level_of(run, forward, nodes, loop)
         if level == "warning" and (is_mostly_frozen(run, forward) or _may_be_no_model(run, forward)):
+            level = "note"
+        if level == "warning" and _may_differentiate_its_input(run, forward):
             level = "note"
         if level not in ("warning", "note"):
             is_worth_asking = assumes_grad(run) and (forward.evaluating or (loop is not None and loop.over_data))

@@ -62,10 +62,11 @@ def check(run: Run) -> Iterator[Verdict]:
             continue
         is_restored = load.restored or _is_restored_out_of_sight(load)
         for verdict in _restored(run, load) if is_restored else _unrestored(run, load):
-            if isinstance(verdict, Dismissed):
+            if isinstance(verdict, Dismissed) or load.bound_as is None:
                 yield verdict
-            elif (said := (place.function, verdict.finding.level, verdict.finding.message)) in reported:
-                yield Dismissed("TML305", place, "an earlier load in this function is reported, in the same words")
+            elif (said := (place.function, load.bound_as, verdict.finding.level)) in reported:
+                reason = f"an earlier load into `{load.bound_as}` is reported, and one `del` does for both"
+                yield Dismissed("TML305", place, reason)
             else:
                 reported.add(said)
                 yield verdict
@@ -188,6 +189,8 @@ def _excuse(run: Run, load: Load) -> str | None:
     place, name = load.place, load.bound_as
     if _comes_after_training(run, load):
         return "training is over by then, and needed far more"
+    if _is_emptied_as_it_is_restored(run, load):
+        return "what is restored is popped from it"
     if load.checkpoint.device is Device.HOST and not looks_large(run) and (_is_bare(load) or is_an_application(run)):
         return "it is one copy in host memory, and nothing shows that it is large"
     for release in load.checkpoint.releases:
@@ -206,6 +209,14 @@ def _excuse(run: Run, load: Load) -> str | None:
         node.id == name and load.checkpoint in options_of(run.events.last_value(node) or Plain()) for node in reads
     )
     return "the loop reads it" if is_read else None
+
+
+def _is_emptied_as_it_is_restored(run: Run, load: Load) -> bool:
+    """`net.load_state_dict(saved.pop("model"))`. An optimizer's state is no second copy, popped or not."""
+    restoring = (call.arguments for call in run.events.outside_calls if call.name == "load_state_dict")
+    entries = [given.source_of(given.get(0)) for given in restoring if given.get(0) in load.restored]
+    is_popped = (isinstance(it, ir.Call) and ir.path_of(it.func) == f"{load.bound_as}.pop" for it in entries)
+    return bool(entries) and all(is_popped)
 
 
 def _comes_after_training(run: Run, load: Load) -> bool:

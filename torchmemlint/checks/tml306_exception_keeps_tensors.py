@@ -67,6 +67,19 @@ def _may_hold_tensors(run: Run, call: Place) -> bool:
     return receiver == "self" or not (name in (*operations.KNOWN, "Parameter") or name.endswith("_"))
 
 
+def _assigned_by(call: Place) -> str | None:
+    """`out` for any call in `out = ...` and `out[rows] = ...`."""
+    targets = call.statement.targets if isinstance(call.statement, ir.Assign) else []
+    return next((ir.path_of(target).removesuffix("[]") for target in targets), "") or None
+
+
+def _is_a_fallback(run: Run, call: Place) -> bool:
+    """It is one of the project's functions, and runs a model, as decoding tile by tile does."""
+    reach = Reach(run.index)
+    callee = reach.callee(Site(call.module, call.function), _callee(call))
+    return callee is not None and reach.runs_model(*callee)
+
+
 def check(run: Run) -> Iterator[Verdict]:
     work = [forward.place for forward in run.events.forwards] + [backward.place for backward in run.events.backwards]
     for attempt in {attempt.handler: attempt for attempt in run.events.attempts}.values():
@@ -94,8 +107,11 @@ def _retries(run: Run, attempt: Attempt) -> Iterator[Verdict]:
         if (call.node is getattr(call.statement, "value", None) and not isinstance(call.statement, ir.Evaluate))
         or len(attempted) == 1
     }
+    results = {_assigned_by(call) for call in attempted} - {None}
     for call in _calls(run, attempt, attempt.handling):
         name = _callee(call)
+        if _assigned_by(call) in results and _is_a_fallback(run, call):
+            heavy.add(call.node)
         is_recursive = function is not None and name.rpartition(".")[2] == function.name and name.count(".") <= 1
         if is_recursive or call.node in heavy or (name in outermost and _may_hold_tensors(run, call)):
             yield Candidate(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 from itertools import islice
 
@@ -145,14 +145,24 @@ def builds_nothing_to_train(index: Index, cls: ClassInfo) -> bool:
     return bool(parts) and all(map(freezes_itself, parts)) and not has_other_parts
 
 
-def has_no_parameters(cls: ClassInfo) -> bool:
-    """Nothing that it builds or is given could be one, as with a pooling or a padding layer."""
+def is_weightless(model: Value, depth: int = 3) -> bool:
+    """As a pooling layer is, or a criterion that is made of other criteria."""
+    if not isinstance(model, Instance) or not depth:
+        return False
+    parts = {name: part for name, part in model.fields.items() if is_weightless(part, depth - 1)}
+    classes = (part.cls.definition.name for part in parts.values() if isinstance(part, Instance))
+    return has_no_parameters(model.cls, {*map(str, parts), *classes})
+
+
+def has_no_parameters(cls: ClassInfo, weightless: Collection[str] = ()) -> bool:
+    """Nothing that it builds or is given could be one. `weightless` names attributes and classes that have none."""
     if not all(base.endswith("nn.Module") for base in cls.outside_bases) or not cls.method("forward"):
         return False
-    own = (path.removeprefix("self.") for path in cls.calls if path.startswith("self."))
+    calls = [path for path in cls.calls if last_name(path) not in weightless]
+    own = (path.removeprefix("self.") for path in calls if path.startswith("self."))
     on_no_tensor = (name for name in own if "." not in name or last_name(name) not in operations.VIEWS)
     calls_a_layer = any(not cls.method(name) and name != "register_buffer" for name in on_no_tensor)
-    made = (name for name in map(last_name, cls.calls) if name[:1].isupper())
+    made = (name for name in map(last_name, calls) if name[:1].isupper())
     makes_weights = any(not name.endswith(("Error", "Tensor")) for name in made)
     calls_a_variable = any(
         path in method.usage.writes or path in method.parameters

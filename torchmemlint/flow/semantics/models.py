@@ -68,7 +68,7 @@ def forward(run: Run, model: Holder, arguments: Arguments, method: str = "forwar
     if result is None and _is_declared_without_grad(run, model, method):
         size = Size.BATCH if is_direct else Size.UNKNOWN
         return run.data(run.place(arguments.call), size=size, forward=place, varies=varying(arguments.values))
-    is_weightless = isinstance(model, Instance) and evidence.has_no_parameters(model.cls)
+    is_weightless = evidence.is_weightless(model)
     own = Certainty.NONE if frozen or is_weightless else Certainty.SURE
     hooked = hooks.fire_forward(run, model, place, own) if is_direct and not outer else []
     is_seen = result is not None
