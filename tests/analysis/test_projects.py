@@ -110,3 +110,19 @@ def train():
     workspace.write("train.py", text)
     [found] = findings(workspace, "TML104")
     assert "print(score" in text.splitlines()[found["line"] - 1]
+
+
+@pytest.mark.parametrize(("elsewhere", "level"), [("print(net)", "note"), ("nn.DataParallel(net)", "warning")])
+def test_on_an_old_torch_a_warning_needs_a_sign_of_size_in_some_file(workspace, elsewhere, level):
+    workspace.write("requirements.txt", "torch==1.9")
+    workspace.write("setup_devices.py", f"from torch import nn\ndef spread(net):\n    return {elsewhere}\n")
+    loop = "for x in loader:\n    optimizer.zero_grad()\n    net(x).sum().backward()\n    optimizer.step()\n"
+    workspace.write("train.py", SETUP + SCRIPT + loop)
+    assert [each["level"] for each in findings(workspace, "TML401")] == [level]
+
+
+@pytest.mark.parametrize(("method", "count"), [("__init__", 0), ("begin_step", 1)])
+def test_a_constructor_has_no_gradients_to_free(workspace, method, count):
+    workspace.write("requirements.txt", "torch==1.9")
+    workspace.write("train.py", f"{SETUP}class Trainer:\n    def {method}(self):\n        self.optimizer.zero_grad()\n")
+    assert len(findings(workspace, "TML401")) == count

@@ -1541,6 +1541,21 @@ PAIRS = {
         ("blank", None),
         ("in_tiles", "warning"),
     ),
+    "a checkpoint that each of several trainings starts from": (
+        "TML305",
+        """
+        start = torch.load(path)  # here
+        net.load_state_dict(start)
+        for x in loader:
+            net(x).sum().backward()
+        for task in tasks:
+            {}
+            for x in task:
+                net(x).sum().backward()
+        """,
+        ("net.load_state_dict(start)", None),
+        ("print(task)", "warning"),
+    ),
 }
 FORMS = {
     f"{name}, {form}": (code, dedent(program).format(filling), level)

@@ -16,6 +16,7 @@ from torchmemlint.syntax.outline import last_name
 
 SPREADS_OVER_DEVICES = ("DistributedDataParallel", "FullyShardedDataParallel", "init_process_group", "Accelerator")
 _FOR_LARGE_MODELS = frozenset({*SPREADS_OVER_DEVICES, "fully_shard", "from_pretrained", "autocast", "GradScaler"})
+_BACKBONES = frozenset({"DataParallel", "create_model", "resnet50", "resnet101", "vgg16", "vgg19"})
 _TINY_DATA_SETS = frozenset({"MNIST", "FashionMNIST", "KMNIST", "EMNIST", "CIFAR10", "CIFAR100", "SVHN", "USPS"})
 _WIDE = 1024
 
@@ -34,6 +35,12 @@ def looks_small(run: Run) -> bool:
 def is_an_application(run: Run) -> bool:
     """The project is scripts and no library, so its own code shows what it is used for."""
     return not run.index.is_installable and not all(map(run.index.is_in_a_package, run.index.scripts()))
+
+
+def runs_nothing_large(run: Run) -> bool:
+    """The project has scripts of its own, and none of its files uses what people take up for large models."""
+    is_hinted_at = looks_large(run) or run.index.is_called_anywhere(_FOR_LARGE_MODELS | _BACKBONES)
+    return not is_hinted_at and any(run.index.scripts())
 
 
 def has_few_weights(run: Run) -> bool:

@@ -189,6 +189,8 @@ def _excuse(run: Run, load: Load) -> str | None:
     place, name = load.place, load.bound_as
     if _comes_after_training(run, load):
         return "training is over by then, and needed far more"
+    if _is_restored_again_and_again(run, load):
+        return "a loop starts each of its rounds from it"
     if _is_emptied_as_it_is_restored(run, load):
         return "what is restored is popped from it"
     if load.checkpoint.device is Device.HOST and not looks_large(run) and (_is_bare(load) or is_an_application(run)):
@@ -209,6 +211,15 @@ def _excuse(run: Run, load: Load) -> str | None:
         node.id == name and load.checkpoint in options_of(run.events.last_value(node) or Plain()) for node in reads
     )
     return "the loop reads it" if is_read else None
+
+
+def _is_restored_again_and_again(run: Run, load: Load) -> bool:
+    return any(
+        call.name == "load_state_dict"
+        and load.checkpoint in options_of(call.arguments.get(0) or Plain())
+        and any(loop.runs_model and not load.place.within(loop) for loop in call.place.loops)
+        for call in run.events.outside_calls
+    )
 
 
 def _is_emptied_as_it_is_restored(run: Run, load: Load) -> bool:

@@ -13,7 +13,7 @@ from torchmemlint.checks.candidates import (
     quoted,
 )
 from torchmemlint.checks.owners import is_left_over
-from torchmemlint.checks.scale import has_few_weights, looks_small
+from torchmemlint.checks.scale import has_few_weights, looks_small, runs_nothing_large
 from torchmemlint.checks.wishes import wish
 from torchmemlint.flow.state.events import (
     GradientReset,
@@ -92,7 +92,7 @@ def _of_zero_grad(run: Run, reset: GradientReset, call: ir.Call) -> tuple[Level,
         return "the torch that this project asks for has no `set_to_none`"
     if _is_slight(run, reset):
         return "the gradients are small, or freeing them here would not lower the peak"
-    if _follows_the_forward_pass(run, reset):
+    if _follows_the_forward_pass(run, reset) or runs_nothing_large(run):
         return "note", OLD_FLOOR_MESSAGE, "Require torch 2.0 or later, or pass `set_to_none=True`."
     release = f"{version[0]}.{version[1]}"
     message = f"On torch {release}, which this project asks for, a bare `zero_grad()` keeps the gradients' memory."
@@ -112,7 +112,8 @@ def _saves_little(run: Run, reset: GradientReset) -> bool:
     is_seldom = loop is not None and (
         GuardKind.PERIODIC in place.guards_within(loop) or (loop.has_inner_work and not loop.steps_optimizer)
     )
-    if loop is None and events.backward_after(place) is not None:
+    is_in_setup = place.function is not None and place.function.name == "__init__"
+    if loop is None and (is_in_setup or events.backward_after(place) is not None):
         return True  # It comes before the training loop.
     if loop is not None and any(_accumulates(each.place, loop) for each in events.backwards):
         return True
