@@ -166,9 +166,11 @@ def check(run: Run) -> Iterator[Verdict]:
         if loop is not None and any(backward.place.within(loop) for backward in run.events.backwards):
             loop = None  # Grad cannot be turned off for all of it, so the forward pass stands alone.
         level = level_of(run, forward, nodes, loop)
-        if level == "warning" and (is_mostly_frozen(run, forward) or _may_be_no_model(run, forward)):
-            level = "note"
-        if level == "warning" and _may_differentiate_its_input(run, forward):
+        if level == "warning" and (
+            is_mostly_frozen(run, forward)
+            or _may_be_no_model(run, forward)
+            or _may_differentiate_its_input(run, forward)
+        ):
             level = "note"
         if level not in ("warning", "note"):
             is_worth_asking = assumes_grad(run) and (forward.evaluating or (loop is not None and loop.over_data))

@@ -70,11 +70,15 @@ def check(run: Run) -> Iterator[Verdict]:
             else:
                 reported.add(said)
                 yield verdict
-    for call in run.events.outside_calls:
-        if call.name == "load_state_dict" and is_here(run, call.place) and _is_moved_for_the_call(call):
+    for call in _restorings(run):
+        if is_here(run, call.place) and _is_moved_for_the_call(call):
             message = "The weights are copied to the device, next to the model that they restore."
             advice = "Pass them as they are; `load_state_dict` copies to the device itself."
             yield Candidate(call.place.node, _passing_copy(call.place, message, advice))
+
+
+def _restorings(run: Run) -> Iterator[OutsideCall]:
+    return (call for call in run.events.outside_calls if call.name == "load_state_dict")
 
 
 def _restored(run: Run, load: Load) -> Iterator[Verdict]:
@@ -84,8 +88,8 @@ def _restored(run: Run, load: Load) -> Iterator[Verdict]:
     if looks_small(run):
         yield Dismissed("TML305", place, "a model for so small a data set has a small checkpoint")
     elif load.training is not None:
-        reason, is_slight = _excuse(run, load), is_left_over(run) or has_few_weights(run)
-        yield Dismissed("TML305", place, reason) if reason else _still_bound(load, load.training, is_slight)
+        reason = _excuse(run, load)
+        yield Dismissed("TML305", place, reason) if reason else _still_bound(run, load, load.training)
     elif load.checkpoint.device is not Device.HOST:
         reason = _why_a_passing_copy_is_harmless(run, load)
         yield Dismissed("TML305", place, reason) if reason else _on_the_device(load)
@@ -159,8 +163,7 @@ def _is_moved_afterwards(run: Run, load: Load) -> bool:
 
 def _resumes_training(run: Run, load: Load) -> bool:
     """An optimizer's state is restored from it too."""
-    restoring = (call for call in run.events.outside_calls if call.name == "load_state_dict")
-    restoring = (call for call in restoring if not _is_optional(call))
+    restoring = (call for call in _restorings(run) if not _is_optional(call))
     return any(
         any(load.checkpoint in lineage_of(each) for each in options_of(state)) and _is_for_an_optimizer(call, state)
         for call in restoring
@@ -215,16 +218,15 @@ def _excuse(run: Run, load: Load) -> str | None:
 
 def _is_restored_again_and_again(run: Run, load: Load) -> bool:
     return any(
-        call.name == "load_state_dict"
-        and load.checkpoint in options_of(call.arguments.get(0) or Plain())
+        load.checkpoint in options_of(call.arguments.get(0) or Plain())
         and any(loop.runs_model and not load.place.within(loop) for loop in call.place.loops)
-        for call in run.events.outside_calls
+        for call in _restorings(run)
     )
 
 
 def _is_emptied_as_it_is_restored(run: Run, load: Load) -> bool:
     """`net.load_state_dict(saved.pop("model"))`. An optimizer's state is no second copy, popped or not."""
-    restoring = (call.arguments for call in run.events.outside_calls if call.name == "load_state_dict")
+    restoring = (call.arguments for call in _restorings(run))
     entries = [given.source_of(given.get(0)) for given in restoring if given.get(0) in load.restored]
     is_popped = (isinstance(it, ir.Call) and ir.path_of(it.func) == f"{load.bound_as}.pop" for it in entries)
     return bool(entries) and all(is_popped)
@@ -277,11 +279,11 @@ def _note_attribute(run: Run, load: Load) -> None:
             load.bound_as, load.training = write.place.module.source_of(write.target), write.place
 
 
-def _still_bound(load: Load, work: Place, is_slight: bool) -> Candidate:
+def _still_bound(run: Run, load: Load, work: Place) -> Candidate:
     place, on_host = load.place, load.checkpoint.device is Device.HOST
     found = finding(
         "TML305",
-        "note" if on_host or is_slight else "warning",
+        "note" if on_host or has_few_weights(run) or is_left_over(run) else "warning",
         place.module,
         place.node,
         f"`{load.bound_as}` still holds the loaded checkpoint after the model is restored from it.",

@@ -110,10 +110,9 @@ def _retries(run: Run, attempt: Attempt) -> Iterator[Verdict]:
     results = {_assigned_by(call) for call in attempted} - {None}
     for call in _calls(run, attempt, attempt.handling):
         name = _callee(call)
-        if _assigned_by(call) in results and _is_a_fallback(run, call):
-            heavy.add(call.node)
+        is_heavy = call.node in heavy or (_assigned_by(call) in results and _is_a_fallback(run, call))
         is_recursive = function is not None and name.rpartition(".")[2] == function.name and name.count(".") <= 1
-        if is_recursive or call.node in heavy or (name in outermost and _may_hold_tensors(run, call)):
+        if is_recursive or is_heavy or (name in outermost and _may_hold_tensors(run, call)):
             yield Candidate(
                 call.node,
                 finding(

@@ -17,7 +17,6 @@ from torchmemlint.checks.candidates import (
 )
 from torchmemlint.checks.scale import is_an_application
 from torchmemlint.flow.semantics import evidence, kinds, operations
-from torchmemlint.flow.state.places import Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     Either,
@@ -144,7 +143,7 @@ def check(run: Run) -> Iterator[Verdict]:
     hooked = [
         (hook.place, hook.place.node, hook.target.owner, hook.callback)
         for hook in run.events.hooks
-        if isinstance(hook.target, Holder) and hook.kind != "tensor" and _is_constructor(hook.place)
+        if isinstance(hook.target, Holder) and hook.kind != "tensor" and hook.place.in_constructor
     ]
     reported = set()
     for at, target, owner, value in (*written, *hooked):
@@ -154,12 +153,12 @@ def check(run: Run) -> Iterator[Verdict]:
         is_ours = at.module is run.index.checked or getattr(value, "module", None) is run.index.checked
         place = in_checked_file(run, at) if is_ours else None
         is_closure = all(isinstance(each, Func) and each.receiver is None for each in options_of(value))
-        if place is None or at.time > run.events.finished or not (_is_constructor(place) or is_closure):
+        if place is None or at.time > run.events.finished or not (place.in_constructor or is_closure):
             continue
         if not holds_tensors(run.index, owner.cls):
             yield Dismissed("TML307", at, "nothing shows that the object holds tensors")
             continue
-        if _is_constructor(place) and is_an_application(run) and not _is_built_in_a_loop(run.index, owner.cls):
+        if place.in_constructor and is_an_application(run) and not _is_built_in_a_loop(run.index, owner.cls):
             yield Dismissed("TML307", at, "a script keeps its models and its trainer to the end anyway")
             continue
         reported.add(owner.cls)
@@ -180,10 +179,6 @@ def _is_built_in_a_loop(index: Index, cls: ClassInfo) -> bool:
     builders = {cls.definition.name} | {scope.name for _, scope in index.sites_calling(cls.definition.name) if scope}
     sites = ((name, site) for name in sorted(builders - {"__init__"}) for site in index.sites_calling(name))
     return any(name in map(last_name, site.module.outline.usage_of(site.scope).loop_calls) for name, site in sites)
-
-
-def _is_constructor(place: Place) -> bool:
-    return place.function is not None and place.function.name == "__init__"
 
 
 def _hooks_on_graph_nodes(run: Run) -> Iterator[Verdict]:

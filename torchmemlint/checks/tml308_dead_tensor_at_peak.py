@@ -84,7 +84,7 @@ def check(run: Run) -> Iterator[Verdict]:
 def _is_built_on_the_host(run: Run, event: Replacement) -> bool:
     """As a constructor's own part, or by `net = load(path)` with no device named, and then `net.to(device)`."""
     place = event.place
-    if place.function is not None and place.function.name == "__init__" and isinstance(event.new, Instance):
+    if place.in_constructor and isinstance(event.new, Instance):
         return True
     loading = next((call.arguments for call in run.events.outside_calls if call.result is event.new), None)
     if loading is not None and (loading.spread or not loading.keywords.keys().isdisjoint(("device", "device_map"))):

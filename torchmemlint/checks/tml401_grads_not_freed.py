@@ -112,8 +112,7 @@ def _saves_little(run: Run, reset: GradientReset) -> bool:
     is_seldom = loop is not None and (
         GuardKind.PERIODIC in place.guards_within(loop) or (loop.has_inner_work and not loop.steps_optimizer)
     )
-    is_in_setup = place.function is not None and place.function.name == "__init__"
-    if loop is None and (is_in_setup or events.backward_after(place) is not None):
+    if loop is None and (place.in_constructor or events.backward_after(place) is not None):
         return True  # It comes before the training loop.
     if loop is not None and any(_accumulates(each.place, loop) for each in events.backwards):
         return True

@@ -167,6 +167,10 @@ class Place(Struct, eq=False):
     def line(self) -> int:
         return self.module.line_of(self.node)
 
+    @property
+    def in_constructor(self) -> bool:
+        return self.function is not None and self.function.name == "__init__"
+
     def within(self, loop: Loop) -> bool:
         return any(iteration.loop is loop for iteration in self.iterations)
 
