@@ -12,11 +12,11 @@ from torchmemlint.checks.candidates import (
     finding,
     frames_of,
     is_here,
-    quoted,
     step,
     tests_around,
 )
 from torchmemlint.checks.liveness import is_read_after
+from torchmemlint.checks.model_swaps import HUBS, old_weights_finding, swaps
 from torchmemlint.checks.scale import first_move, is_an_application, looks_large
 from torchmemlint.checks.wishes import wish
 from torchmemlint.flow.semantics.slots import has_weights
@@ -35,12 +35,17 @@ from torchmemlint.flow.state.values import (
     Instance,
     options_of,
 )
+from torchmemlint.index.project import Index
 from torchmemlint.syntax import ir
 
 _LANGUAGE_HEADS = ("CausalLM", "LMHead", "MaskedLM", "Seq2SeqLM", "ConditionalGeneration")
 _SCORES_COST = (
     "The scores of every position stay while their gradient is made, which is where a language model's memory peaks."
 )
+
+
+def check_outline(index: Index) -> Iterator[Verdict]:
+    yield from swaps(index)
 
 
 def check(run: Run) -> Iterator[Verdict]:
@@ -192,12 +197,19 @@ def _takes_scores(call: OutsideCall) -> bool:
     )
 
 
+def _has_few_classes(loss: OutsideCall) -> bool:
+    """`logits.view(-1, num_labels)`: a tagger's or a classifier's scores, which are no vocabulary's worth."""
+    scores = loss.arguments.source_of(loss.arguments.get(0, "input"))
+    width = scores.arguments[-1].value if isinstance(scores, ir.Call) and scores.arguments else None
+    return width is not None and ir.path_of(width).endswith(("labels", "classes", "choices"))
+
+
 def _bound_through_backward(binding: Binding, loss: OutsideCall) -> Candidate:
     place = binding.place
     is_sure = loss.name != "__call__" or bool(getattr(loss.receiver, "origin", ""))
     found = finding(
         "TML308",
-        "warning" if is_sure else "note",
+        "warning" if is_sure and not _has_few_classes(loss) else "note",
         place.module,
         place.statement,
         f"`{binding.name}` is not read after the loss, but stays bound through this backward pass.",
@@ -265,15 +277,6 @@ def _is_second_model(run: Run, event: Replacement) -> bool:
 
 
 def _old_model(event: Replacement) -> Candidate:
-    place, name = event.place, quoted(event.place, event.target)
-    is_from_hub = isinstance(event.new, Data) and event.new.origin.startswith(("transformers.", "diffusers."))
-    found = finding(
-        "TML308",
-        "warning" if is_from_hub else "note",
-        place.module,
-        place.statement,
-        f"{name} still holds the old weights while the new ones are made.",
-        "For that moment both sets are in memory.",
-        f"Set {name} to None first.",
-    )
+    is_from_hub = isinstance(event.new, Data) and event.new.origin.startswith(HUBS)
+    found = old_weights_finding(event.place.module, event.place.statement, event.target, is_from_hub)
     return Candidate(event.target, found)
