@@ -14,6 +14,213 @@ loader = torch.utils.data.DataLoader(data)
 
 # The code, the program with a gap, then what fills the gap and the level on the marked line: slight first.
 PAIRS = {
+    "a padding layer": (
+        "TML101",
+        """
+        def pad_all():
+            padded, layer = [], nn.{}
+            for x in loader:
+                padded.append(layer(x))  # here
+            print(padded)
+        """,
+        ("ConstantPad1d((0, 2), 0)", None),
+        ("Linear(2, 2)", "error"),
+    ),
+    "a class attribute called module": (
+        "TML104",
+        """
+        class Block(nn.Module):
+            pass
+        class Stack(nn.Module):
+            module = {}
+            def forward(self, x):
+                return self.layers(x)
+            def score(self):
+                self.eval()
+                for x in loader:
+                    print(self.module(x))  # here
+        """,
+        ("Block", None),
+        ("nn.Linear(2, 2)", "warning"),
+    ),
+    "a loss whose model is out of sight": (
+        "TML102",
+        """
+        def update(optimizer):
+            total = 0
+            for batch in loader:
+                loss = (batch[0] - batch[1]).pow(2).mean()
+                loss.backward()
+                optimizer.step()
+                total += loss{}  # here
+        """,
+        (".item()", None),
+        ("", "warning"),
+    ),
+    "an epoch's outputs": (
+        "TML303",
+        """
+        def train():
+            scores = []
+            for x in loader:
+                out = net(x)
+                out.sum().backward()
+                optimizer.step()
+                scores.append(out.detach())  # here
+            print({})
+        """,
+        ("torch.cat(scores).mean()", "note"),
+        ("len(scores)", "warning"),
+    ),
+    "a retry on the host": (
+        "TML306",
+        """
+        def assign(x):
+            try:
+                out = net(x)
+            except torch.cuda.OutOfMemoryError:
+                piece = x{}
+                out = net(piece)  # here
+        """,
+        (".cpu()", None),
+        ("[:4]", "warning"),
+    ),
+    "a handler that reads the peak": (
+        "TML306",
+        """
+        def measure(x):
+            try:
+                net(x)
+                peak = {0}(x)
+            except torch.cuda.OutOfMemoryError:
+                peak = {0}(x)  # here
+        """,
+        ("torch.cuda.max_memory_allocated", None),
+        ("net", "warning"),
+    ),
+    "a figure for each experiment": (
+        "TML311",
+        """
+        import matplotlib.pyplot as plt
+        for seed in seeds:
+            model = {}
+            model(x).sum().backward()
+            plt.figure().savefig("loss.png")  # here
+        """,
+        ("nn.Linear(2, 2)", "note"),
+        ("net", "warning"),
+    ),
+    "a classifier's scores": (
+        "TML308",
+        """
+        for x, y in loader:
+            scores = net(x)
+            loss = nn.functional.cross_entropy(scores.view(-1, config.{}), y.view(-1))
+            loss.backward()  # here
+        """,
+        ("num_labels", "note"),
+        ("vocab_size", "warning"),
+    ),
+    "an image's colours": (
+        "TML302",
+        """
+        kept = []
+        with torch.no_grad():
+            for x in loader:
+                kept.append(net(x)[:, :{}])  # here
+        """,
+        ("3", "note"),
+        ("8", "warning"),
+    ),
+    "the first of a batch, cut to its length": (
+        "TML302",
+        """
+        kept = []
+        with torch.no_grad():
+            for x, length in loader:
+                kept.append(net(x)[{}])  # here
+        """,
+        ("0, :, :length", "note"),
+        (":, 0, :length", "error"),
+    ),
+    "a function that switches to evaluation": (
+        "TML104",
+        """
+        def accuracy(model: nn.Module, x, judge):
+            {}
+            scores = model(x)  # here
+            return judge(scores), scores
+        """,
+        ("model.train()", None),
+        ("model.eval()", "note"),
+    ),
+    "an evaluation step out of sight": (
+        "TML104",
+        """
+        def check(model, batch):
+            model.eval()
+            return model.{}(batch)  # here
+        """,
+        ("serialize", None),
+        ("val_step", "note"),
+    ),
+    "features that go to the host": (
+        "TML104",
+        """
+        from transformers import AutoModel
+        encoder = AutoModel.from_pretrained(name)
+        def features(tokens):
+            hidden = encoder(tokens).last_hidden_state  # here
+            return hidden{}
+        """,
+        ("", None),
+        (".cpu()", "note"),
+    ),
+    "a sampling loop written by hand": (
+        "TML103",
+        """
+        def unroll(model: nn.Module, x, steps):
+            for t in {}:
+                x = model(x, t)  # here
+            return x
+        """,
+        ("range(steps)", None),
+        ("reversed(range(steps))", "note"),
+    ),
+    "a model that an inner function runs": (
+        "TML104",
+        """
+        class Experiment:
+            def __init__(self):
+                self.model = nn.Linear(2, 2)
+            def _predict(self, x):
+                def run():
+                    return self.model(x)
+                return run()
+            def train(self):
+                for x in loader:
+                    self._predict(x).sum().backward()
+            def test(self):
+                self.model.eval()
+                with torch.{}():
+                    for x in loader:
+                        print(self._predict(x).tolist())  # here
+        """,
+        ("no_grad", None),
+        ("enable_grad", "warning"),
+    ),
+    "checkpoints that are listed for an average": (
+        "TML305",
+        """
+        def average(paths):
+            every = []
+            for path in paths:
+                every.append(torch.load(path{}))  # here
+            return mean_of(every, every[0].keys())
+        """,
+        (', map_location="cpu"', None),
+        ("", "note"),
+    ),
     "a checkpoint that mmengine loads": (
         "TML305",
         """

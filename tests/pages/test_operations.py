@@ -1,5 +1,6 @@
 """The table of torch operations, against the real torch. A name with no working example here fails."""
 
+import inspect
 import pkgutil
 
 import pytest
@@ -224,15 +225,23 @@ def test_recurrent_layers_return_pairs(name):
     assert isinstance(result, tuple) and len(result) == 2
 
 
+def test_every_other_layer_of_torch_can_have_parameters():
+    made_of_others = ("Module", "Parameter", "Container", "Sequential", "Transformer", "Linear")
+    for name in nn.modules.__all__:
+        if not name.startswith((*operations.FUNCTIONAL_LAYERS, *made_of_others)) and "Loss" not in name:
+            bases = [base for base in getattr(nn, name).__mro__ if base not in nn.Module.__mro__]
+            assert any("Parameter(" in inspect.getsource(base) for base in bases), name
+
+
 @names(operations.FUNCTIONAL_LAYERS)
 def test_functional_layers_have_no_parameters(name):
     classes = [getattr(nn, each) for each in dir(nn) if each.startswith(name)]
     assert classes
     for layer in classes:
-        for arguments in [(), (2,), (1, (2, 2)), (4, 4, [2])]:
+        for arguments in [(), (2,), (1, (2, 2)), (2, 2), (4, 4, [2])]:
             try:
                 module = layer(*arguments)
-            except TypeError:
+            except (TypeError, ValueError):
                 continue
             assert not list(module.parameters()), layer
             break

@@ -247,8 +247,18 @@ def is_too_long_to_backpropagate(run: Run, loop: Loop, may_be_a_loss: bool) -> b
 
     A loop that only moves its elements to the device may be summing a loss over a few crops.
     """
-    is_whole_pass = loop.kind is LoopKind.LOADER or loop.denoises or (loop.moves_batches and not may_be_a_loss)
+    is_whole_pass = loop.kind is LoopKind.LOADER or _denoises(run, loop) or (loop.moves_batches and not may_be_a_loss)
     return is_whole_pass and not loop.trains and not run.events.optimizer_steps
+
+
+def _denoises(run: Run, loop: Loop) -> bool:
+    """With a library's scheduler, or by hand: it counts down, and takes one state through the model again and again."""
+    header = getattr(loop.start.statement, "iterable", None) if loop.start else None
+    calls = [node for node in ir.walk([header]) if isinstance(node, ir.Call)]
+    steps = (call.arguments[2].value for call in calls if ir.called_name(call) == "range" and call.arguments[2:])
+    counts_down = "reversed" in map(ir.called_name, calls) or any(isinstance(step, ir.Unary) for step in steps)
+    is_carried = any(carry.loop is loop and carry.through_model for carry in run.events.carries)
+    return loop.denoises or (counts_down and is_carried and loop.is_long)
 
 
 def _is_epoch(loop: Loop) -> bool:

@@ -26,10 +26,14 @@ from torchmemlint.flow.state.graph import Certainty, Node
 from torchmemlint.flow.state.places import GuardKind, Loop, LoopKind
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
+    NONE,
     named_attribute,
+    options_of,
 )
 from torchmemlint.model.findings import SEVERITY
 from torchmemlint.syntax import ir
+
+_JOINING = ("numpy.", "torch.cat", "torch.stack")
 
 
 def store_groups(run: Run, in_hooks: bool) -> list[list[Store]]:
@@ -107,3 +111,11 @@ def never_cleared(run: Run, store: Store, loops: list[Loop]) -> bool:
     return any(loop.trains for loop in loops) or (
         named is not None and len(loops) > 1 and loops[0].has_inner_work and loops[0].kind is LoopKind.COUNT
     )
+
+
+def lasts_one_pass(run: Run, store: Store, loops: list[Loop]) -> bool:
+    """A function goes over the data once, and joins its own list, as for the epoch's score."""
+    container = store.container
+    is_local = store.place.function is not None and not container.is_foreign and not named_attribute(container)
+    joined = (call.arguments.get(0) or NONE for call in run.events.outside_calls if call.name.startswith(_JOINING))
+    return is_local and len(loops) == 1 and any(container in options_of(pieces) for pieces in joined)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import takewhile
 
 from torchmemlint.checks import wishes
 from torchmemlint.checks.candidates import (
@@ -194,9 +195,10 @@ def _report(
     # The place to turn grad off is the function that has the loop, so that has to be in this file.
     depth = loop.call_depth if loop is not None else len(forward.place.calls)
     frames = frames_of(forward.place, depth)
-    outside_model = (frame for frame in frames if not _is_method_of_model(run, frame))
-    outside_model = (frame for frame in outside_model if frame is frames[-1] or not _also_serves_training(run, frame))
-    place = next((frame for frame in outside_model if frame.module is run.index.checked), frames[-1])
+    outside_model = [frame for frame in reversed(frames[:-1]) if not _is_method_of_model(run, frame)]
+    # What a helper of the training step calls serves training too.
+    only_for_this = takewhile(lambda frame: not _also_serves_training(run, frame), outside_model)
+    place = [frames[-1], *(frame for frame in only_for_this if frame.module is run.index.checked)][-1]
     group: object = loop.start.node if loop is not None and loop.start else forward.place.function
     group = run.start.root if level == "note" and is_named_for_inference(run.start.root) else group
     if place.module is not run.index.checked:

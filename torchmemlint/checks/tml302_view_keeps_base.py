@@ -57,9 +57,16 @@ def _level(view: Data, base: Data) -> Level:
     if isinstance(sliced, ir.Call) and len(sliced.arguments) > 1:
         indices = [sliced.func, sliced.arguments[1].value]
     picked = [index.value for index in indices if isinstance(index, ir.Literal)]
-    if base.size is not Size.BATCH or 1 in picked:
+    is_first_of_batch = len(picked) == 1 and isinstance(indices[0], ir.Literal) and isinstance(indices[-1], ir.Slice)
+    if base.size is not Size.BATCH or 1 in picked or is_first_of_batch or _takes_colour_channels(indices):
         return "note"
     return "error" if len(indices) > 1 and (0 in picked or -1 in picked) else "warning" if len(indices) > 1 else "note"
+
+
+def _takes_colour_channels(indices: list[ir.Expr]) -> bool:
+    """`images[:, :3]`, which may well be all of them."""
+    second = indices[1] if len(indices) > 1 else None
+    return isinstance(second, ir.Slice) and isinstance(second.upper, ir.Literal) and second.upper.value == 3
 
 
 def _splits_finely(call: ir.Call) -> bool:

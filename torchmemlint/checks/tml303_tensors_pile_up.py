@@ -20,7 +20,7 @@ from torchmemlint.checks.retention import (
     is_bounded,
 )
 from torchmemlint.checks.scale import acts_on_one_observation, looks_small
-from torchmemlint.checks.stores import graph_free, holder_name, never_cleared, store_groups
+from torchmemlint.checks.stores import graph_free, holder_name, lasts_one_pass, never_cleared, store_groups
 from torchmemlint.checks.wishes import tensor_parts, wish
 from torchmemlint.flow.semantics.containers import is_snapshot
 from torchmemlint.flow.state.events import (
@@ -85,7 +85,7 @@ def _judge(run: Run, store: Store, data: Data, loops: list[Loop]) -> tuple[Level
     )
     is_each_batch = not loops[-1].has_inner_work or loops[-1].steps_optimizer
     is_sure = data.size is Size.BATCH and is_each_batch and not is_rare and loops[-1].kind is not LoopKind.CALLS
-    if is_sure and never_cleared(run, store, loops):
+    if is_sure and never_cleared(run, store, loops) and not lasts_one_pass(run, store, loops):
         return "warning", "a batch of outputs on every iteration, and nothing clears it", loops[-1]
     is_sampled = GuardKind.PERIODIC in store.place.guards_within(loops[-1])
     is_slight = is_bounded(store) or is_sampled or _is_for_one_batch(run, store, loops) or looks_small(run)

@@ -50,7 +50,9 @@ from torchmemlint.syntax.outline import last_name
 
 _LOAD_ON_HOST = 'Load it with `map_location="cpu"`'
 _BRIEF = "one process holds it for a moment, and nothing shows that the model is large"
-_KEYS_OF_WEIGHTS = frozenset({"model", "module", "net", "network", "generator", "ema", "model_state", "model_ema"})
+_KEYS_OF_WEIGHTS = frozenset(
+    {"model", "module", "net", "network", "generator", "ema", "state", "model_state", "model_ema"}
+)
 _FILLING = frozenset({"load_state_dict", "state_dict", "named_parameters", "named_modules"})
 
 
@@ -111,11 +113,20 @@ def _holds_weights(run: Run, load: Load) -> bool:
     if any(load.checkpoint in model.lineage() for _, model in run.events.evaluations):
         return False  # A whole model was saved, and is used where it lands.
     keys = [key[1] for key in load.checkpoint.fields if isinstance(key, tuple) and isinstance(key[1], str)]
+    if _is_gathered_with_others_of_its_keys(run, load):
+        return True
     if any(key in _KEYS_OF_WEIGHTS or "state_dict" in key for key in keys):
         return True
     asked = (call for call in run.events.outside_calls if call.receiver is load.checkpoint)
     calls = map(last_name, place.module.outline.usage_of(place.function).calls)
     return any(call.name in ("items", "keys") for call in asked) and not _FILLING.isdisjoint(calls)
+
+
+def _is_gathered_with_others_of_its_keys(run: Run, load: Load) -> bool:
+    """A loop lists one file after another, and the function goes through their keys, as one that averages does."""
+    is_listed = any(store.loops and any(it.data is load.checkpoint for it in store.kept) for store in run.events.stores)
+    calls = map(last_name, load.place.module.outline.usage_of(load.place.function).calls)
+    return is_listed and "keys" in calls
 
 
 def _is_restored_out_of_sight(load: Load) -> bool:

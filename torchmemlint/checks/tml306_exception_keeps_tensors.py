@@ -23,7 +23,9 @@ from torchmemlint.flow.state.events import (
 from torchmemlint.flow.state.places import Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
+    Device,
     Plain,
+    contents,
 )
 from torchmemlint.index.project import Site
 from torchmemlint.syntax import ir
@@ -62,6 +64,8 @@ def _may_hold_tensors(run: Run, call: Place) -> bool:
     if (callee := reach.callee(Site(call.module, call.function), path)) is not None:
         return reach.runs_model(*callee) or reach.touches_torch(Site(*callee)) or reach.has_bearing(*callee)
     receiver, _, name = path.rpartition(".")
+    if run.index.symbols.outside_name(call.module, path, call.function).startswith(("torch.cuda.", "time.")):
+        return False
     if not receiver:
         return not hasattr(builtins, name) or name == "next"
     return receiver == "self" or not (name in (*operations.KNOWN, "Parameter") or name.endswith("_"))
@@ -78,6 +82,14 @@ def _is_a_fallback(run: Run, call: Place) -> bool:
     reach = Reach(run.index)
     callee = reach.callee(Site(call.module, call.function), _callee(call))
     return callee is not None and reach.runs_model(*callee)
+
+
+def _goes_on_on_the_host(run: Run, attempt: Attempt, retry: Place) -> bool:
+    """The handler makes copies with `.cpu()`, and the retry is given some of those and nothing on the device."""
+    given = retry.node.arguments if isinstance(retry.node, ir.Call) else []
+    tensors = [data for each in given for data in contents(run.events.last_value(each.value) or Plain())]
+    is_moved = any(data.device is Device.HOST and data.time in attempt.handling for data in tensors)
+    return is_moved and all(data.device is not Device.ACCELERATOR for data in tensors)
 
 
 def check(run: Run) -> Iterator[Verdict]:
@@ -113,6 +125,9 @@ def _retries(run: Run, attempt: Attempt) -> Iterator[Verdict]:
         is_heavy = call.node in heavy or (_assigned_by(call) in results and _is_a_fallback(run, call))
         is_recursive = function is not None and name.rpartition(".")[2] == function.name and name.count(".") <= 1
         if is_recursive or is_heavy or (name in outermost and _may_hold_tensors(run, call)):
+            if _goes_on_on_the_host(run, attempt, call):
+                yield Dismissed("TML306", attempt.place, "it tries again on the host, and needs no room on the device")
+                return
             yield Candidate(
                 call.node,
                 finding(

@@ -19,13 +19,12 @@ from torchmemlint.checks.candidates import (
     step,
     tests_around,
 )
-from torchmemlint.checks.stores import graph_free, holder_name, never_cleared, store_groups
+from torchmemlint.checks.stores import graph_free, holder_name, lasts_one_pass, never_cleared, store_groups
 from torchmemlint.flow.interpreter.conditions import settles_itself
 from torchmemlint.flow.state.events import (
     OutsideCall,
-    Store,
 )
-from torchmemlint.flow.state.places import GuardKind, Loop, LoopKind, Place
+from torchmemlint.flow.state.places import GuardKind, LoopKind, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     Data,
@@ -112,7 +111,7 @@ def _figure(run: Run, call: OutsideCall) -> Verdict:
         return Dismissed("TML311", place, "it plots a few batches of one evaluation")
     found = finding(
         "TML311",
-        "warning",
+        "note" if is_now_and_then else "warning",
         place.module,
         place.node,
         "This opens another figure each time, and nothing closes it.",
@@ -155,16 +154,6 @@ def _profiler(run: Run, call: OutsideCall) -> Verdict:
     return Dismissed("TML311", place, "it is stopped, or no long training loop runs under it")
 
 
-def _lasts_one_pass(run: Run, store: Store, loops: list[Loop]) -> bool:
-    """A function goes over the data once, and joins its own list afterwards, as for the epoch's score."""
-    is_local = run.start.root is not None and not store.container.is_foreign and store.container.owner is None
-    is_joined = any(
-        call.name.startswith("numpy.") and call.arguments.get(0) is store.container and not call.place.within(loops[0])
-        for call in run.events.outside_calls
-    )
-    return is_local and is_joined and len(loops) == 1
-
-
 def _arrays(run: Run) -> Iterator[Verdict]:
     for group in store_groups(run, in_hooks=False):
         for store, kept, loops in graph_free(group):
@@ -173,7 +162,7 @@ def _arrays(run: Run) -> Iterator[Verdict]:
                 continue
             is_each_step = loops[-1].steps_optimizer and not store.place.guards_within(loops[-1])
             is_for_an_epoch = any(loop.is_long and loop not in loops for loop in store.place.loops)
-            is_for_an_epoch |= not data.is_parameter_sized and _lasts_one_pass(run, store, loops)
+            is_for_an_epoch |= not data.is_parameter_sized and lasts_one_pass(run, store, loops)
             if not is_each_step or is_for_an_epoch or not never_cleared(run, store, loops):
                 yield Dismissed("TML311", store.place, "it is cleared, or does not grow on every training step")
             elif (place := in_checked_file(run, store.place, loops[-1].call_depth)) is not None:

@@ -65,6 +65,29 @@ def _only_evaluates(run: Run, forward: Forward) -> bool:
     return is_script and not file_calls(run, SIGNS_OF_BACKWARD)
 
 
+def _is_switched_to_evaluation_for_it(run: Run, forward: Forward) -> bool:
+    """A function on the way calls `.eval()` itself, and has no sign of wanting a gradient or of a training mode."""
+    switches = {place.function for place, model in run.events.evaluations if model in forward.model.lineage()}
+    for frame in frames_of(forward.place) if forward.evaluating else ():
+        if frame.function is not None and frame.function in switches:
+            names = set(map(last_name, (*frame.function.usage.calls, *frame.function.usage.writes)))
+            hands_it_on = "train" in names and isinstance(frame.statement, ir.Return)
+            return names.isdisjoint((*SIGNS_OF_BACKWARD, "requires_grad", "requires_grad_")) and not hands_it_on
+    return False
+
+
+def _is_an_evaluation_step(run: Run, forward: Forward) -> bool:
+    """`model.eval()`, and then a method out of sight such as `model.val_step(batch)` or `model.predict(x)`."""
+    verb = (ir.called_name(forward.place.node) or "").strip("_").partition("_")[0]
+    return verb in (*_INFERRING, "val", "test") and _is_switched_to_evaluation_for_it(run, forward)
+
+
+def _goes_to_the_host(run: Run, nodes: list[Node]) -> bool:
+    """Hardly any loss is backpropagated through a `.cpu()`."""
+    moved = nodes_in(call.result for call in run.events.outside_calls if call.name == "cpu")
+    return not run.events.backwards and not set(nodes).isdisjoint(ancestors(moved, since=nodes[0].place.time))
+
+
 def _asks_for_grad(forward: Forward) -> bool:
     functions = (frame.function for frame in frames_of(forward.place) if frame.function)
     return any(last_name(path) == "enable_grad" for function in functions for path in function.usage.calls)
@@ -80,7 +103,8 @@ def level_of(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -
     """The level, or else the reason for no finding."""
     returned, is_open = any(node.returned for node in nodes), _may_be_backpropagated_later(run, nodes)
     is_sure = any(node.certainty >= Certainty.LIKELY for node in nodes)
-    if not is_sure and (loop is None or not loop.over_data or not forward.evaluating):
+    is_over_data = loop is not None and loop.over_data and forward.evaluating
+    if not is_sure and not is_over_data and not _is_an_evaluation_step(run, forward):
         return "nothing shows that the call records a graph"
     if not is_sure and ir.is_discarded(forward.place.node, forward.place.statement):
         return "a method that is called for its effect is no forward pass"
@@ -98,11 +122,13 @@ def level_of(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -
     if is_named and (is_open or loop is None) and _fills_in_for_an_evaluator(run):
         return "it fills in a base class's method, which is called in a file that turns grad off"
     is_unlikely = is_named or _only_evaluates(run, forward)
+    is_unlikely |= is_open and (_is_switched_to_evaluation_for_it(run, forward) or _goes_to_the_host(run, nodes))
     is_unlikely |= loop is not None and is_too_long_to_backpropagate(run, loop, may_be_a_loss=returned)
     if is_open and (not is_unlikely or _asks_for_grad(forward)):
         return "a caller or unseen code may backpropagate the result"
     if loop is None:
-        return _level_of_one_pass(run, forward, is_named, is_open)
+        level = _level_of_one_pass(run, forward, is_named)
+        return "note" if level == "warning" and (is_open or not is_sure) else level
     if is_open or loop.may_lack_a_model:
         return "note"
     if run.events.backwards and not loop.over_data:
@@ -114,7 +140,7 @@ def level_of(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -
     )
 
 
-def _level_of_one_pass(run: Run, forward: Forward, is_named: bool, is_open: bool) -> str:
+def _level_of_one_pass(run: Run, forward: Forward, is_named: bool) -> str:
     """Of one that no loop of its own repeats."""
     given = [data for value in forward.inputs for data in contents(value)]
     is_given_settings = bool(forward.inputs) and all(isinstance(value, Const) for value in forward.inputs)
@@ -127,7 +153,7 @@ def _level_of_one_pass(run: Run, forward: Forward, is_named: bool, is_open: bool
         return "note"
     is_real = forward.is_direct and any((data.shares or data).origin not in _MADE_UP for data in given)
     is_test = run.start.root is not None and run.start.root.name.startswith("test")
-    if is_real and not (is_test or is_open) and _only_reads_a_pretrained_model(run, forward):
+    if is_real and not is_test and _only_reads_a_pretrained_model(run, forward):
         return "warning"
     if run.start.root is None or is_test:
         return "note" if forward.evaluating and is_real and not looks_small(run) else "it runs once"

@@ -152,7 +152,7 @@ def _of_instance(run: Run, instance: Instance, name: str, at: ir.Node) -> Value:
     if name == "training" and instance.is_module:
         evaluating = models.is_evaluating(instance)
         return PLAIN if evaluating is None else Const(not evaluating)
-    if name == "module" and instance.is_module and not cls.writers(name, in_setup=True):
+    if name == "module" and instance.is_module and not (cls.writers(name, in_setup=True) or name in cls.fields):
         return instance
     instance.fields[name] = NOTHING  # Ends a definition in terms of itself.
     value = _defined_value(run, instance, name)

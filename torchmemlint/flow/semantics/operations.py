@@ -122,7 +122,10 @@ RECURRENT_LAYERS = _names("LSTM GRU RNN LSTMCell MultiheadAttention")
 FUNCTIONAL_LAYERS = (
     *("ReLU", "LeakyReLU", "GELU", "SiLU", "ELU", "Tanh", "Sigmoid", "Softmax", "LogSoftmax", "Softplus", "Dropout"),
     *("Flatten", "Unflatten", "Identity", "Upsample", "MaxPool", "AvgPool", "Cosine", "Pairwise", "Unfold"),
-    *("AdaptiveAvgPool", "AdaptiveMaxPool"),
+    *("AdaptiveAvgPool", "AdaptiveMaxPool", "FractionalMaxPool", "LPPool", "MaxUnpool", "Fold", "Upsampling", "Pixel"),
+    *("CircularPad", "ConstantPad", "ReflectionPad", "ReplicationPad", "ZeroPad", "ChannelShuffle", "AlphaDropout"),
+    *("FeatureAlphaDropout", "CELU", "SELU", "GLU", "Mish", "RReLU", "Hard", "LogSigmoid", "Softmin", "Softshrink"),
+    *("Softsign", "Threshold", "LocalResponseNorm", "CrossMapLRN"),
 )
 """Prefixes of the `torch.nn` classes that have no parameters."""
 SCALAR_LOSSES = _names("cross_entropy binary_cross_entropy binary_cross_entropy_with_logits kl_div")

@@ -265,6 +265,8 @@ class Reach:
             return False
         if (callee := self.callee(site, path)) is not None:
             return self.runs_model(*callee) or any(self.runs_model(*each) for each in self._filling_in(callee))
+        if (method := _method_around(site.scope, steps_of(path)[0])) is not None:
+            return self._is_model_call(Site(site.module, method), path)
         cls = self.index.class_of(*site)
         if cls is not None and site.scope is not None and steps_of(path)[0] == site.scope.receiver:
             return self._is_own_model_call(cls, path)
@@ -302,6 +304,14 @@ class Reach:
         classes = (found for found in (*own, *built) if isinstance(found, Defined) and found.definition.is_class)
         methods = (self.index.class_info(*found).method(name) for found in classes)
         return any(self.runs_model(*method) for method in methods if method)
+
+
+def _method_around(scope: Definition | None, name: str) -> Definition | None:
+    """For an inner function, the method whose `self` it means by this name."""
+    while scope is not None and name not in scope.parameters and (scope := scope.parent) is not None:
+        if scope.receiver == name:
+            return scope
+    return None
 
 
 def _calls_for_it(site: Site) -> bool:

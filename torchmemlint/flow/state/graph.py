@@ -127,6 +127,7 @@ def backpropagate(nodes: list[Node], backward: Backward) -> None:
             pending += node.parents
     for node in nodes:
         _prove(node)
+        node.from_call = True
 
 
 def _prove(root: Node) -> None:
@@ -215,4 +216,5 @@ def origin_of(root: Node, since: int = 0) -> Node | None:
     if forwards:
         return max(forwards, key=lambda node: (not node.freed, node.place.time))
     starts = [node for node in past if node.link is Link.UNKNOWN or node.own]
-    return min(starts or past, key=lambda node: node.place.time) if starts or root.proof else None
+    starts = starts or (past if root.proof else [node for node in past if node.proof])
+    return min(starts, key=lambda node: node.place.time, default=None)
