@@ -72,6 +72,44 @@ PAIRS = {
         ("torch.cat(scores).mean()", "note"),
         ("len(scores)", "warning"),
     ),
+    "outputs that are joined as training goes on": (
+        "TML303",
+        """
+        def train():
+            scores = []
+            {}:
+                out = net(x)
+                out.sum().backward()
+                optimizer.step()
+                scores.append(out.detach())  # here
+            print(torch.cat(scores))
+        """,
+        ("for x in loader", "note"),
+        ("for step in range(1000000)", "warning"),
+    ),
+    "a retry with its lengths on the host": (
+        "TML306",
+        """
+        def assign(x, lengths):
+            try:
+                return net(x, lengths)
+            except torch.cuda.OutOfMemoryError:
+                return net(x{}, lengths.cpu())  # here
+        """,
+        (".cpu()", None),
+        ("[:4]", "warning"),
+    ),
+    "a loss through a model in evaluation mode": (
+        "TML104",
+        """
+        def compare(model: nn.Module, image):
+            model.eval()
+            features = model(image)  # here
+            return features{}
+        """,
+        (".square().mean()", None),
+        ("", "note"),
+    ),
     "a retry on the host": (
         "TML306",
         """

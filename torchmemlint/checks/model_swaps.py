@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice, permutations
 
 from torchmemlint.checks.candidates import Candidate, finding
 from torchmemlint.flow.semantics import kinds
 from torchmemlint.flow.semantics.frameworks import HANDLER_DECORATORS
+from torchmemlint.flow.semantics.operations import MODULE_HOUSEKEEPING
 from torchmemlint.flow.semantics.reach import Reach
 from torchmemlint.index.classes import SETUP_METHODS, own_path
 from torchmemlint.index.project import Index, Site
 from torchmemlint.model.findings import Finding
+from torchmemlint.model.options import UnanalysableSource
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
-from torchmemlint.syntax.outline import Definition, last_name
+from torchmemlint.syntax.outline import Definition, Usage, is_under, last_name, steps_of
 
 HUBS = ("transformers.", "diffusers.")
 _FROM_A_HUB = ("from_pretrained", "from_single_file", "get_pretrained")
 _OTHER_LOADERS = ("transformers.pipeline", "whisper.load_model", "torch.hub.load", "torch.jit.load")
 _WITHOUT_WEIGHTS = ("tokenizer", "processor", "config", "scheduler", "extractor")
+_LOADING = frozenset({*_FROM_A_HUB, *map(last_name, _OTHER_LOADERS), "load_state_dict"})
 _HELPERS_DEEP = 2
 
 
@@ -38,32 +42,97 @@ def old_weights_finding(module: Module, statement: ir.Node, target: ir.Expr, is_
 def swaps(index: Index) -> Iterator[Candidate]:
     reach, module = Reach(index), index.checked
     for function in module.outline.definitions:
-        lasting = [path for path in function.usage.writes if _outlives_the_call(function, path)]
         site = Site(module, function)
-        if not lasting or not any(_loader_behind(reach, site, path) for path in sorted(function.usage.calls)):
-            continue
-        found = (each for path in lasting for each in _swaps_of(reach, module, function, path))
-        if (first := next(found, None)) is not None:
-            yield first
+        lasting = [path for path in function.usage.writes if _outlives_the_call(function, path)]
+        if lasting and _choices_of(function) and _may_load(reach, site):
+            yield from islice((found for path in lasting for found in _swaps_of(reach, site, function, path)), 1)
 
 
 def _outlives_the_call(function: Definition, path: str) -> bool:
     is_attribute = (own_path(function, path) or "").isidentifier() and function.name not in SETUP_METHODS
-    return not function.is_class and (is_attribute or path in function.usage.declared)
+    return is_attribute or path in function.usage.declared
 
 
-def _loader_behind(reach: Reach, site: Site, path: str, depth: int = _HELPERS_DEEP) -> str | None:
-    """The function that makes the weights, where the call is of that or of a helper around it."""
-    if last_name(path) in (*_FROM_A_HUB, *map(last_name, _OTHER_LOADERS)):
-        name = reach.index.symbols.outside_name(site.module, path, site.scope) or path
-        if name in _OTHER_LOADERS or (name.endswith(_FROM_A_HUB) and _has_weights(name.rpartition(".")[0])):
-            return name
-    helper = reach.callee(site, path) if depth else None
-    if helper is None:
+def _choices_of(function: Definition) -> set[str]:
+    return function.parameters.keys() - {function.receiver or ""}
+
+
+def _near(reach: Reach, site: Site, depth: int = _HELPERS_DEEP) -> Iterator[Usage]:
+    """What a function uses, and what its helpers do."""
+    usage = site.module.outline.usage_of(site.scope)
+    yield usage
+    for helper in filter(None, (reach.callee(site, path) for path in sorted(usage.calls) if depth)):
+        yield from _near(reach, Site(*helper), depth - 1)
+
+
+def _may_load(reach: Reach, site: Site) -> bool:
+    return any(last_name(path) in _LOADING for usage in _near(reach, site) for path in usage.calls)
+
+
+def _swaps_of(reach: Reach, site: Site, function: Definition, path: str) -> Iterator[Candidate]:
+    for statement, value in site.module.assigned_to(function, path):
+        loader, roots = _loader_of(reach, site, value), {ir.path_of(node) for node in _expressions_in([value])}
+        if loader is None or statement.targets[1:] or path in roots:
+            continue
+        statements = list(ir.statements_in(site.module.body(function)))
+        tests = [each.test for each in statements if isinstance(each, ir.If) and _governs(each, statement)]
+        is_chosen = not _choices_of(function).isdisjoint(roots)
+        is_switch = any(_compares_choices(function, path, test) for test in tests) or (
+            is_chosen and not tests and _is_called_on_request(site.module, function)
+        )
+        later = [each for each in statements if each.start > statement.start]
+        is_on_device = _names_a_device(value)
+        # Code that is given the new model afterwards may be what moves it, once the old one has gone.
+        may_be_moved_later = not is_on_device and any(_may_move(each, path) for each in later)
+        is_cached = any(isinstance(each, ir.Assign) and ir.dotted(each.value) == path for each in later)
+        if is_switch and not (may_be_moved_later or is_cached or _is_let_go(reach, site, path, tests)):
+            target = next(each for each in _expressions_in(statement.targets) if ir.dotted(each) == path)
+            is_large = is_on_device and loader.startswith(HUBS)
+            yield Candidate(target, old_weights_finding(site.module, statement, target, is_large))
+
+
+def _expressions_in(nodes: Iterable[ir.Node]) -> Iterator[ir.Expr]:
+    return (node for node in ir.walk(nodes) if isinstance(node, ir.Expr))
+
+
+def _loader_of(reach: Reach, site: Site, value: ir.Expr, depth: int = _HELPERS_DEEP) -> str | None:
+    """The function that makes new weights, where the value is the model that it returns."""
+    if isinstance(value, ir.Subscript) and getattr(value.indices[0], "value", None) == 0:
+        value = value.value  # `model, tokenizer = load(name)`
+    while (
+        isinstance(value, ir.Call) and isinstance(value.func, ir.Attribute) and value.func.name in MODULE_HOUSEKEEPING
+    ):
+        value = value.func.value
+    if not isinstance(value, ir.Call):
         return None
-    calls = sorted(helper.definition.usage.calls)
-    behind = (_loader_behind(reach, Site(*helper), each, depth - 1) for each in calls)
-    return next(filter(None, behind), path if "load_state_dict" in map(last_name, calls) else None)
+    path = ir.path_of(value.func)
+    name = reach.index.symbols.outside_name(site.module, path, site.scope) or path
+    if name in _OTHER_LOADERS or (name.endswith(_FROM_A_HUB) and _has_weights(name.rpartition(".")[0])):
+        return name
+    helper = reach.callee(site, path) if depth else None
+    return helper and _loader_in(reach, *helper, depth - 1)
+
+
+def _loader_in(reach: Reach, module: Module, helper: Definition, depth: int) -> str | None:
+    """A helper that keeps what it loads is a cache, which holds the old model anyway."""
+    is_a_cache = helper.usage.declared or any("cache" in name for name in helper.decorators)
+    for result in () if is_a_cache else _results_of(module, helper):
+        model = result.items[0] if isinstance(result, ir.Display) and result.items else result
+        name = model.id if isinstance(model, ir.Name) else None
+        sources = [value for _, value in module.assigned_to(helper, name)] if name else [model]
+        loaders = [_loader_of(reach, Site(module, helper), source, depth) for source in sources]
+        if any(loaders) or f"{name}.load_state_dict" in helper.usage.calls:
+            return next(filter(None, loaders), helper.name)
+    return None
+
+
+def _results_of(module: Module, function: Definition) -> list[ir.Expr]:
+    """Empty where it has several ways out, of which one may be a cached model."""
+    try:
+        returns = [each for each in ir.statements_in(module.body(function)) if isinstance(each, ir.Return)]
+    except UnanalysableSource:
+        return []
+    return [each.value for each in returns if each.value and len(returns) == 1]
 
 
 def _has_weights(cls: str) -> bool:
@@ -72,71 +141,58 @@ def _has_weights(cls: str) -> bool:
     return not any(word in cls.lower() for word in _WITHOUT_WEIGHTS)
 
 
-def _swaps_of(reach: Reach, module: Module, function: Definition, path: str) -> Iterator[Candidate]:
-    site = Site(module, function)
-    for statement, value in module.assigned_to(function, path):
-        calls = (node for node in ir.walk(value) if isinstance(node, ir.Call))
-        loader = next(filter(None, (_loader_behind(reach, site, ir.path_of(call.func)) for call in calls)), None)
-        if loader is None or path in map(ir.path_of, _expressions_in([value])):
-            continue
-        statements = list(ir.statements_in(module.body(function)))
-        tests = [each.test for each in statements if isinstance(each, ir.If) and each.start < statement.start]
-        is_switch = _compares_with_the_last_choice(function, tests) or _is_called_on_request(module, function)
-        is_moved_later = any(_moves(each, path) for each in statements if each.start > statement.start)
-        if is_switch and not is_moved_later and not _is_let_go_first(reach, site, function, path, tests):
-            target = next(each for each in _expressions_in(statement.targets) if ir.dotted(each) == path)
-            yield Candidate(target, old_weights_finding(module, statement, target, loader.startswith(HUBS)))
+def _governs(branch: ir.If, statement: ir.Node) -> bool:
+    leaves = bool(branch.body) and isinstance(branch.body[-1], ir.Return)
+    return ir.is_inside(statement, branch) or (leaves and branch.end <= statement.start)
 
 
-def _expressions_in(nodes: list[ir.Expr]) -> Iterator[ir.Expr]:
-    return (node for node in ir.walk(nodes) if isinstance(node, ir.Expr))
-
-
-def _compares_with_the_last_choice(function: Definition, tests: list[ir.Expr]) -> bool:
+def _compares_choices(function: Definition, path: str, test: ir.Expr) -> bool:
     """`if name != self.loaded:`, which is there because the function is called again with another name."""
-    compared = (node for node in ir.walk(tests) if isinstance(node, ir.Compare))
-    lasting = {function.receiver, *function.usage.declared}
-    for comparison in (each for each in compared if each.operator in ("Equal", "NotEqual")):
-        sides = [ir.path_of(side).partition(".")[0] for side in (comparison.left, comparison.right)]
-        if "?" not in sides and (sides[0] in lasting) != (sides[1] in lasting):
-            return True
+    for node in ir.walk(test):
+        if isinstance(node, ir.Compare) and node.operator in ("Equal", "NotEqual"):
+            for new, last in permutations([ir.path_of(node.left), ir.path_of(node.right)]):
+                is_remembered = is_under(last, path) or (
+                    last in function.usage.writes and _outlives_the_call(function, last)
+                )
+                if is_remembered and steps_of(new)[0] in _choices_of(function):
+                    return True
     return False
 
 
 def _is_called_on_request(module: Module, function: Definition) -> bool:
-    """It takes a choice, and is a web service's handler or is handed to a widget as `picker.change(load)`."""
-    if len(function.parameters) <= bool(function.receiver):
-        return False
-    scopes = [usage for _, usage in module.outline.scopes()]
-    is_handed_on = any(last_name(path) == function.name for usage in scopes for path in usage.reads)
+    """It is a web service's handler, or is handed to a widget as in `picker.change(load)`."""
+    is_handed_on = any(last_name(path) == function.name for _, usage in module.outline.scopes() for path in usage.reads)
     is_handler = any(name.endswith(HANDLER_DECORATORS) for name in function.decorators)
     return is_handler or (is_handed_on and "gradio" in module.outline.top_level_packages)
 
 
-def _moves(statement: ir.Node, path: str) -> bool:
-    """The new model is then on the host until the old one has gone."""
-    value = getattr(statement, "value", None)
-    calls = _expressions_in([value]) if isinstance(value, ir.Expr) else ()
-    return any(ir.path_of(each) in (f"{path}.to()", f"{path}.cuda()") for each in calls)
+def _names_a_device(value: ir.Expr) -> bool:
+    calls = [node for node in ir.walk(value) if isinstance(node, ir.Call)]
+    keywords = {each.keyword for call in calls for each in call.arguments}
+    is_moved = any(ir.called_name(call) in ("to", "cuda") for call in calls)
+    is_host = any(isinstance(node, ir.Literal) and node.value == "cpu" for node in ir.walk(value))
+    return not is_host and (is_moved or not keywords.isdisjoint(("device", "device_map")))
 
 
-def _is_let_go_first(reach: Reach, site: Site, function: Definition, path: str, tests: list[ir.Expr]) -> bool:
+def _may_move(statement: ir.Node, path: str) -> bool:
+    calls = (node for node in ir.walk(statement) if isinstance(node, ir.Call))
+    return any(
+        (is_under(ir.path_of(call.func), path) and ir.called_name(call) != "eval" and ir.path_of(call.func) != path)
+        or any(ir.dotted(each.value) == path for each in call.arguments)
+        for call in calls
+    )
+
+
+def _is_let_go(reach: Reach, site: Site, path: str, tests: list[ir.Expr]) -> bool:
     """It is dropped or moved away, here or by a helper, or it is loaded only while there is none."""
-    callees = (reach.callee(site, each) for each in sorted(function.usage.calls))
-    for usage in (function.usage, *(each.definition.usage for each in callees if each)):
-        if path in usage.drops or f"{path}.cpu" in usage.calls or "delattr" in usage.calls:
-            return True
-    return any(_tests_only_for(test, path) for test in tests)
+    letting_go = (f"{path}.cpu", f"{path}.to", "setattr", "delattr", "globals")
+    is_dropped = any(path in usage.drops or not usage.calls.isdisjoint(letting_go) for usage in _near(reach, site))
+    return is_dropped or any(_needs_its_absence(test, path) for test in tests)
 
 
-def _tests_only_for(test: ir.Expr, path: str) -> bool:
-    """`if model is None:`, as opposed to `if model is None or name != loaded:`."""
+def _needs_its_absence(test: ir.Expr, path: str) -> bool:
+    """`if model is None and ...`, as opposed to `if model is None or name != loaded:`."""
     if isinstance(test, ir.Logical):
-        return test.operator == "And" and _is_absent(test.left, path)
-    subject = test.left if isinstance(test, ir.Compare) else test.value if isinstance(test, ir.Unary) else test
-    return ir.dotted(subject) == path
-
-
-def _is_absent(test: ir.Expr, path: str) -> bool:
+        return test.operator == "And" and (_needs_its_absence(test.left, path) or _needs_its_absence(test.right, path))
     is_none = isinstance(test, ir.Compare) and test.operator == "Is" and ir.dotted(test.left) == path
     return is_none or (isinstance(test, ir.Unary) and ir.dotted(test.value) == path)

@@ -23,7 +23,7 @@ from torchmemlint.flow.state.events import (
     Store,
 )
 from torchmemlint.flow.state.graph import Certainty, Node
-from torchmemlint.flow.state.places import GuardKind, Loop, LoopKind
+from torchmemlint.flow.state.places import GuardKind, Loop, LoopKind, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     NONE,
@@ -117,5 +117,22 @@ def lasts_one_pass(run: Run, store: Store, loops: list[Loop]) -> bool:
     """A function goes over the data once, and joins its own list, as for the epoch's score."""
     container = store.container
     is_local = store.place.function is not None and not container.is_foreign and not named_attribute(container)
-    joined = (call.arguments.get(0) or NONE for call in run.events.outside_calls if call.name.startswith(_JOINING))
-    return is_local and len(loops) == 1 and any(container in options_of(pieces) for pieces in joined)
+    joins = (call for call in run.events.outside_calls if call.name.startswith(_JOINING))
+    joined = (call.arguments.get(0) or NONE for call in joins if _is_at_the_end(call.place, loops[0]))
+    return (
+        is_local
+        and len(loops) == 1
+        and _ends_with_its_data(loops[0])
+        and any(container in options_of(pieces) for pieces in joined)
+    )
+
+
+def _ends_with_its_data(loop: Loop) -> bool:
+    header = getattr(loop.start.statement, "iterable", None) if loop.start else None
+    is_endless = header is None or "cycle" in map(ir.called_name, ir.walk([header]))
+    return not is_endless and (loop.kind is not LoopKind.COUNT or "len" in map(ir.called_name, ir.walk([header])))
+
+
+def _is_at_the_end(place: Place, loop: Loop) -> bool:
+    """After the loop, or under a test such as `if number == last:`."""
+    return not place.within(loop) or GuardKind.LIMIT in place.guards_within(loop)

@@ -57,16 +57,24 @@ def _level(view: Data, base: Data) -> Level:
     if isinstance(sliced, ir.Call) and len(sliced.arguments) > 1:
         indices = [sliced.func, sliced.arguments[1].value]
     picked = [index.value for index in indices if isinstance(index, ir.Literal)]
-    is_first_of_batch = len(picked) == 1 and isinstance(indices[0], ir.Literal) and isinstance(indices[-1], ir.Slice)
-    if base.size is not Size.BATCH or 1 in picked or is_first_of_batch or _takes_colour_channels(indices):
+    if base.size is not Size.BATCH or 1 in picked or (_may_be_all_of_it(indices) and not _is_a_sequence(base)):
         return "note"
     return "error" if len(indices) > 1 and (0 in picked or -1 in picked) else "warning" if len(indices) > 1 else "note"
 
 
-def _takes_colour_channels(indices: list[ir.Expr]) -> bool:
-    """`images[:, :3]`, which may well be all of them."""
-    second = indices[1] if len(indices) > 1 else None
-    return isinstance(second, ir.Slice) and isinstance(second.upper, ir.Literal) and second.upper.value == 3
+def _may_be_all_of_it(indices: list[ir.Expr]) -> bool:
+    """An image's colours, as in `images[:, :3]`, or a batch of one cut to its length, as in `waves[0, :, :length]`."""
+    if len(indices) < 2 or not isinstance(last := indices[-1], ir.Slice):
+        return False
+    takes_colours = isinstance(indices[1], ir.Slice) and getattr(indices[1].upper, "value", None) == 3
+    return takes_colours or (getattr(indices[0], "value", None) == 0 and last.upper is not None)
+
+
+def _is_a_sequence(output: Data) -> bool:
+    return any(
+        isinstance(each, Data) and (each.role is Role.RECURRENT or each.attribute in operations.OUTPUT_ATTRIBUTES)
+        for each in output.lineage()
+    )
 
 
 def _splits_finely(call: ir.Call) -> bool:
@@ -96,13 +104,9 @@ def _may_only_drop_axes(run: Run, view: Data, base: Data) -> bool:
     """`wave[0, 0]` or `depth[:, 0, :, :]`, where nothing says that the output is a sequence."""
     indices = view.sliced.indices if isinstance(view.sliced, ir.Subscript) else []
     picks = [index for index in indices if not (isinstance(index, ir.Slice) and not index.lower and not index.upper)]
-    is_sequence = any(
-        isinstance(each, Data) and (each.role is Role.RECURRENT or each.attribute in operations.OUTPUT_ATTRIBUTES)
-        for each in base.lineage()
-    )
     are_first = bool(picks) and all(isinstance(index, ir.Literal) and index.value == 0 for index in picks)
     models = [forward.model for forward in run.events.forwards if forward.place is base.forward]
-    if not are_first or is_sequence or any(getattr(each, "origin", "").startswith(_HUBS) for each in models):
+    if not are_first or _is_a_sequence(base) or any(getattr(each, "origin", "").startswith(_HUBS) for each in models):
         return False
     is_a_column = len(indices) == 2 and view.role is Role.ARRAY and not _may_take_sequences(run, models)
     return picks[0] is indices[0] or len(indices) >= _AXES_OF_IMAGES or is_a_column

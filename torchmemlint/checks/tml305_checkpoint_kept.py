@@ -50,9 +50,7 @@ from torchmemlint.syntax.outline import last_name
 
 _LOAD_ON_HOST = 'Load it with `map_location="cpu"`'
 _BRIEF = "one process holds it for a moment, and nothing shows that the model is large"
-_KEYS_OF_WEIGHTS = frozenset(
-    {"model", "module", "net", "network", "generator", "ema", "state", "model_state", "model_ema"}
-)
+_KEYS_OF_WEIGHTS = frozenset({"model", "module", "net", "network", "generator", "ema", "model_state", "model_ema"})
 _FILLING = frozenset({"load_state_dict", "state_dict", "named_parameters", "named_modules"})
 
 
@@ -125,8 +123,8 @@ def _holds_weights(run: Run, load: Load) -> bool:
 def _is_gathered_with_others_of_its_keys(run: Run, load: Load) -> bool:
     """A loop lists one file after another, and the function goes through their keys, as one that averages does."""
     is_listed = any(store.loops and any(it.data is load.checkpoint for it in store.kept) for store in run.events.stores)
-    calls = map(last_name, load.place.module.outline.usage_of(load.place.function).calls)
-    return is_listed and "keys" in calls
+    calls = load.place.module.outline.usage_of(load.place.function).calls
+    return is_listed and any(path.endswith("[].keys") for path in calls)
 
 
 def _is_restored_out_of_sight(load: Load) -> bool:

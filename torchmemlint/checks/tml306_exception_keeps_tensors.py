@@ -85,11 +85,10 @@ def _is_a_fallback(run: Run, call: Place) -> bool:
 
 
 def _goes_on_on_the_host(run: Run, attempt: Attempt, retry: Place) -> bool:
-    """The handler makes copies with `.cpu()`, and the retry is given some of those and nothing on the device."""
-    given = retry.node.arguments if isinstance(retry.node, ir.Call) else []
-    tensors = [data for each in given for data in contents(run.events.last_value(each.value) or Plain())]
-    is_moved = any(data.device is Device.HOST and data.time in attempt.handling for data in tensors)
-    return is_moved and all(data.device is not Device.ACCELERATOR for data in tensors)
+    """The handler makes copies with `.cpu()`, and the retry's first argument is one."""
+    given = retry.node.arguments[:1] if isinstance(retry.node, ir.Call) else []
+    tensors = (data for each in given for data in contents(run.events.last_value(each.value) or Plain()))
+    return any(data.device is Device.HOST and data.time in attempt.handling for data in tensors)
 
 
 def check(run: Run) -> Iterator[Verdict]:

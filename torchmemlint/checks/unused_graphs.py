@@ -18,6 +18,7 @@ from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     Const,
     Data,
+    Size,
     contents,
     nodes_in,
 )
@@ -82,6 +83,11 @@ def _is_an_evaluation_step(run: Run, forward: Forward) -> bool:
     return verb in (*_INFERRING, "val", "test") and _is_switched_to_evaluation_for_it(run, forward)
 
 
+def _returns_a_loss(run: Run) -> bool:
+    """One number with a graph, as from a perceptual loss or a reward model in evaluation mode."""
+    return any(data.size is Size.SCALAR and data.node for data in contents(run.events.result))
+
+
 def _goes_to_the_host(run: Run, nodes: list[Node]) -> bool:
     """Hardly any loss is backpropagated through a `.cpu()`."""
     moved = nodes_in(call.result for call in run.events.outside_calls if call.name == "cpu")
@@ -122,7 +128,8 @@ def level_of(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -
     if is_named and (is_open or loop is None) and _fills_in_for_an_evaluator(run):
         return "it fills in a base class's method, which is called in a file that turns grad off"
     is_unlikely = is_named or _only_evaluates(run, forward)
-    is_unlikely |= is_open and (_is_switched_to_evaluation_for_it(run, forward) or _goes_to_the_host(run, nodes))
+    if is_open and not is_unlikely and not _returns_a_loss(run):
+        is_unlikely = _is_switched_to_evaluation_for_it(run, forward) or _goes_to_the_host(run, nodes)
     is_unlikely |= loop is not None and is_too_long_to_backpropagate(run, loop, may_be_a_loss=returned)
     if is_open and (not is_unlikely or _asks_for_grad(forward)):
         return "a caller or unseen code may backpropagate the result"
