@@ -1870,7 +1870,7 @@ def train():
     assert "print(score" in text.splitlines()[found["line"] - 1]
 
 
-def test_a_method_keeps_its_note_when_the_loop_that_calls_it_is_in_another_file(workspace):
+def test_a_base_classs_loop_and_the_method_that_fills_it_in_are_both_reported(workspace):
     workspace.write(
         "base.py",
         "import torch\nclass Base:\n    def test(self, data):\n"
@@ -1881,7 +1881,7 @@ def test_a_method_keeps_its_note_when_the_loop_that_calls_it_is_in_another_file(
         "import torch\nfrom base import Base\nclass Ranker(Base):\n    def __init__(self):\n"
         "        self.net = torch.nn.Linear(2, 2)\n    def predict(self, x):\n        return self.net(x).tolist()\n",
     )
-    assert workspace.found("--select", "TML104") == [("ranker.py", 7, "TML104")]
+    assert workspace.found("--select", "TML104") == [("base.py", 5, "TML104"), ("ranker.py", 7, "TML104")]
 
 
 @pytest.mark.parametrize(("call", "level"), [("print(options)", "note"), ("resume(options.path)", "warning")])

@@ -108,6 +108,13 @@ def test_a_library_s_result_is_reported_exactly_where_it_has_a_graph(imports, va
     assert bool(loud(source, "TML101")) == has_graph(last)
 
 
+@pytest.mark.parametrize("value", ["out.sum()", "out.sum().detach()"])
+def test_a_counter_is_reported_exactly_where_its_total_has_a_graph(value):
+    source, _, _ = stored(f"totals.update({{'loss': {value}}})", "import collections\ntotals = collections.Counter()")
+    namespace, _ = measure.run(source)
+    assert bool(loud(source, "TML102")) == has_graph(namespace["totals"]["loss"])
+
+
 def metric_classes():
     torchmetrics = pytest.importorskip("torchmetrics")
     from torchmetrics import aggregation, audio, classification, clustering, image, regression, retrieval, text

@@ -7,7 +7,7 @@ from itertools import islice, permutations
 
 from torchmemlint.checks.candidates import Candidate, finding
 from torchmemlint.flow.semantics import kinds
-from torchmemlint.flow.semantics.frameworks import HANDLER_DECORATORS
+from torchmemlint.flow.semantics.frameworks import is_handler
 from torchmemlint.flow.semantics.operations import MODULE_HOUSEKEEPING
 from torchmemlint.flow.semantics.reach import Reach
 from torchmemlint.index.classes import SETUP_METHODS, own_path
@@ -46,6 +46,21 @@ def swaps(index: Index) -> Iterator[Candidate]:
         lasting = [path for path in function.usage.writes if _outlives_the_call(function, path)]
         if lasting and _choices_of(function) and _may_load(reach, site):
             yield from islice((found for path in lasting for found in _swaps_of(reach, site, function, path)), 1)
+    for scope, usage in module.outline.scopes():
+        if any(last_name(path) == "pipeline" or "Pipeline" in path for path in usage.loop_calls):
+            yield from islice(_pipelines_in_turn(reach, Site(module, scope), usage), 1)
+
+
+def _pipelines_in_turn(reach: Reach, site: Site, usage: Usage) -> Iterator[Candidate]:
+    """`for name in names: generator = pipeline(model=name, device=0)`. A run sees no model in a pipeline."""
+    for path in sorted(usage.writes.keys() - usage.drops):
+        for statement, value in site.module.assigned_to(site.scope, path):
+            if "pipeline" not in (_loader_of(reach, site, value) or "").lower() or not _names_a_device(value):
+                continue
+            loops = (each for each in ir.statements_in(site.module.body(site.scope)) if isinstance(each, ir.For))
+            if any(statement in loop.body for loop in loops) and "[]" not in path:
+                target = statement.targets[0]
+                yield Candidate(target, old_weights_finding(site.module, statement, target, is_large=True))
 
 
 def _outlives_the_call(function: Definition, path: str) -> bool:
@@ -78,7 +93,7 @@ def _swaps_of(reach: Reach, site: Site, function: Definition, path: str) -> Iter
         tests = [each.test for each in statements if isinstance(each, ir.If) and _governs(each, statement)]
         is_chosen = not _choices_of(function).isdisjoint(roots)
         is_switch = any(_compares_choices(function, path, test) for test in tests) or (
-            is_chosen and not tests and _is_called_on_request(site.module, function)
+            is_chosen and not tests and _is_called_on_request(reach.index, site.module, function)
         )
         later = [each for each in statements if each.start > statement.start]
         is_on_device = _names_a_device(value)
@@ -159,11 +174,11 @@ def _compares_choices(function: Definition, path: str, test: ir.Expr) -> bool:
     return False
 
 
-def _is_called_on_request(module: Module, function: Definition) -> bool:
-    """It is a web service's handler, or is handed to a widget as in `picker.change(load)`."""
-    is_handed_on = any(last_name(path) == function.name for _, usage in module.outline.scopes() for path in usage.reads)
-    is_handler = any(name.endswith(HANDLER_DECORATORS) for name in function.decorators)
-    return is_handler or (is_handed_on and "gradio" in module.outline.top_level_packages)
+def _is_called_on_request(index: Index, module: Module, function: Definition) -> bool:
+    """It is a handler, or one calls it outright."""
+    callers = (site for site in index.callers(module, function) if site.scope is not None)
+    handlers = (scope for home, scope in callers if scope and is_handler(home.outline, scope))
+    return is_handler(module.outline, function) or any(_choices_of(handler) for handler in handlers)
 
 
 def _names_a_device(value: ir.Expr) -> bool:

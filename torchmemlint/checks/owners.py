@@ -33,7 +33,9 @@ def _turns_grad_off(module: Module) -> bool:
 def callers_turn_grad_off(index: Index, module: Module, function: Definition) -> list[bool]:
     """For each possible caller, whether it does so around the call. With none, the file's own statements stand in."""
     sites = list(index.callers(module, function))
-    return [_is_off_around(*site, function.name) for site in sites] or [_names_grad_off(module, None)]
+    # A class body may wrap its method, as in `sample = torch.no_grad()(_sample)`.
+    wrapper = function.parent if function.parent and function.name in function.parent.usage.reads else None
+    return [_is_off_around(*site, function.name) for site in sites] or [_names_grad_off(module, wrapper)]
 
 
 def _is_off_around(module: Module, scope: Definition | None, name: str) -> bool:

@@ -232,7 +232,7 @@ def _unless_needed(
         return lowered if loop.kind is LoopKind.CALLS and not place.hook else retention
     if is_evaluation(run, origin) or (run.start.step is not None and run.start.step.serves):
         return lowered if node.returned else retention
-    if node.returned and not is_shared and is_too_long_to_backpropagate(run, loop, not isinstance(holder, Box)):
+    if node.returned and not is_shared and is_too_long_to_backpropagate(run, loop, not isinstance(holder, (Box, Data))):
         return replace(retention, level="note")
     if node.returned or is_shared:
         who = "the caller" if node.returned else "other code that can reach it"

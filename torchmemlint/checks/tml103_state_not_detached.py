@@ -9,7 +9,10 @@ from torchmemlint.checks.candidates import (
     Candidate,
     Dismissed,
     Verdict,
+    assumes_grad,
+    by_route,
     finding,
+    is_here,
     quoted,
     span_of,
 )
@@ -27,13 +30,14 @@ from torchmemlint.edits.wish import Wish
 from torchmemlint.flow.state.events import (
     Carry,
 )
-from torchmemlint.flow.state.graph import Certainty, Cost, origin_of
+from torchmemlint.flow.state.graph import Certainty, Cost, ancestors, origin_of
 from torchmemlint.flow.state.places import Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     Box,
     Data,
     Plain,
+    nodes_in,
     options_of,
 )
 from torchmemlint.model.findings import Level
@@ -72,6 +76,20 @@ def check(run: Run) -> Iterator[Verdict]:
             elif (place := blame(run, carry.place, retention)) is not None:
                 yield _report(run, place, carry, retention)
                 break
+    yield from _through_a_parameter(run)
+
+
+def _through_a_parameter(run: Run) -> Iterator[Verdict]:
+    """`x = step(net, x)`, where only a caller can show that `net` is a model."""
+    given = [value for value in run.events.parameters.values() if isinstance(value, Data) and not value.is_module]
+    calls = [call for call in run.events.outside_calls if call.name == "__call__" and call.receiver in given]
+    unknown = (carry for carry in run.events.carries if carry.through_unknown and carry.loop.is_long) if calls else ()
+    for *_, carry in by_route(run, unknown, lambda carry: carry.place):
+        results = nodes_in(call.result for call in calls if call.place.within(carry.loop))
+        if is_here(run, carry.place) and not set(results).isdisjoint(ancestors([carry.node], carry.began)):
+            yield Dismissed(
+                "TML103", carry.place, "nothing shows that what it goes through is a model", assumes_grad(run)
+            )
 
 
 def _report(run: Run, place: Place, carry: Carry, retention: Retention) -> Candidate:

@@ -22,7 +22,7 @@ from torchmemlint.checks.candidates import (
 from torchmemlint.checks.scale import is_mostly_frozen, looks_large
 from torchmemlint.checks.unused_graphs import is_named_for_inference, level_of
 from torchmemlint.flow.semantics import evidence, kinds
-from torchmemlint.flow.semantics.frameworks import has_backward
+from torchmemlint.flow.semantics.frameworks import framework_of, has_backward
 from torchmemlint.flow.semantics.reach import Reach
 from torchmemlint.flow.state.events import (
     Forward,
@@ -31,8 +31,11 @@ from torchmemlint.flow.state.graph import Certainty, Node, ancestors, shown_to_h
 from torchmemlint.flow.state.places import GuardKind, Loop, LoopKind, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
+    Const,
     Data,
     contents,
+    named_attribute,
+    nodes_in,
 )
 from torchmemlint.model.findings import Level
 from torchmemlint.syntax import ir
@@ -51,7 +54,8 @@ def _is_kept(run: Run, group: list[Forward], nodes: list[Node]) -> bool:
         for kept in store.kept
         if kept.tap
     ]
-    kept += [carry.node for carry in run.events.carries if not carry.through_unknown and carry.loop in around]
+    carried = (carry for carry in run.events.carries if carry.loop.is_long and carry.loop in around)
+    kept += [carry.node for carry in carried if not carry.through_unknown]
     past = ancestors((node for node in kept if node.certainty >= Certainty.LIKELY), since=nodes[0].place.time)
     return not set(nodes).isdisjoint(past)
 
@@ -103,6 +107,15 @@ def _is_teacher(run: Run, forward: Forward) -> bool:
     return is_fixed and is_built_in_sight and bool(owners) and not any(related) and not takes_graph
 
 
+def _is_a_trainers_teacher(run: Run, forward: Forward) -> bool:
+    """Hugging Face's Trainer optimizes only the model that it passes in. Whoever built this one may have frozen it."""
+    trainer, name = named_attribute(forward.model) or (None, "model")
+    if trainer is None or name == "model" or trainer.is_module or not framework_of(trainer.cls):
+        return False
+    is_plain_data = not any(node.certainty for node in nodes_in(forward.inputs))
+    return is_plain_data and f"self.{name}.eval" in trainer.cls.calls and f"self.{name}.train" not in trainer.cls.calls
+
+
 def _is_method_of_model(run: Run, place: Place) -> bool:
     cls = run.index.class_of(place.module, place.function)
     return cls is not None and kinds.is_model_class(cls)
@@ -129,24 +142,39 @@ def _backpropagates_the_result(call: Place) -> bool:
 
 def _is_backpropagated(run: Run, forward: Forward, nodes: list[Node]) -> bool:
     """By a later backward pass, or by one inside the call itself."""
-    route = forward.place.route
-    return any(node.backwards for node in nodes) or any(
-        backward.place.route[: len(route)] == route for backward in run.events.backwards
-    )
+    route, phase = forward.place.route, _phase_of(forward.place)
+    inside = (each.place for each in run.events.backwards if each.place.route[: len(route)] == route)
+    return any(node.backwards for node in nodes) or any(_phase_of(each)[: len(phase)] == phase for each in inside)
+
+
+def _phase_of(place: Place) -> tuple[object, ...]:
+    """Which turn it is of `for phase in ("train", "val"):`."""
+    elements = (iteration.element for iteration in place.iterations if iteration.loop.is_unrolled)
+    return tuple(each.value for each in elements if isinstance(each, Const) and isinstance(each.value, str))
+
+
+def _groups(run: Run) -> list[list[Forward]]:
+    """The passes of each piece of code. Those of an evaluating phase stand apart from those that train."""
+    recording = (forward for forward in run.events.forwards if forward.grad and not forward.place.hook)
+    groups: list[list[Forward]] = []
+    for group in by_route(run, recording, lambda forward: forward.place):
+        evaluating = [each for each in group if each.evaluating and _phase_of(each.place)]
+        groups += filter(None, ([each for each in group if each not in evaluating], evaluating))
+    # A model may be recognised only part of the way through the first iteration.
+    return sorted(groups, key=lambda group: group[-1].place.time)
 
 
 def check(run: Run) -> Iterator[Verdict]:
     reported: set[object] = set()
     graphless = shown_to_have_no_graph(run.events.read_as_arrays)
-    recording = (forward for forward in run.events.forwards if forward.grad and not forward.place.hook)
-    for group in by_route(run, recording, lambda forward: forward.place):
+    for group in _groups(run):
         forward = group[-1]
         nodes = [node for other in group for node in other.nodes]
         if not nodes or not nodes[-1].certainty:
             continue
         if _is_backpropagated(run, forward, nodes):
-            if forward.is_direct and _is_teacher(run, forward):
-                is_large = forward.evaluating or looks_large(run)
+            if forward.is_direct and (_is_teacher(run, forward) or _is_a_trainers_teacher(run, forward)):
+                is_large = _is_teacher(run, forward) and (forward.evaluating or looks_large(run))
                 yield from _report(
                     run,
                     forward,
@@ -217,6 +245,9 @@ def _report(
         for found, model in run.events.evaluations
         if forward.evaluating and found.time < forward.place.time and model in forward.model.lineage()
     ]
+    others = (each for each in run.events.forwards if each.place.route == forward.place.route)
+    also_trains = any(node.backwards for each in others for node in each.nodes) and bool(_phase_of(forward.place))
+    also_trains = also_trains and not any(node.backwards for node in forward.nodes)
     found = finding(
         "TML104",
         level,
@@ -224,11 +255,14 @@ def _report(
         place.node,
         f"{quoted(place, place.node)} {'records' if forward.is_direct else 'may record'} an autograd graph {fate}.",
         "Every layer's activations are saved for as long as the result lives, which multiplies the peak.",
-        "Run it under `torch.no_grad()` or `torch.inference_mode()`; `.eval()` does not turn grad off.",
+        "Run it under `torch.set_grad_enabled(...)`, with grad on only in the phase that trains."
+        if also_trains
+        else "Run it under `torch.no_grad()` or `torch.inference_mode()`; `.eval()` does not turn grad off.",
         [
             *(step(each, "the model is put in evaluation mode here") for each in evaluations[-1:]),
             *calls_towards(forward.place, depth),
             step(forward.place, "the graph starts here"),
         ],
     )
-    yield Candidate(forward.place.node, found, [wishes.no_grad(place, loop)], assumes_grad(run), level == "warning")
+    edits = [] if also_trains else [wishes.no_grad(place, loop)]
+    yield Candidate(forward.place.node, found, edits, assumes_grad(run), level == "warning")

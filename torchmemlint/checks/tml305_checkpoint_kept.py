@@ -93,6 +93,8 @@ def _restored(run: Run, load: Load) -> Iterator[Verdict]:
     elif load.checkpoint.device is not Device.HOST:
         reason = _why_a_passing_copy_is_harmless(run, load)
         yield Dismissed("TML305", place, reason) if reason else _on_the_device(load)
+        if load.checkpoint in options_of(run.events.result):
+            yield Dismissed("TML305", place, "no caller is seen to keep it through training", ask_callers=True)
 
 
 def _unrestored(run: Run, load: Load) -> Iterator[Verdict]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import builtins
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from torchmemlint.checks.candidates import (
     Candidate,
     Dismissed,
@@ -148,6 +150,23 @@ def _retries(run: Run, attempt: Attempt) -> Iterator[Verdict]:
     yield Dismissed("TML306", attempt.place, "the handler does not try the work again")
 
 
+def _kept_for_the_next_try(run: Run, attempt: Attempt) -> list[tuple[Place, ir.Expr]]:
+    """`last_error = error`, in a loop that goes on to try again."""
+    handler, place = attempt.handler, attempt.place
+    leaves = any(
+        isinstance(each, ir.Return) or getattr(each, "kind", "") in ("raise", "break") for each in handler.body
+    )
+    if leaves or not place.iterations or not _is_about_memory(run, handler):
+        return []
+    return [
+        (replace(place, node=each, statement=each), each.targets[0])
+        for each in ir.statements_in(handler.body)
+        if isinstance(each, ir.Assign)
+        and isinstance(each.targets[0], ir.Name)
+        and run.events.last_value(each.value) is attempt.exception
+    ]
+
+
 def _stored(run: Run, attempt: Attempt) -> Iterator[Verdict]:
     exception = attempt.exception
     kept = [
@@ -156,6 +175,7 @@ def _stored(run: Run, attempt: Attempt) -> Iterator[Verdict]:
         if store.loops and any(item.data is exception for item in store.kept)
     ]
     kept += [(write.place, write.target) for write in run.events.attribute_writes if write.value is exception]
+    kept += _kept_for_the_next_try(run, attempt)
     for place, target in kept:
         if is_here(run, place) and target is not None:
             yield Candidate(

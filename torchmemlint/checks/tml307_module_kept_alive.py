@@ -118,7 +118,9 @@ def holds_tensors(index: Index, cls: ClassInfo) -> bool:
         for found in evidence.annotated_types(index, module, method, name)
     )
     return any(
-        kinds.is_model_name(name) or (name.startswith("torch.") and last_name(name) in operations.FACTORIES)
+        kinds.is_model_name(name.removesuffix(".from_pretrained"))
+        or name.startswith(operations.MODEL_SOURCES)
+        or (name.startswith("torch.") and last_name(name) in operations.FACTORIES)
         for name in (*made, *annotated)
     )
 

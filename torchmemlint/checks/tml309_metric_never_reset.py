@@ -94,4 +94,8 @@ def _is_reset_elsewhere(run: Run, owner: Instance, attribute: str) -> bool:
             or any(is_under(call, path) and last_name(call) == "reset" for call in usage.calls)
         ):
             return True
-    return has_unseen_users(run, attribute)
+    calls = (set(map(last_name, method.usage.calls)) for _, method in owner.cls.methods())
+    is_reset_by_name = any(
+        "reset" in names and not names.isdisjoint(("getattr", "modules", "children")) for names in calls
+    )
+    return is_reset_by_name or has_unseen_users(run, attribute)

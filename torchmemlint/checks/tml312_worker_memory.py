@@ -12,10 +12,14 @@ from torchmemlint.checks.candidates import (
 from torchmemlint.flow.semantics import kinds
 from torchmemlint.index.classes import ClassInfo, keeps_something, own_path
 from torchmemlint.index.project import Index
+from torchmemlint.index.symbols import Defined
+from torchmemlint.model.findings import Finding, Level
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition, last_name, steps_of
 
+_SAMPLE_READERS = frozenset({"load", "imread", "read_image", "read_video", "read"})
+_OPENERS = ("h5py.File", "lmdb.open", "numpy.memmap", "zarr.open", "zipfile.ZipFile", "tarfile.open")
 _WHOLE_FILE_READERS = ("json.load", "pickle.load")
 """A file that is read by lines is mostly a list of file names, of a few megabytes at most."""
 
@@ -28,7 +32,7 @@ def check_outline(index: Index) -> Iterator[Verdict]:
         cls = index.class_info(module, definition)
         if not kinds.is_dataset_class(cls):
             continue
-        found = [*_caches(index, cls), *_lists(index, cls)]
+        found = [*_caches(index, cls), *_cached_readers(index, cls), *_lists(index, cls)]
         if found and _has_workers(index):
             yield from found
 
@@ -45,8 +49,9 @@ def _fetching(cls: ClassInfo) -> list[Definition]:
 
 def _own_assignments(module: Module, method: Definition) -> Iterator[tuple[ir.Assign, ir.Expr, str]]:
     for statement in ir.statements_in(module.body(method)):
-        if isinstance(statement, ir.Assign) and (path := own_path(method, ir.path_of(statement.targets[0]))):
-            yield statement, statement.targets[0], path
+        for target in statement.targets if isinstance(statement, ir.Assign) else ():
+            if isinstance(statement, ir.Assign) and (path := own_path(method, ir.path_of(target))):
+                yield statement, target, path
 
 
 def _caches(index: Index, cls: ClassInfo) -> Iterator[Candidate]:
@@ -63,7 +68,7 @@ def _caches(index: Index, cls: ClassInfo) -> Iterator[Candidate]:
             )
             # What comes from a variable or a call may be a sample; a counter or a flag is not.
             is_sample = not isinstance(statement.value, ir.Literal | ir.Binary | ir.Compare)
-            is_sample &= not _is_a_transform(index, module, statement.value)
+            is_sample &= not _is_a_tool(index, module, statement.value)
             is_sample &= not _replaces_an_entry(module.body(method), statement, target)
             is_limited = any(
                 ir.called_name(node) == "len" and ir.contains(node, getattr(target, "value", target))
@@ -76,18 +81,41 @@ def _caches(index: Index, cls: ClassInfo) -> Iterator[Candidate]:
                 and not cls.clearers(attribute)
                 and _is_plain_container(cls, attribute)
             ):
-                found = finding(
-                    "TML312",
-                    "note" if _is_on_request(module.body(method), statement) else "warning",
-                    module,
-                    statement,
-                    f"`{method.receiver}.{attribute}` caches every sample, and each loader worker fills a copy of "
-                    "its own.",
-                    "Host memory grows to the size of the data set for each worker, and is thrown away with them "
-                    "unless they persist.",
-                    "Drop the cache, or fill one array or tensor before the workers start, which they then share.",
-                )
-                yield Candidate(target, found)
+                level: Level = "note" if _is_on_request(module.body(method), statement) else "warning"
+                yield Candidate(target, _cache_finding(module, statement, f"`{method.receiver}.{attribute}`", level))
+
+
+def _cached_readers(index: Index, cls: ClassInfo) -> Iterator[Candidate]:
+    """Functions with `functools.cache`, or `lru_cache(maxsize=None)`, that read a sample's file."""
+    module, fetching = cls.module, _fetching(cls)
+    called = (index.symbols.resolve(module, path, it) for it in fetching for path in sorted(it.usage.calls))
+    helpers = [found.definition for found in called if isinstance(found, Defined) and found.module is module]
+    for function in dict.fromkeys([*fetching, *helpers]):
+        reads_a_file = not _SAMPLE_READERS.isdisjoint(map(last_name, function.usage.calls))
+        is_keyed = len(function.parameters) > bool(function.receiver)
+        for decorator in module.function(function).decorators if function.decorators and reads_a_file else ():
+            if is_keyed and _is_an_endless_cache(index, module, decorator):
+                yield Candidate(decorator, _cache_finding(module, decorator, f"`{function.name}`", "warning"))
+
+
+def _is_an_endless_cache(index: Index, module: Module, decorator: ir.Expr) -> bool:
+    name = index.symbols.outside_name(module, ir.path_of(decorator).removesuffix("()"))
+    size = decorator.arguments[0].value if isinstance(decorator, ir.Call) and decorator.arguments else None
+    has_no_limit = isinstance(size, ir.Literal) and size.value is None
+    return name == "functools.cache" or (name == "functools.lru_cache" and has_no_limit)
+
+
+def _cache_finding(module: Module, at: ir.Node, cache: str, level: Level) -> Finding:
+    return finding(
+        "TML312",
+        level,
+        module,
+        at,
+        f"{cache} caches every sample, and each loader worker fills a copy of its own.",
+        "Host memory grows to the size of the data set for each worker, and is thrown away with them unless they "
+        "persist.",
+        "Drop the cache, or fill one array or tensor before the workers start, which they then share.",
+    )
 
 
 def _is_on_request(body: list[ir.Stmt], statement: ir.Assign) -> bool:
@@ -101,10 +129,10 @@ def _is_on_request(body: list[ir.Stmt], statement: ir.Assign) -> bool:
     )
 
 
-def _is_a_transform(index: Index, module: Module, value: ir.Expr) -> bool:
-    """`Resample(rate, 16000)`, of which there is one for each setting."""
+def _is_a_tool(index: Index, module: Module, value: ir.Expr) -> bool:
+    """`Resample(rate, 16000)`, of which there is one for each setting, or an open file that holds many samples."""
     name = index.symbols.outside_name(module, ir.path_of(value.func)) if isinstance(value, ir.Call) else ""
-    return ".transforms." in name and last_name(name)[:1].isupper()
+    return name in _OPENERS or (".transforms." in name and last_name(name)[:1].isupper())
 
 
 def _replaces_an_entry(body: list[ir.Stmt], statement: ir.Assign, target: ir.Expr) -> bool:
@@ -121,7 +149,10 @@ def _set_up_as(cls: ClassInfo, attribute: str) -> Iterator[tuple[Module, ir.Assi
 
 def _is_plain_container(cls: ClassInfo, attribute: str) -> bool:
     """As opposed to shared memory, a manager's dict or a store on disk."""
-    values = (statement.value for _, statement in _set_up_as(cls, attribute))
+    writers = cls.writers(attribute, in_setup=True)
+    values = (
+        it for module, method in writers for _, it in module.assigned_to(method, f"{method.receiver}.{attribute}")
+    )
     return any(
         isinstance(value, ir.DictDisplay | ir.Display | ir.Comprehension | ir.Binary)
         or ir.path_of(value) in ("dict()", "list()")

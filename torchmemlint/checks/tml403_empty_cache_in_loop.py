@@ -47,6 +47,8 @@ def _batch_loop(run: Run, place: Place) -> Loop | None:
         return None
     if any(isinstance(test, ir.Compare) and test.operator == "In" for test in tests_around(place)):
         return None  # As under `if step in milestones:`.
+    if loop.kind is LoopKind.STEP and run.start.step is not None and run.start.step.serves:
+        return None  # A request takes far longer, and other processes may want the memory between two.
     is_batch = loop.kind in (LoopKind.LOADER, LoopKind.STEP, LoopKind.CALLS) or loop.steps_optimizer
     return loop if is_batch or (loop.surely_runs_model and not loop.has_inner_work and not loop.builds_model) else None
 

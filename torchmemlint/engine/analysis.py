@@ -154,7 +154,11 @@ class _FileCheck:
             for verdict in self._settled(run, found, (about,)) if is_own_method else found:
                 # A store that is in another file is found by that file's own check.
                 flow = verdict.finding.flow if isinstance(verdict, Candidate) else ()
-                if (is_own_method or not verdict.ask_callers) and all(last.path == own for last in flow[-1:]):
+                is_about_the_loop = (
+                    is_own_method and isinstance(verdict, Candidate) and verdict.finding.code == "TML104"
+                )
+                is_elsewhere = any(last.path != own for last in flow[-1:]) and not is_about_the_loop
+                if (is_own_method or not verdict.ask_callers) and not is_elsewhere:
                     yield verdict
 
     def _settled(self, run: Run, verdicts: list[Verdict], chain: tuple[Definition | None, ...]) -> list[Verdict]:

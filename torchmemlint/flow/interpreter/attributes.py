@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from torchmemlint.flow.interpreter import names
-from torchmemlint.flow.semantics import evidence, kinds, models, operations, slots, tensors
+from torchmemlint.flow.semantics import evidence, guessing, kinds, models, operations, slots, tensors
 from torchmemlint.flow.state.events import AttributeWrite, GradientReset
 from torchmemlint.flow.state.graph import Link
 from torchmemlint.flow.state.run import Run
@@ -118,6 +118,7 @@ def _of_data(run: Run, data: Data, name: str, at: ir.Node) -> Value:
     if (result := _of_tensor(run, data, name, at)) is not None:
         return result
     if not data.is_module:
+        guessing.learn_from_output(run, data, name)
         member = tensors.part(run, data, name, at)
         if name in ("weight", "bias") and data.forward is None:
             member.role = Role.PARAMETER

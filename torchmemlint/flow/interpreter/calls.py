@@ -155,7 +155,9 @@ def _call_object(run: Run, callee: Holder, arguments: Arguments) -> Value:
             callee.is_module |= was_saved
     for iteration in run.stack.iterations:
         is_chosen = iteration.loop in callee.varies and callee.is_module and callee.owner is not None
-        if is_chosen or (iteration.element is not None and _is_among(callee, iteration.element)):
+        if (is_chosen and not iteration.loop.is_unwritten) or (
+            iteration.element is not None and _is_among(callee, iteration.element)
+        ):
             iteration.loop.kind = LoopKind.FIXED  # What it yields is called, so these are layers.
     is_layer = isinstance(callee, Data) and bool(
         run.stack.models and callee.attribute and callee.owner and callee.owner.is_module
@@ -163,6 +165,8 @@ def _call_object(run: Run, callee: Holder, arguments: Arguments) -> Value:
     if callee.is_module or is_layer:
         _note_picked_layer(run, arguments.call.func if isinstance(arguments.call, ir.Call) else None)
         return models.forward(run, callee, arguments)
+    if run.stack.iterations and callee in run.events.parameters.values():
+        run.events.activity += 1  # A caller may show it to be a model, and a second pass shows what is carried.
     return call_unknown(run, arguments, callee, is_function=True)
 
 

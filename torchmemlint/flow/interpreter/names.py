@@ -18,6 +18,7 @@ from torchmemlint.flow.state.values import (
     Func,
     GradMode,
     Holder,
+    Instance,
     Package,
     Value,
     options_of,
@@ -66,7 +67,9 @@ def read(run: Run, expr: ir.Name) -> Value:
 
 def _unbound_local(run: Run, frame: Frame, function: Definition, expr: ir.Name) -> Value:
     if function is frame.function:
-        value = evidence.unknown_parameter(run, frame.module, function, expr.id, expr)
+        value = _assigned_once(run, frame, function, expr.id) or evidence.unknown_parameter(
+            run, frame.module, function, expr.id, expr
+        )
         if frame.is_foreign and isinstance(value, Holder):
             value.frozen |= expr.id in evidence.frozen_in(frame.module, function)
         return value
@@ -81,6 +84,16 @@ def _unbound_local(run: Run, frame: Frame, function: Definition, expr: ir.Name) 
             value.time, value.born = top.time, ()
             evidence.learn_from_use(value, expr.id, frame.module, function, freezing=True)
     return top.fields[key]
+
+
+def _assigned_once(run: Run, frame: Frame, function: Definition, name: str) -> Value | None:
+    """For `self.net = net` in a constructor that was not run, what `net = ...` gave before."""
+    is_plain_local = name not in function.parameters and len(function.usage.writes.get(name, ())) == 1
+    if not (is_plain_local and frame.is_foreign and isinstance(frame.receiver, Holder) and run.stack.definitions):
+        return None
+    value = defined_elsewhere(run, frame, name, frame.receiver)
+    # Statements in between may have filled a container, or changed a number.
+    return value if all(isinstance(option, (Data, Instance)) for option in options_of(value) or [None]) else None
 
 
 def value_of(run: Run, symbol: symbols.Symbol, at: ir.Node) -> Value:

@@ -48,6 +48,10 @@ def interpret(reach: Reach, options: AnalysisOptions, start: Start, budget: Budg
     _fire_remaining_hooks(run)
     run.events.finished = run.heap.tick()
     _run_other_users(run)
+    for carry in run.events.carries:
+        # Only the next pass shows that a model's second result is a tensor, by giving it back to the model.
+        if carry.loop.trains and carry.node.link is carry.earlier.link is Link.PART:
+            carry.node.cap = carry.earlier.cap
     graph.settle(run.heap.nodes)
     for carry in run.events.carries:
         # The last pass has no next one, through which its state would reach the outputs.

@@ -9,9 +9,9 @@ from torchmemlint.flow.semantics import evidence, kinds, operations
 from torchmemlint.flow.semantics.frameworks import (
     EVERY_BATCH,
     EVERY_REQUEST,
-    HANDLER_DECORATORS,
     framework_of,
     has_backward,
+    is_handler,
 )
 from torchmemlint.flow.semantics.reach import Reach, packages_of
 from torchmemlint.flow.state.run import Start, Step
@@ -112,7 +112,7 @@ class Starts:
             if any(f".{entry}".endswith(f".{qualified}") or entry == function.name for entry in entries):
                 return Step(grad=trains, backpropagates_result=trains)
         cls = self._index.class_of(module, function)
-        if cls is None and any(name.endswith(HANDLER_DECORATORS) for name in function.decorators):
+        if cls is None and is_handler(module.outline, function):
             return EVERY_REQUEST if self._reach.has_torch(module) else None
         if cls is not None and (framework := framework_of(cls)) and function.name in framework.steps:
             return framework.steps[function.name]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from torchmemlint.flow.semantics import items, slots, tensors
+from torchmemlint.flow.semantics import items, meters, slots, tensors
 from torchmemlint.flow.state.events import Kept, Store
 from torchmemlint.flow.state.graph import Link
 from torchmemlint.flow.state.places import Loop, LoopKind, Place
@@ -49,6 +49,10 @@ _MOST_COPIES = 32
 def is_snapshot(data: Data) -> bool:
     """`deepcopy(net.state_dict())`."""
     return data.role is Role.WEIGHTS and data.origin == "copy.deepcopy"
+
+
+def is_a_state_dict(value: Value) -> bool:
+    return isinstance(value, Data) and ir.called_name(value.made.node) == "state_dict"
 
 
 def _is_of_a_step(data: Data) -> bool:
@@ -274,6 +278,8 @@ def write_keyed(
         value.owner = holder
     if isinstance(value, Box) and run.stack.is_initialising and not value.fields:
         value.born = holder.born
+    if isinstance(holder, Box) and isinstance(at, ir.Comprehension) and isinstance(key, Data):
+        holder.keys = {slot_for(key, at): key}  # Made from the data, as a sample's id is.
     slots.write_slot(run, holder, slot_for(key, at), value, at if isinstance(at, ir.Expr) else None, source)
 
 
@@ -309,6 +315,9 @@ def call_method(run: Run, container: Holder, name: str, arguments: Arguments) ->
         return NONE
     if name in ("items", "values", "keys"):
         return Zipped([container], name)
+    if name == "update" and isinstance(container, Box) and container.is_counter:
+        meters.count(run, container, arguments.get(0) or NONE, arguments)
+        return NONE
     if name == "update":
         for other in (*arguments.positional, *arguments.spread):
             update(run, container, other, at, target)
@@ -366,5 +375,7 @@ def update(run: Run, container: Holder, other: Value, at: ir.Node, target: ir.Ex
             write_keyed(run, container, key, value, at, target, None)
     elif isinstance(container, Box):
         items.copy_items(run, container, other, at)
+    elif is_a_state_dict(container):
+        run.heap.write(container, (LOOSE, at), other)
     else:
         run.escape([other])

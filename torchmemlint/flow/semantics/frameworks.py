@@ -13,7 +13,7 @@ from functools import cache
 
 from torchmemlint.flow.state.run import Step
 from torchmemlint.index.classes import ClassInfo
-from torchmemlint.syntax.outline import last_name
+from torchmemlint.syntax.outline import Definition, Outline, last_name
 
 
 @dataclass(frozen=True)
@@ -154,8 +154,8 @@ FRAMEWORKS: tuple[Framework, ...] = (
     Framework(name="LitServe", packages=("litserve",), bases=("LitAPI",), steps={"predict": EVERY_REQUEST}),
 )
 
-HANDLER_DECORATORS = (".route", ".post", ".get", ".put", ".api_route", ".websocket", ".task")
-"""Of a web service's handlers and a queue's tasks."""
+_HANDLER_DECORATORS = (".route", ".post", ".get", ".put", ".api_route", ".websocket", ".task")
+_GRADIO_EVENTS = frozenset({"Interface", "ChatInterface", "click", "submit", "change", "upload", "then", "select"})
 
 STEP_CALLBACKS: Mapping[str, Step] = {
     "ignite.engine.Engine": EVERY_BATCH,
@@ -198,6 +198,15 @@ A bare name means a method whose source is not in sight, on something other than
 
 def has_backward(calls: Iterable[str]) -> bool:
     return not BACKWARD_METHODS.isdisjoint(map(last_name, calls))
+
+
+def is_handler(outline: Outline, function: Definition) -> bool:
+    """Of a web service's requests, a queue's tasks or a Gradio widget's events."""
+    if any(name.endswith(_HANDLER_DECORATORS) for name in function.decorators):
+        return True
+    scopes = outline.scopes() if "gradio" in outline.top_level_packages else ()
+    wiring = (usage for _, usage in scopes if not _GRADIO_EVENTS.isdisjoint(map(last_name, usage.calls)))
+    return any(function.name in map(last_name, usage.reads) for usage in wiring)
 
 
 @cache

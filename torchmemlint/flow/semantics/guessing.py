@@ -5,6 +5,8 @@ from __future__ import annotations
 from functools import lru_cache
 from itertools import takewhile
 
+from msgspec.structs import replace
+
 from torchmemlint.flow.semantics import containers, evidence, kinds, operations
 from torchmemlint.flow.semantics.reach import Reach, only_moves
 from torchmemlint.flow.state.events import OutsideCall
@@ -18,6 +20,7 @@ from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition, last_name
 
 _SETTING_UP = ("to", "cuda", "half", "load_state_dict", "state_dict")
+_FIELDS_OF_OUTPUTS = ("logits", "last_hidden_state", "pooler_output")
 _RANKING = ("argmax", "softmax", "log_softmax", "sigmoid")
 
 
@@ -28,6 +31,21 @@ def learn_from_loss(run: Run, prediction: Value | None) -> None:
     call = next((call for call in _calls_since(run, prediction.time) if call.result is prediction), None)
     if call is not None and call.name == "__call__" and _may_run_a_model(call):
         _take_for_a_model(run, call)
+
+
+def learn_from_output(run: Run, output: Data, field: str) -> None:
+    """What gives `.logits` or `.last_hidden_state` is a model of transformers'."""
+    if field in _FIELDS_OF_OUTPUTS and output.forward is None and any(loop.is_long for loop in run.stack.loops):
+        call = next((call for call in _calls_since(run, output.time) if call.result is output), None)
+        if call is None or call.receiver is None or not _may_run_a_model(call):
+            return
+        if call.name != "__call__" and not any(run.index.classes_fitting(call.name, ())):
+            # In `state.model(**batch)` it is an attribute that is called.
+            call = replace(
+                call, name="__call__", receiver=run.read_attribute(call.receiver, call.name, call.place.node)
+            )
+        if call.name == "__call__":
+            _take_for_a_model(run, call)
 
 
 def learn_from_batches(run: Run, loop: Loop, began: int) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from torchmemlint.flow.semantics import kinds, metrics, operations, standard, tensors, torch_calls
+from torchmemlint.flow.semantics import kinds, meters, metrics, operations, standard, tensors, torch_calls
 from torchmemlint.flow.semantics.frameworks import DETACHING_CALLS, STEP_CALLBACKS
 from torchmemlint.flow.semantics.unseen import call_unknown
 from torchmemlint.flow.state.graph import Link
@@ -65,6 +65,8 @@ def _of_data(run: Run, dotted: str, arguments: Arguments) -> Value | None:
         )
     if name in operations.LOOP_WRAPPERS:
         return arguments.get(0, "iterable")
+    if dotted in meters.AVERAGE_METERS:
+        return run.data(run.place(arguments.call), origin=dotted)
     if name == "trange":
         return standard.range_of(run, name, arguments)
     if name.endswith("DataLoader"):

@@ -8,6 +8,7 @@ from torchmemlint.flow.semantics import (
     evidence,
     hooks,
     kinds,
+    meters,
     metrics,
     models,
     operations,
@@ -72,6 +73,8 @@ def of_data(run: Run, data: Data, name: str, arguments: Arguments) -> Value:
         return NONE
     if data.role is Role.METRIC:
         return metrics.call_method(run, data, name, arguments)
+    if data.origin in meters.AVERAGE_METERS:
+        return meters.call_method(run, data, name, arguments)
     if data.acts_as is not None and not data.is_module and data.acts_as.cls.has(name):
         return run.call_method(data.acts_as, name, arguments)
     if (result := _well_known(run, data, name, arguments)) is not None:
@@ -224,7 +227,19 @@ def _step(run: Run, receiver: Holder, first: Value | None, arguments: Arguments)
         if isinstance(written, ir.Subscript) and run.events.last_value(written.indices[0]) is iteration.element:
             iteration.loop.kind = LoopKind.FIXED  # In `optimizers[i].step()` the loop over `i` is over models.
     closure = first or arguments.keywords.get("closure")
-    return run.call(closure, Arguments(arguments.call)) if isinstance(closure, (Func, Partial)) else NONE
+    if not isinstance(closure, (Func, Partial)):
+        return NONE
+    results: list[Value] = []
+
+    def evaluate(number: Value) -> bool:
+        results.append(run.call(closure, Arguments(arguments.call)))
+        return True
+
+    if getattr(receiver, "origin", "").endswith("LBFGS") and not run.stack.iterations:
+        run.iterate(Plain(is_range=True), arguments.call, evaluate)  # One such step is a whole optimization.
+    else:
+        evaluate(NONE)
+    return run.join(results)
 
 
 def _of_model(run: Run, model: Data, name: str, arguments: Arguments) -> Value:
@@ -244,7 +259,8 @@ def _of_model(run: Run, model: Data, name: str, arguments: Arguments) -> Value:
 def _of_object(run: Run, data: Data, name: str, arguments: Arguments) -> Value | None:
     """Methods that tell what an unknown is: a container, a pool of threads, a gradient scaler, an accelerator."""
     most_arguments = 2 if name in ("insert", "get", "pop", "setdefault") else 1
-    if name in containers.METHODS and len(arguments.positional) <= most_arguments:
+    is_a_containers = name in containers.METHODS or (name == "update" and containers.is_a_state_dict(data))
+    if is_a_containers and len(arguments.positional) <= most_arguments:
         return containers.call_method(run, data, name, arguments)
     if name == "scale" and len(arguments.values) == 1:
         return tensors.derive(run, arguments.values, Link.LIGHT, arguments.call)
@@ -264,7 +280,9 @@ def _of_tensor(run: Run, data: Data, name: str, arguments: Arguments) -> Value:
             return result
     if data.role is Role.ARRAY:
         return data if name in ("copy", "astype") else Plain(varies=data.varies)
-    if name in ("log_prob", "rsample", "entropy") and data.forward:
+    # Unlike torch's distributions, that of a diffusers autoencoder keeps the graph in `sample`.
+    is_a_latent = name in ("sample", "mode") and data.attribute == "latent_dist"
+    if (name in ("log_prob", "rsample", "entropy") or is_a_latent) and data.forward:
         return tensors.derive(run, inputs, Link.SAVING, at, is_tensor=True)
     if name == "sample" and data.forward:
         return tensors.integer(run, [data], at)

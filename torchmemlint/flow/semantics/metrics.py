@@ -5,7 +5,7 @@ from __future__ import annotations
 from torchmemlint.flow.semantics import tensors
 from torchmemlint.flow.state.graph import Link
 from torchmemlint.flow.state.run import Run
-from torchmemlint.flow.state.values import NONE, Arguments, Data, Role, Size, Value
+from torchmemlint.flow.state.values import NONE, Arguments, Data, Role, Size, Value, contents
 from torchmemlint.syntax.outline import last_name
 
 _DIFFERENTIABLE = (
@@ -38,6 +38,9 @@ def keeps_its_inputs(dotted: str) -> bool:
 def call(run: Run, dotted: str, arguments: Arguments) -> Value:
     """Of a class or a function of the package."""
     if last_name(dotted)[:1].isupper():
+        members = (data.origin for value in arguments.values for data in contents(value) if data.role is Role.METRIC)
+        if last_name(dotted) == "MetricCollection":
+            dotted = next(filter(keeps_its_inputs, members), dotted)
         is_binned = "thresholds" in arguments.keywords  # Then its state has a fixed size.
         return run.data(run.place(arguments.call), role=Role.METRIC, origin=f"{dotted}{'.binned' * is_binned}")
     return score(run, dotted, arguments)

@@ -99,12 +99,22 @@ def _is_declared_without_grad(run: Run, model: Holder, name: str) -> bool:
 
 def _note_pass(run: Run, model: Holder, arguments: Arguments, place: Place, is_direct: bool) -> None:
     tensors.note_work(run, trains=False, is_sure=is_direct)
-    for iteration in set(list(model.lineage())[-1].born) & set(run.stack.iterations):
+    whole = list(model.lineage())[-1]
+    ensemble = _ensemble_of(run, whole)
+    for iteration in set((ensemble or whole).born) & set(run.stack.iterations):
         iteration.loop.builds_model = True
+    if ensemble is not None and EVALUATING in ensemble.fields:
+        whole.fields.setdefault(EVALUATING, ensemble.fields[EVALUATING])
     for loop in varying(arguments.values):
         loop.feeds_model = True
     if run.stack.iterations:
         backward.note_bound_checkpoints(run, place)
+
+
+def _ensemble_of(run: Run, model: Holder) -> Data | None:
+    """In `for model in models:` over something unknown, that."""
+    groups = (iteration.loop.over for iteration in run.stack.iterations if iteration.element is model)
+    return next((group for group in groups if isinstance(group, Data)), None)
 
 
 def _look_into(run: Run, model: Holder, arguments: Arguments, name: str) -> Value | None:
@@ -181,7 +191,8 @@ def _as_output(run: Run, value: Value, place: Place, hooked: list[Node], link: L
 def call_method(run: Run, model: Holder, name: str, arguments: Arguments) -> Value | None:
     """One of `nn.Module`'s own methods, on something that is or turns out to be a model. None for any other."""
     at = arguments.call
-    if name in operations.MODULE_EVIDENCE and not (name in ("train", "eval") and arguments.values):
+    is_given_data = any(not (isinstance(each, Const) and isinstance(each.value, bool)) for each in arguments.values)
+    if name in operations.MODULE_EVIDENCE and not (name in ("train", "eval") and is_given_data):
         model.is_module = True
     if not model.is_module:
         return None
@@ -211,8 +222,12 @@ def call_method(run: Run, model: Holder, name: str, arguments: Arguments) -> Val
 def _set_mode(run: Run, model: Holder, training: Value, arguments: Arguments) -> None:
     decided = truth(training)
     run.heap.write(model, EVALUATING, PLAIN if decided is None else Const(not decided))
-    group = model.owner
-    if isinstance(group, Data) and not group.is_module and group.fields.get((LOOSE, None)) is model:
+    group = model.owner or _ensemble_of(run, model)
+    if (
+        isinstance(group, Data)
+        and not group.is_module
+        and (not model.owner or group.fields.get((LOOSE, None)) is model)
+    ):
         # `for name in nets: nets[name].eval()` does for each of them.
         run.heap.write(group, EVALUATING, model.fields[EVALUATING])
     if decided is False:
@@ -231,8 +246,11 @@ def restore(run: Run, arguments: Arguments) -> None:
     # With assign=True the model takes the tensors over, so there is no second copy.
     if not run.events.loads or "assign" in arguments.keywords:
         return
-    sources = {holder for value in arguments.values for data in contents(value) for holder in data.lineage()}
-    made_from = set(graph.ancestors(nodes_in(arguments.values), since=run.events.loads[0].place.time))
+    # In `own = net.state_dict(); own.update(saved)` the checkpoint is among the items.
+    merged = (value for value in arguments.values if isinstance(value, Data))
+    given = [*arguments.values, *(item for value in merged for item in items_of(value))]
+    sources = {holder for value in given for data in contents(value) for holder in data.lineage()}
+    made_from = set(graph.ancestors(nodes_in(given), since=run.events.loads[0].place.time))
     for load in run.events.loads:
         if load.checkpoint in sources or load.checkpoint.node in made_from:
             load.restored += arguments.positional[:1]

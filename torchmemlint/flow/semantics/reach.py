@@ -144,6 +144,7 @@ class Reach:
             not packages.isdisjoint(_MODELLED_PACKAGES)
             or self.calls_model(site, usage.calls)
             or self._maps_a_model(site)
+            or _steps_with_a_closure(self.index, site)
             or self._feeds_a_parameter(site)
         )
 
@@ -169,6 +170,7 @@ class Reach:
                 self._handles_memory(site)
                 or self._uses_model(site)
                 or _calls_for_it(site)
+                or _steps_with_a_closure(self.index, site)
                 or self._feeds_a_parameter(site)
                 or any(not self.only_computes(Site(*each)) for each in callees if each and each.module is site.module)
             )
@@ -318,6 +320,15 @@ def _calls_for_it(site: Site) -> bool:
     """It hands a function to something that calls it."""
     calls = site.module.outline.usage_of(site.scope).calls
     return any(last_name(path) in _CALLING or path.endswith("[].apply") for path in calls)
+
+
+def _steps_with_a_closure(index: Index, site: Site) -> bool:
+    """`self.optimizer.step(self.closure)`."""
+    scope, cls = site.scope, index.class_of(*site)
+    if scope is None or cls is None or "step" not in map(last_name, scope.usage.calls - scope.usage.bare_calls):
+        return False
+    handed_on = (cls.method(own_path(scope, path) or "") for path in scope.usage.reads)
+    return any(has_backward(method.definition.usage.calls) for method in handed_on if method)
 
 
 @lru_cache(maxsize=4096)

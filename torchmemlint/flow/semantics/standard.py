@@ -105,7 +105,7 @@ def _sequence(run: Run, name: str, arguments: Arguments) -> Value:
 
 
 def _mapping(run: Run, name: str, arguments: Arguments) -> Value:
-    box, at = run.box("dict"), arguments.call
+    box, at = run.box("dict", is_counter=name == "Counter"), arguments.call
     sources = [*arguments.positional, *arguments.spread]
     if name == "defaultdict" and sources:
         box.factory = sources.pop(0)

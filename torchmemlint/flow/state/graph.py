@@ -208,6 +208,11 @@ def cost_of(root: Node, since: int) -> Cost:
     return cost
 
 
+def _saves_with_a_leaf(node: Node) -> bool:
+    """As a distance from the points that are being optimized does, with no model in between."""
+    return node.link is Link.SAVING and any(it.link is Link.SOURCE and it.own is Certainty.SURE for it in node.parents)
+
+
 def origin_of(root: Node, since: int = 0) -> Node | None:
     """The forward pass that the value comes from, or else the oldest thing in its past with a graph."""
     floor = min(root.certainty, Certainty.LIKELY)
@@ -216,5 +221,5 @@ def origin_of(root: Node, since: int = 0) -> Node | None:
     if forwards:
         return max(forwards, key=lambda node: (not node.freed, node.place.time))
     starts = [node for node in past if node.link is Link.UNKNOWN or node.own]
-    starts = starts or (past if root.proof else [node for node in past if node.proof])
+    starts = starts or (past if root.proof else [node for node in past if node.proof or _saves_with_a_leaf(node)])
     return min(starts, key=lambda node: node.place.time, default=None)

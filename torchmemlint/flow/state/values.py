@@ -164,6 +164,8 @@ class Box(Holder, kw_only=True):
     """How many, where the code says so."""
     is_grown: bool = False
     """Of a dict: a long loop gave it a new key on each iteration."""
+    is_counter: bool = False
+    """Of a dict: `update` adds to its values."""
     listed_in: tuple[Holder, ir.Expr | None] | None = None
     """The longer-lived container that it was added to while it held no tensor, and how that is written."""
     keys: dict[Hashable, Value] | None = None
