@@ -79,6 +79,85 @@ SHAPES = {
         "enable_grad",
         "warning",
     ),
+    "a model that runs on ONNX Runtime": (
+        "TML104",
+        """
+        from {} as Classifier
+        model = Classifier.from_pretrained(name)
+        @app.post("/")
+        def classify(tokens):
+            return model(**tokens).logits.tolist()  # here
+        """,
+        "optimum.onnxruntime import ORTModelForSequenceClassification",
+        "transformers import AutoModelForSequenceClassification",
+        "warning",
+    ),
+    "a cache of encoded prompts": (
+        "TML101",
+        """
+        cache = {{}}
+        for x, text in loader:
+            if text not in cache:
+                cache[text] = net(x){}  # here
+            print(cache[text])
+        """,
+        ".detach()",
+        "",
+        "note",
+    ),
+    "the norm of all weights": (
+        "TML101",
+        """
+        norms = []
+        for x in loader:
+            net(x).sum().backward()
+            optimizer.step()
+            norms.append(nn.utils.parameters_to_vector(net.parameters()).norm(){})  # here
+        """,
+        ".item()",
+        "",
+        "warning",
+    ),
+    "a leaf for each frame": (
+        "TML101",
+        """
+        poses = []
+        for x in loader:
+            pose = torch.zeros(6, requires_grad=True)
+            loss = (pose * x).sum()
+            loss.backward()
+            poses.append({})  # here
+        """,
+        "pose",
+        "loss",
+        "warning",
+    ),
+    "masks by name": (
+        "TML303",
+        """
+        results = {{}}
+        with torch.no_grad():
+            for x, names in loader:
+                results.update(dict(zip(names, net(x.cuda()){})))  # here
+        """,
+        ".cpu()",
+        "",
+        "note",
+    ),
+    "a Lightning module that is given its network": (
+        "TML303",
+        """
+        import lightning
+        class Wrapper(lightning.LightningModule):
+            def __init__(self, network):
+                self.network, self.outputs = network, []
+            def validation_step(self, batch, number):
+                self.outputs.append(self.network(batch[0]){})  # here
+        """,
+        ".mean().item()",
+        "",
+        "warning",
+    ),
     "a Trainer's teacher": (
         "TML104",
         """

@@ -108,6 +108,7 @@ def judge(
     holder: Holder,
     attribute: str | None = None,
     is_endless: bool = False,
+    is_a_cache: bool = False,
 ) -> Retention | Excuse:
     """`node` is kept by `holder` on each iteration of `loops`, and no backward pass is known to need it."""
     if node.certainty is Certainty.NONE:
@@ -122,9 +123,9 @@ def judge(
             excuse = Excuse("the loop is over a few things, such as layers or the entries of a dict")
         elif loop.ignores_its_elements:
             excuse = Excuse("the loop's elements never reach the model, so they are no batches", is_given(run, origin))
-        elif place.guards_within(loop) & {GuardKind.ABSENT, GuardKind.HANDLER}:
+        elif place.guards_within(loop) & ({GuardKind.HANDLER} if is_a_cache else {GuardKind.ABSENT, GuardKind.HANDLER}):
             excuse = Excuse("it runs only on a first iteration, on listed ones or on a failure")
-        elif origin is None or (origin.link is Link.SOURCE and not loop.trains):
+        elif origin is None or (origin.link is Link.SOURCE and (not loop.trains or _is_a_leaf(node, origin))):
             excuse = Excuse("no iteration makes a graph of its own")
         elif not loop.trains and origin in shown_to_have_no_graph(run.events.read_as_arrays):
             excuse = Excuse("the model's result goes to `.numpy()`, which would raise on a graph")
@@ -139,6 +140,12 @@ def judge(
                 return found if isinstance(found, Excuse) else _if_it_has_a_graph(run, found)
             return _unless_needed(run, place, found, None if is_endless else holder, attribute)
     return excuse
+
+
+def _is_a_leaf(node: Node, origin: Node) -> bool:
+    """It is the tensor that was made with `requires_grad=True`, and nothing computed from that."""
+    past = ancestors([node], origin.place.time)
+    return origin.own is Certainty.SURE and all(each.link in (Link.SAME, Link.SOURCE) for each in past)
 
 
 def _only_looks_up(run: Run, loop: Loop) -> bool:
@@ -168,7 +175,8 @@ def _sized(run: Run, place: Place, retention: Retention, loops: list[Loop]) -> R
     if cost is Cost.NODES and any(outer.steps_optimizer for outer in around) and not loop.steps_optimizer:
         return Excuse("it lasts for one step, and the backward pass has freed the activations")
     guards, count = place.guards_within(loop), most_iterations(loops)
-    if GuardKind.LIMIT in guards or (cost is Cost.NODES and (GuardKind.PERIODIC in guards or _is_epoch(loop))):
+    is_limited = GuardKind.LIMIT in guards or GuardKind.ABSENT in guards  # A cache may have few keys.
+    if is_limited or (cost is Cost.NODES and (GuardKind.PERIODIC in guards or _is_epoch(loop))):
         level = "note"
     is_for_one_step = any(outer.steps_optimizer for outer in around) and _builds_the_graph_of_a_step(run, loop)
     if is_for_one_step or loop.may_lack_a_model or _only_runs_frozen_models(run, loop):

@@ -54,7 +54,12 @@ def worst_graph(run: Run, group: list[Store]) -> tuple[Store, Retention] | Excus
         for kept in store.kept:
             if kept.tap is None or not kept.tap.certainty:
                 continue
-            found = judge(run, store.place, kept.tap, loops, store.container) if loops else why_bounded(store)
+            is_a_cache = store.is_keyed and kept.data.forward is not None
+            found = (
+                judge(run, store.place, kept.tap, loops, store.container, is_a_cache=is_a_cache)
+                if loops
+                else why_bounded(store)
+            )
             made_from = tuple(parent.place.route for parent in kept.data.node.parents[:1]) if kept.data.node else ()
             key = kept.data.made.route, made_from
             if isinstance(found, Excuse):

@@ -79,12 +79,13 @@ def check(run: Run) -> Iterator[Verdict]:
         statement = place.statement
         is_alone = ir.is_discarded(place.node, statement)
         is_guarded = bool(released.guards_within(loop))
+        may_train = loop.trains or (loop.is_unwritten and (run.start.step is None or run.start.step.grad))
         through = "" if place is released else f", through {quoted(place, place.node)}"
         yield Candidate(
             released.node,
             finding(
                 "TML403",
-                "note" if is_guarded or not (loop.trains or loop.is_unwritten) else "warning",
+                "warning" if may_train and not is_guarded else "note",
                 place.module,
                 place.node,
                 f"`{name}()` runs on every {'optimizer step' if is_guarded else 'batch'}{through}.",

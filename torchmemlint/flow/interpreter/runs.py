@@ -20,6 +20,7 @@ from torchmemlint.flow.state.values import (
     Box,
     Const,
     Data,
+    Device,
     Func,
     Holder,
     Instance,
@@ -112,7 +113,7 @@ def _live(run: Run, data: Data, own: Certainty) -> None:
 
 def _run_step(run: Run, function: Func, step: Step, share: float | None) -> None:
     lasting, outer_grad = _parameters(run, function), run.heap.grad
-    loop = Loop(LoopKind.STEP, 0, inside_model=False)
+    loop = Loop(LoopKind.STEP, 0, inside_model=False, moves_batches=step.moves_batch)
     at = functions.body_of(function)
     outputs = run.box("list")
 
@@ -121,6 +122,7 @@ def _run_step(run: Run, function: Func, step: Step, share: float | None) -> None
         for position, value in enumerate(lasting.values()):
             if isinstance(value, Data) and not value.is_module:
                 value.varies = frozenset([loop])
+                value.device = Device.ACCELERATOR if step.moves_batch and position == 0 else value.device
                 if position in step.live_arguments:
                     _live(run, value, Certainty.SURE)
                 elif position == step.outputs_argument:

@@ -69,9 +69,10 @@ FRAMEWORKS: tuple[Framework, ...] = (
             **_LIGHTNING_HOOKS,
             # Under manual optimization the step calls manual_backward itself.
             "training_step": _TRAINS,
-            "validation_step": _BATCH_WITHOUT_GRAD,
-            "test_step": _BATCH_WITHOUT_GRAD,
-            "predict_step": _BATCH_WITHOUT_GRAD,
+            **{
+                f"{stage}_step": Step(grad=False, backpropagates_result=False, moves_batch=True)
+                for stage in _EVALUATION_STAGES
+            },
             # Those of Lightning 1.
             **dict.fromkeys(["validation_epoch_end", "test_epoch_end"], _ONCE_WITHOUT_GRAD),
             **dict.fromkeys(["validation_step_end", "test_step_end"], _BATCH_WITHOUT_GRAD),

@@ -39,6 +39,8 @@ def learn_from_output(run: Run, output: Data, field: str) -> None:
         call = next((call for call in _calls_since(run, output.time) if call.result is output), None)
         if call is None or call.receiver is None or not _may_run_a_model(call):
             return
+        if any(other.result is call.receiver and other.receiver is None for other in run.events.outside_calls):
+            return  # It is from a library that may mimic those outputs without torch.
         if call.name != "__call__" and not any(run.index.classes_fitting(call.name, ())):
             # In `state.model(**batch)` it is an attribute that is called.
             call = replace(

@@ -98,6 +98,8 @@ def _of_models(run: Run, dotted: str, arguments: Arguments) -> Value | None:
         "pipeline" in last_name(cls).lower() or "Collator" in cls
     ):
         return Plain()  # A pipeline turns grad off itself, and a collator only pads.
+    elif cls.startswith("optimum.") and last_name(cls).startswith(("ORT", "OV")):
+        return Plain()  # It runs on ONNX Runtime or OpenVINO.
     elif cls in ("sentence_transformers.SentenceTransformer", "sentence_transformers.CrossEncoder", "ultralytics.YOLO"):
         return run.unknown(at, origin=cls)
     return None

@@ -117,6 +117,7 @@ def _mapping(run: Run, name: str, arguments: Arguments) -> Value:
             for index, pair in enumerate(items.exact_elements(run, source) or [items.any_element(run, source, at)]):
                 key, value = (items.read_item(run, pair, Const(half), at) for half in (0, 1))
                 box.fields[slot_for(key, index)] = value
+                box.keys = {slot_for(key, index): key} if isinstance(key, Data) else box.keys
         else:
             items.copy_items(run, box, source, position)
     box.fields.update({(ITEM, keyword): value for keyword, value in arguments.keywords.items()})

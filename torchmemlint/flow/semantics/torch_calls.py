@@ -302,4 +302,5 @@ _BY_NAME: dict[str, Callable[[Run, str, Arguments], Value | None]] = {
     "DataLoader": _loader,
     "Parameter": _parameter,
     "Variable": _variable,
+    "parameters_to_vector": lambda run, name, given: _join(run, name, given.get(0, "parameters") or NONE, given),
 }

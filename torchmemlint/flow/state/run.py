@@ -59,6 +59,8 @@ class Step:
     """Positions, not counting self, of the arguments that always arrive with a graph."""
     outputs_argument: int | None = None
     """The position of the model's outputs for the batch, where they arrive without one."""
+    moves_batch: bool = False
+    """Its first argument is a batch that the framework has put on the device."""
     serves: bool = False
     """The result is sent to a client, so nothing can backpropagate it."""
 
