@@ -394,6 +394,21 @@ SHAPES = {
         "numpy.load",
         "warning",
     ),
+    "a list that ends up in shared memory": (
+        "TML312",
+        """
+        class Clouds(torch.utils.data.Dataset):
+            def __init__(self):
+                self.seen = []
+                {}
+            def __getitem__(self, number):
+                self.seen[number] = read(number)  # here
+        torch.utils.data.DataLoader(Clouds(), num_workers=8)
+        """,
+        "self.seen = torch.tensor(self.seen); self.seen.share_memory_()",
+        "self.seen += [None] * 1000",
+        "warning",
+    ),
     "a cached function that reads samples": (
         "TML312",
         """

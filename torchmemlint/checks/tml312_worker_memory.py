@@ -153,7 +153,7 @@ def _is_plain_container(cls: ClassInfo, attribute: str) -> bool:
     values = (
         it for module, method in writers for _, it in module.assigned_to(method, f"{method.receiver}.{attribute}")
     )
-    return any(
+    return f"self.{attribute}.share_memory_" not in cls.calls and any(
         isinstance(value, ir.DictDisplay | ir.Display | ir.Comprehension | ir.Binary)
         or ir.path_of(value) in ("dict()", "list()")
         for value in values
