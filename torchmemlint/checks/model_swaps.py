@@ -176,7 +176,7 @@ def _compares_choices(function: Definition, path: str, test: ir.Expr) -> bool:
 
 def _is_called_on_request(index: Index, module: Module, function: Definition) -> bool:
     """It is a handler, or one calls it outright."""
-    callers = (site for site in index.callers(module, function) if site.scope is not None)
+    callers = index.callers(module, function)
     handlers = (scope for home, scope in callers if scope and is_handler(home.outline, scope))
     return is_handler(module.outline, function) or any(_choices_of(handler) for handler in handlers)
 

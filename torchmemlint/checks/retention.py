@@ -261,8 +261,7 @@ def is_too_long_to_backpropagate(run: Run, loop: Loop, may_be_a_loss: bool) -> b
 
 def _denoises(run: Run, loop: Loop) -> bool:
     """With a library's scheduler, or by hand: it counts down, and takes one state through the model again and again."""
-    header = getattr(loop.start.statement, "iterable", None) if loop.start else None
-    calls = [node for node in ir.walk([header]) if isinstance(node, ir.Call)]
+    calls = [node for node in ir.walk([loop.header]) if isinstance(node, ir.Call)]
     steps = (call.arguments[2].value for call in calls if ir.called_name(call) == "range" and call.arguments[2:])
     counts_down = "reversed" in map(ir.called_name, calls) or any(isinstance(step, ir.Unary) for step in steps)
     is_carried = any(carry.loop is loop and carry.through_model for carry in run.events.carries)

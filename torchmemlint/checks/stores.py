@@ -133,9 +133,9 @@ def lasts_one_pass(run: Run, store: Store, loops: list[Loop]) -> bool:
 
 
 def _ends_with_its_data(loop: Loop) -> bool:
-    header = getattr(loop.start.statement, "iterable", None) if loop.start else None
-    is_endless = header is None or "cycle" in map(ir.called_name, ir.walk([header]))
-    return not is_endless and (loop.kind is not LoopKind.COUNT or "len" in map(ir.called_name, ir.walk([header])))
+    called = set(map(ir.called_name, ir.walk([loop.header])))
+    is_endless = loop.header is None or "cycle" in called
+    return not is_endless and (loop.kind is not LoopKind.COUNT or "len" in called)
 
 
 def _is_at_the_end(place: Place, loop: Loop) -> bool:

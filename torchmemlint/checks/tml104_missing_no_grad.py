@@ -153,6 +153,13 @@ def _phase_of(place: Place) -> tuple[object, ...]:
     return tuple(each.value for each in elements if isinstance(each, Const) and isinstance(each.value, str))
 
 
+def _trains_in_another_phase(run: Run, forward: Forward) -> bool:
+    if not _phase_of(forward.place) or any(node.backwards for node in forward.nodes):
+        return False
+    others = (each for each in run.events.forwards if each.place.route == forward.place.route)
+    return any(node.backwards for each in others for node in each.nodes)
+
+
 def _groups(run: Run) -> list[list[Forward]]:
     """The passes of each piece of code. Those of an evaluating phase stand apart from those that train."""
     recording = (forward for forward in run.events.forwards if forward.grad and not forward.place.hook)
@@ -173,8 +180,9 @@ def check(run: Run) -> Iterator[Verdict]:
         if not nodes or not nodes[-1].certainty:
             continue
         if _is_backpropagated(run, forward, nodes):
-            if forward.is_direct and (_is_teacher(run, forward) or _is_a_trainers_teacher(run, forward)):
-                is_large = _is_teacher(run, forward) and (forward.evaluating or looks_large(run))
+            is_teacher = forward.is_direct and _is_teacher(run, forward)
+            if is_teacher or (forward.is_direct and _is_a_trainers_teacher(run, forward)):
+                is_large = is_teacher and (forward.evaluating or looks_large(run))
                 yield from _report(
                     run,
                     forward,
@@ -245,9 +253,7 @@ def _report(
         for found, model in run.events.evaluations
         if forward.evaluating and found.time < forward.place.time and model in forward.model.lineage()
     ]
-    others = (each for each in run.events.forwards if each.place.route == forward.place.route)
-    also_trains = any(node.backwards for each in others for node in each.nodes) and bool(_phase_of(forward.place))
-    also_trains = also_trains and not any(node.backwards for node in forward.nodes)
+    also_trains = _trains_in_another_phase(run, forward)
     found = finding(
         "TML104",
         level,

@@ -48,9 +48,9 @@ def _fetching(cls: ClassInfo) -> list[Definition]:
 
 
 def _own_assignments(module: Module, method: Definition) -> Iterator[tuple[ir.Assign, ir.Expr, str]]:
-    for statement in ir.statements_in(module.body(method)):
-        for target in statement.targets if isinstance(statement, ir.Assign) else ():
-            if isinstance(statement, ir.Assign) and (path := own_path(method, ir.path_of(target))):
+    for statement in (each for each in ir.statements_in(module.body(method)) if isinstance(each, ir.Assign)):
+        for target in statement.targets:
+            if path := own_path(method, ir.path_of(target)):
                 yield statement, target, path
 
 

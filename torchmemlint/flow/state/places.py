@@ -64,6 +64,11 @@ class Loop:
         return self.kind in (LoopKind.STEP, LoopKind.CALLS)
 
     @property
+    def header(self) -> ir.Expr | None:
+        """What follows `in`, where it is a `for` statement."""
+        return getattr(self.start.statement, "iterable", None) if self.start else None
+
+    @property
     def is_long(self) -> bool:
         """It may run for as many iterations as there are batches."""
         return self.kind is not LoopKind.FIXED and not self.inside_model
