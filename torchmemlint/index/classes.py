@@ -69,6 +69,10 @@ class ClassInfo:
         """What the class bodies annotate or assign, in the order in which a dataclass takes them."""
         return list(dict.fromkeys(name for found in reversed(self.lineage) for name in found.definition.usage.writes))
 
+    @cached_property
+    def is_dataclass(self) -> bool:
+        return any(name.endswith("dataclass") for name in self.definition.decorators)
+
     def has(self, name: str) -> bool:
         return name in self._writers or self.method(name) is not None or name in self.fields
 

@@ -54,6 +54,13 @@ class ImportFinder:
         tried |= known[1]
         return known[0]
 
+    def in_added_folders(self, extender: Path, folders: list[str], dotted: str, tried: set[Path]) -> Path | None:
+        """`extender` puts the folders on `sys.path`. They are looked for between it and the project's root."""
+        parts, top = dotted.split("."), self._top(extender.parent)
+        above = [] if parts[0] in _NEVER_LOCAL else [each for each in extender.parents if each.is_relative_to(top)]
+        stems = (below(parent, folder, *parts) for folder in folders for parent in above)
+        return next((stem for stem in stems if self.is_importable(stem, tried)), None)
+
     def _find(self, importer: Path, dotted: str, tried: set[Path]) -> Path | None:
         parts = [part for part in dotted.split(".") if part]
         dots = len(dotted) - len(dotted.lstrip("."))

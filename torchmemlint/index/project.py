@@ -56,6 +56,18 @@ class Index:
         parent = function and function.parent
         return self.class_info(module, parent) if parent is not None and parent.is_class else None
 
+    def is_singleton(self, cls: ClassInfo) -> bool:
+        """Its `__new__`, its metaclass or a decorator remembers the object that it makes."""
+        definition, makers = cls.definition, [cls.method("__new__")]
+        for name in (definition.metaclass, *definition.decorators):
+            found = self.symbols.resolve(cls.module, name, definition.parent) if name else None
+            if isinstance(found, Defined):
+                module, maker = found
+                wrappers = (each for each in maker.children if not each.usage.calls.isdisjoint(maker.parameters))
+                makers += [Defined(module, each) for each in wrappers]
+                makers += [self.class_info(*found).method("__call__")] if name == definition.metaclass else []
+        return any(_remembers(maker.definition) for maker in makers if maker)
+
     def subclasses(self, cls: ClassInfo) -> Iterator[ClassInfo]:
         """At any depth, the direct ones first."""
         found, seen = [cls], {cls}
@@ -229,6 +241,13 @@ def _nearest_first(files: Collection[str], home: Path) -> list[Path]:
 
 
 _as_path = lru_cache(maxsize=MAX_MODULES)(Path)
+
+
+def _remembers(maker: Definition) -> bool:
+    """It assigns to something that outlives the call, and reads that too."""
+    usage = maker.usage
+    own = {path for path in usage.writes if path.isidentifier()} - usage.declared
+    return any(path in usage.reads and steps_of(path)[0] not in own for path in usage.writes)
 
 
 def _can_start(scope: Definition | None, callee: Definition) -> bool:

@@ -47,6 +47,8 @@ class Symbols:
         self._workspace, self._files = workspace, files
         self._finder = workspace.finder
         self._modules: dict[Path, Module | None] = {checked.path: checked}
+        self._checked = checked
+        self._extenders: dict[Module, list[Module]] = {}
         self._packages: dict[Package, Module | None] = {}
         self._names: dict[tuple[Module, str], Symbol | None] = {}
         self._paths: dict[tuple[Module, str, Definition | None], Symbol | None] = {}
@@ -92,7 +94,7 @@ class Symbols:
         return self._names[key]
 
     def imported(self, module: Module, name: ImportedName) -> Symbol | None:
-        stem = self._finder.stem(module.path, name.module, self._files)
+        stem = self._stem(module, name.module)
         if stem is not None:
             return self.member(Package(stem), name.member) if name.member else Package(stem)
         if name.module.startswith("."):
@@ -115,8 +117,29 @@ class Symbols:
         return self._packages[package]
 
     def module_imported(self, module: Module, dotted: str) -> Module | None:
-        stem = self._finder.stem(module.path, dotted, self._files)
+        stem = self._stem(module, dotted)
         return None if stem is None else self.module_of(Package(stem))
+
+    def _stem(self, module: Module, dotted: str) -> Path | None:
+        stem = self._finder.stem(module.path, dotted, self._files)
+        if stem is not None or dotted.startswith("."):
+            return stem
+        extenders = dict.fromkeys([*self._path_extenders(module), *self._path_extenders(self._checked)])
+        stems = (
+            self._finder.in_added_folders(each.path, each.outline.usage.import_folders, dotted, self._files)
+            for each in extenders
+        )
+        return next(filter(None, stems), None)
+
+    def _path_extenders(self, module: Module) -> list[Module]:
+        """Those that add to `sys.path`: itself, and one that it imports only for that, such as `_init_paths`."""
+        if module not in self._extenders:
+            whole = [name for name in module.outline.usage.imports if name.member is None and not name.submodule]
+            stems = [(name, self._finder.stem(module.path, name.module, self._files)) for name in whole]
+            unused = (stem for name, stem in stems if stem and not module.outline.mentions(name.alias))
+            found = (module, *(self.module_of(Package(stem)) for stem in unused))
+            self._extenders[module] = [each for each in found if each and each.outline.usage.import_folders]
+        return self._extenders[module]
 
     def _in_scope(self, module: Module, name: str, scope: Definition | None) -> Symbol | None:
         while scope is not None:

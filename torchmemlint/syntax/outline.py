@@ -7,8 +7,10 @@ Uses are recorded as paths. A path spells a chain of attributes, items and calls
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
+from itertools import takewhile
+from operator import attrgetter
 from typing import NamedTuple
 
 import msgspec
@@ -45,6 +47,8 @@ class Usage(msgspec.Struct, array_like=True):
     loop_calls: set[str] = set()
     """The calls in a loop or a comprehension."""
     imports: list[ImportedName] = []
+    import_folders: list[str] = []
+    """Of a module that adds to `sys.path`: the folders that it spells out, each relative to some folder above it."""
     declared: set[str] = set()
     """Global and nonlocal names."""
     size: int = 0
@@ -75,6 +79,7 @@ class Definition:
     last_line: int
     decorators: tuple[str, ...]
     bases: tuple[str, ...]
+    metaclass: str
     parameters: dict[str, tuple[str, ...]]
     """Each with the types that its annotation admits. A container of things counts as none."""
     usage: Usage
@@ -132,21 +137,21 @@ class Outline:
                     found.setdefault(name, {}).setdefault(scope, set()).add(receiver)
         return found
 
+    def mentions(self, name: str) -> bool:
+        return any(is_under(path, name) for _, usage in self.scopes() for path in usage.paths())
+
     def usage_of(self, scope: Definition | None) -> Usage:
         return self.usage if scope is None else scope.usage
 
 
-_Row = tuple[str, bool, int, int, int, tuple[str, ...], tuple[str, ...], dict[str, tuple[str, ...]], Usage, int]
+_Row = tuple[str, bool, int, int, int, tuple[str, ...], tuple[str, ...], str, dict[str, tuple[str, ...]], Usage, int]
+_stored_fields = attrgetter(*takewhile("parent".__ne__, (each.name for each in fields(Definition))))
 _DECODER = msgspec.json.Decoder(tuple[Usage, list[tuple[int, int]], list[_Row]])
 
 
 def encode(outline: Outline) -> bytes:
     numbers = {definition: number for number, definition in enumerate([None, *outline.definitions])}
-    rows = [
-        (d.name, d.is_class, d.first_line, d.line, d.last_line, d.decorators, d.bases, d.parameters, d.usage, parent)
-        for d in outline.definitions
-        for parent in [numbers[d.parent]]
-    ]
+    rows = [(*_stored_fields(definition), numbers[definition.parent]) for definition in outline.definitions]
     return msgspec.json.encode((outline.usage, outline.statements, rows))
 
 

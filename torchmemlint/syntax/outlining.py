@@ -6,6 +6,7 @@ import ast
 import contextlib
 import warnings
 from collections.abc import Callable, Iterable
+from pathlib import PureWindowsPath
 from typing import Any
 
 from torchmemlint.model.options import UnanalysableSource
@@ -14,6 +15,7 @@ from torchmemlint.syntax.outline import Definition, ImportedName, Outline, Usage
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _NO_EFFECT = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Pass)
+_PATH_CHANGES = ("sys.path.insert", "sys.path.append", "sys.path.extend")
 _CHILDLESS = frozenset({"ctx", "op", "ops", "type_comment", "kind", "conversion", "arg", "is_async"})
 
 
@@ -24,6 +26,9 @@ def build_outline(text: str) -> Outline:
         tree = _parse(text)
         walk = _Walk(text)
         walk.all(tree.body, 0)
+    usages = (walk.usage, *(definition.usage for definition in walk.definitions))
+    if any(not usage.commands.isdisjoint(_PATH_CHANGES) for usage in usages):
+        walk.usage.import_folders = _folders_in(tree)
     return Outline(walk.usage, _statement_lines(tree), walk.definitions)
 
 
@@ -48,14 +53,34 @@ def _parse(text: str) -> ast.Module:
         raise failure
 
 
+def _folders_in(tree: ast.Module) -> list[str]:
+    """ "lib" for `sys.path.append("../lib")`, and for `os.path.join(here, "..", "lib")` at the top level."""
+    assignments = (each.value for each in tree.body if isinstance(each, ast.Assign))
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call) and _spelled(node.func) in _PATH_CHANGES)
+    joins = (node for node in assignments if _spelled(node).endswith(".join") or isinstance(node, ast.BinOp))
+    given = (node for call in calls for last in call.args[-1:] for node in getattr(last, "elts", [last]))
+    folders = dict.fromkeys(map(_folder_of, (*given, *joins)))
+    return [folder for folder in folders if folder and folder.isprintable()]
+
+
+def _folder_of(path: ast.expr) -> str:
+    texts = [node for node in ast.walk(path) if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+    texts.sort(key=lambda node: (node.lineno, node.col_offset))
+    parts = (part for node in texts for part in PureWindowsPath(str(node.value)).parts)
+    return "/".join(part for part in parts if part.strip(".\\"))
+
+
 def _statement_lines(tree: ast.Module) -> list[tuple[int, int]]:
     """Statements that share a line, as in `a = 1; b = 2`, share a range."""
     ranges: list[tuple[int, int, bool]] = []
-    functions = {statement.name for statement in tree.body if isinstance(statement, _Function)}
+    own = {statement.name for statement in tree.body if isinstance(statement, _Function)}
+    own |= {_spelled(statement.targets[0]) for statement in tree.body if isinstance(statement, ast.Assign)}
     for statement in tree.body:
         is_string = isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
         first, matters = statement.lineno, not (is_string or isinstance(statement, _NO_EFFECT))
-        if isinstance(statement, _Function) and not functions.isdisjoint(map(_spelled, statement.decorator_list)):
+        if isinstance(statement, _Function) and any(
+            _spelled(each).partition(".")[0] in own for each in statement.decorator_list
+        ):
             # The file's own decorator may put it in a registry.
             first, matters = statement.decorator_list[0].lineno, True
         if ranges and ranges[-1][1] == first:
@@ -285,6 +310,7 @@ class _Walk:
             node.end_lineno or node.lineno,
             tuple(map(_spelled, node.decorator_list)),
             tuple(map(_spelled, bases)),
+            next((_spelled(each.value) for each in getattr(node, "keywords", ()) if each.arg == "metaclass"), ""),
             parameters,
             Usage(),
             self._scope,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from torchmemlint.flow.interpreter import attributes, names, operators
-from torchmemlint.flow.semantics import containers, items, slots, tensors
+from torchmemlint.flow.semantics import containers, items, meters, slots, tensors
 from torchmemlint.flow.state.events import Deletion
 from torchmemlint.flow.state.places import Place
 from torchmemlint.flow.state.run import Run
@@ -120,6 +120,9 @@ def _note_chain(run: Run, target: ir.Expr, value: Value, source: ir.Expr) -> Non
 
 def execute_augmented(run: Run, statement: ir.AugmentedAssign) -> bool:
     old, operand = run.evaluate(statement.target), run.evaluate(statement.value)
+    if statement.operator == "Add" and isinstance(old, Box) and old.is_counter:
+        meters.count(run, old, operand, statement.target, statement.value)
+        return True
     if statement.operator in ("Add", "BitOr") and _grow(run, old, operand, statement.target, statement.value):
         return True
     if isinstance(old, Instance) and statement.operator == "Add" and old.cls.method("__iadd__"):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from torchmemlint.flow.interpreter import names
-from torchmemlint.flow.semantics import evidence, guessing, kinds, models, operations, slots, tensors
+from torchmemlint.flow.interpreter import names, namespaces
+from torchmemlint.flow.semantics import evidence, guessing, kinds, models, operations, records, slots, tensors
 from torchmemlint.flow.state.events import AttributeWrite, GradientReset
 from torchmemlint.flow.state.graph import Link
 from torchmemlint.flow.state.run import Run
@@ -31,14 +31,18 @@ from torchmemlint.flow.state.values import (
     Role,
     Super,
     Value,
+    contents,
+    is_computed,
     is_none,
     options_of,
+    outlives,
     parts_of,
     truth,
 )
 from torchmemlint.index import symbols
 from torchmemlint.index.classes import ADDING, ClassInfo
 from torchmemlint.syntax import ir
+from torchmemlint.syntax.outline import Definition
 
 
 def read(run: Run, value: Value, name: str, at: ir.Node) -> Value:
@@ -64,44 +68,25 @@ def read(run: Run, value: Value, name: str, at: ir.Node) -> Value:
 def _of_namespace(run: Run, value: Value, name: str, at: ir.Node) -> Value | None:
     if isinstance(value, Box) and name in ADDING:
         return Partial(External(f"builtins.list.{name}"), [value], {})
+    if isinstance(value, Box) and name in ("__class__", "__dict__"):
+        return records.type_of(value) if name == "__class__" else records.as_dict(run, value)
+    if isinstance(value, Func) and name == "__name__" and isinstance(value.source, Definition):
+        return Const(value.source.name)
     if isinstance(value, Func) and value.receiver is None:
-        return _attributes_of(run, value).fields.get(name)
+        return namespaces.of_function(run, value).fields.get(name)
     if isinstance(value, Package):
         member = run.index.symbols.member(symbols.Package(value.stem), name)
         return member and names.value_of(run, member, at)
     if isinstance(value, ClassRef):
         method = value.cls.method(name)
-        return _member(run, method, value) if method else _of_class(run, value.cls, name)
+        return _member(run, method, value) if method else namespaces.of_class(run, value.cls, name)
     if isinstance(value, Super) and (method := value.receiver.cls.method(name, after=value.after)):
         return _member(run, method, value.receiver)
     return None
 
 
-def _attributes_of(run: Run, function: Func) -> Holder:
-    """What is set on a function, as in `log.rows = []`."""
-    top = run.heap.globals_of(function.module)
-    found = top.fields.setdefault(function.source, Holder(time=top.time, born=top.born))
-    assert isinstance(found, Holder)
-    return found
-
-
 def _member(run: Run, member: symbols.Defined, through: Instance | ClassRef) -> Value:
     return ClassRef(run.index.class_info(*member)) if member.definition.is_class else kinds.bound(member, through)
-
-
-def _of_class(run: Run, cls: ClassInfo, name: str) -> Value | None:
-    """What a class body assigns is one object for the class and all its instances."""
-    for ancestor in cls.lineage:
-        if name in ancestor.definition.usage.writes:
-            top, key = run.heap.globals_of(ancestor.module), f"{ancestor.definition.name}.{name}"
-            if key not in top.fields:
-                top.fields[key] = NOTHING  # Ends a definition in terms of itself.
-                frame = Frame(time=-1, born=(), module=ancestor.module, function=ancestor.definition)
-                top.fields[key] = names.defined_elsewhere(run, frame, name, top)
-                if isinstance(shared := top.fields[key], Box):
-                    shared.attribute = name
-            return None if top.fields[key] is NOTHING else top.fields[key]
-    return None
 
 
 def _of_data(run: Run, data: Data, name: str, at: ir.Node) -> Value:
@@ -144,12 +129,59 @@ def _of_tensor(run: Run, data: Data, name: str, at: ir.Node) -> Value | None:
     return tensors.integer(run, [data], at) if name == "indices" and data.is_tensor else None
 
 
+def _of_method(run: Run, instance: Instance, method: symbols.Defined, at: ir.Node) -> Value:
+    member, decorators = _member(run, method, instance), method.definition.decorators
+    if not isinstance(member, Func) or not any(name.endswith("property") for name in decorators):
+        return member
+    value = run.call(member, Arguments(at))
+    if isinstance(value, Holder) and any(name.endswith("cached_property") for name in decorators):
+        _attach(value, instance, method.definition.name)
+        instance.fields[method.definition.name] = value
+    return value
+
+
+def _shared(run: Run, instance: Instance, name: str) -> Value | None:
+    """What the class has under a name that no method assigns. A dataclass's fields are each object's own."""
+    cls = instance.cls
+    return None if cls.is_dataclass or cls.writers(name) else namespaces.of_class(run, cls, name)
+
+
+def _computed(run: Run, instance: Instance, name: str, at: ir.Node) -> Value | None:
+    """What Python works out on each reading: a function that was set on the class, a descriptor, `__getattr__`."""
+    cls, shared = instance.cls, _shared(run, instance, name)
+    if isinstance(shared, Func) and shared.receiver is None:
+        return replace(shared, receiver=instance)
+    if isinstance(shared, Partial) and isinstance(shared.callee, Func) and shared.callee.receiver is None:
+        return replace(shared, callee=replace(shared.callee, receiver=instance)) if shared.is_method else shared
+    if isinstance(shared, Instance) and shared.cls.method("__get__"):
+        return run.call_method(shared, "__get__", Arguments(at, [instance, ClassRef(cls)]))
+    if name == "__class__":
+        return ClassRef(cls)
+    if shared is None and is_forwarded(instance, name):
+        found = run.call_method(instance, "__getattr__", Arguments(at, [Const(name)]))
+        return None if found is NOTHING else found
+    return None
+
+
+def is_forwarded(instance: Instance, name: str) -> bool:
+    """Only `__getattr__` can give it. A library's base class, a model's above all, may have any attribute itself."""
+    cls = instance.cls
+    return not (cls.outside_bases or name.startswith("_") or cls.has(name)) and cls.method("__getattr__") is not None
+
+
+def is_provided(run: Run, instance: Instance, name: str) -> bool:
+    """By the project's own code, as opposed to a base class outside it."""
+    if name in instance.fields or instance.cls.has(name) or is_forwarded(instance, name):
+        return True
+    return namespaces.of_class(run, instance.cls, name) is not None
+
+
 def _of_instance(run: Run, instance: Instance, name: str, at: ir.Node) -> Value:
     cls = instance.cls
     if method := cls.method(name):
-        member = _member(run, method, instance)
-        is_property = any(decorator.endswith("property") for decorator in method.definition.decorators)
-        return run.call(member, Arguments(at)) if is_property and isinstance(member, Func) else member
+        return _of_method(run, instance, method, at)
+    if (computed := _computed(run, instance, name, at)) is not None:
+        return computed
     if name == "training" and instance.is_module:
         evaluating = models.is_evaluating(instance)
         return PLAIN if evaluating is None else Const(not evaluating)
@@ -195,13 +227,11 @@ def _defined_value(run: Run, instance: Instance, name: str) -> Value:
             not in_setup or method is in_setup[0].definition or (not is_running and _is_model(value))
         ):
             return value
-    for ancestor in cls.lineage:
-        if name in ancestor.definition.usage.writes:
-            if not any(decorator.endswith("dataclass") for decorator in ancestor.definition.decorators):
-                return _of_class(run, cls, name) or NOTHING
-            frame = Frame(time=-1, born=(), module=ancestor.module, function=ancestor.definition)
-            return names.defined_elsewhere(run, frame, name, instance)
-    return NOTHING
+    declaring = next((ancestor for ancestor in cls.lineage if name in ancestor.definition.usage.writes), None)
+    if declaring is None or not declaring.is_dataclass:
+        return namespaces.of_class(run, cls, name) or NOTHING
+    frame = Frame(time=-1, born=(), module=declaring.module, function=declaring.definition)
+    return names.defined_elsewhere(run, frame, name, instance)
 
 
 def _is_model(value: Value) -> bool:
@@ -209,7 +239,7 @@ def _is_model(value: Value) -> bool:
 
 
 def _attach(value: Holder, owner: Holder, name: str) -> None:
-    if value.owner is None and value is not owner:
+    if value.owner is None and value is not owner and not outlives(value, owner):
         value.owner, value.attribute = owner, name
     elif value.attribute is None and isinstance(value, Box):
         value.attribute = name
@@ -221,21 +251,33 @@ def _attach(value: Holder, owner: Holder, name: str) -> None:
 
 def write(run: Run, receiver: Value, target: ir.Attribute, value: Value, source: ir.Expr | None) -> None:
     for holder in options_of(receiver):
-        if isinstance(holder, Instance) and (setter := holder.cls.setter(target.name)):
-            run.call(kinds.bound(setter, holder), Arguments(target, [value], sources=[(source, value)]))
-        elif isinstance(holder, Func) and holder.receiver is None and isinstance(value, Box):
-            _write(run, _attributes_of(run, holder), target, value, source)
+        if isinstance(holder, Data) and holder.acts_as is not None and not holder.is_module:
+            _write(run, holder.acts_as, target, value, source)
         elif isinstance(holder, Holder):
-            is_guessed = isinstance(holder, Data) and holder.acts_as is not None and not holder.is_module
-            _write(
-                run,
-                holder.acts_as if is_guessed and isinstance(holder, Data) and holder.acts_as else holder,
-                target,
-                value,
-                source,
-            )
+            if not (isinstance(holder, Instance) and _is_intercepted(run, holder, target, value, source)):
+                _write(run, holder, target, value, source)
+        elif isinstance(holder, Func) and holder.receiver is None and isinstance(value, Box):
+            _write(run, namespaces.of_function(run, holder), target, value, source)
+        elif slot := namespaces.slot_for_writing(run, holder, target.name):
+            if isinstance(value, Holder):
+                value.is_foreign |= not value.is_module and run.start.root is not None
+            slots.write_slot(run, *slot, value, target, source)
         elif not isinstance(holder, (Const, Plain)):
             run.escape([value])
+
+
+def _is_intercepted(run: Run, instance: Instance, target: ir.Attribute, value: Value, source: ir.Expr | None) -> bool:
+    """Calls a property's setter or a descriptor's `__set__`, if there is one."""
+    cls, sources = instance.cls, [(source, value)]
+    if setter := cls.setter(target.name):
+        run.call(kinds.bound(setter, instance), Arguments(target, [value], sources=sources))
+        return True
+    is_declared = any(map(is_computed, contents(value))) and target.name in cls.fields and not cls.is_dataclass
+    descriptor = namespaces.of_class(run, cls, target.name) if is_declared else None
+    if isinstance(descriptor, Instance) and descriptor.cls.method("__set__"):
+        run.call_method(descriptor, "__set__", Arguments(target, [instance, value], sources=sources))
+        return True
+    return False
 
 
 def _depends_on_the_element(run: Run, flag: ir.Expr | None) -> bool:

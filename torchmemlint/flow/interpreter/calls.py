@@ -15,6 +15,7 @@ from torchmemlint.flow.semantics import (
     metrics,
     models,
     operations,
+    records,
     tensors,
     threads,
 )
@@ -195,7 +196,10 @@ def call_method(run: Run, receiver: Value, name: str, arguments: Arguments) -> V
     if isinstance(receiver, (Const, Plain)):
         return threads.of_a_table(run, receiver, name, arguments) or _of_plain(receiver, name, arguments)
     if isinstance(receiver, Box) and name not in receiver.fields:
-        return containers.call_method(run, receiver, name, arguments)
+        as_a_record = records.call_method(run, receiver, name, arguments)
+        return as_a_record or containers.call_method(run, receiver, name, arguments)
+    if isinstance(receiver, Generator) and receiver.send and name == "send":
+        return receiver.send(arguments.get(0) or NONE, at)
     if isinstance(receiver, (ClassRef, Super, Instance)) and (result := _inherited(run, receiver, name, arguments)):
         return result
     return run.call(attributes.read(run, receiver, name, at), arguments)
@@ -231,6 +235,6 @@ def _inherited(run: Run, receiver: ClassRef | Super | Instance, name: str, argum
             instance.fields.update({("*", position): each for position, each in enumerate(arguments.values)})
     elif name == "forward" and instance.is_module:
         return _recorded(run, "__call__", instance, arguments, models.forward(run, instance, arguments))
-    elif name in instance.fields or instance.cls.has(name):
+    elif attributes.is_provided(run, instance, name):
         return None
     return _recorded(run, name, instance, arguments, methods.of_base_class(run, instance, name, arguments))

@@ -157,13 +157,21 @@ def _walrus(run: Run, expr: ir.Walrus) -> Value:
 
 def _yield(run: Run, expr: ir.Yield) -> Value:
     value, frame = evaluate(run, expr.value) if expr.value else NONE, run.stack.frame
-    frame.delegates |= expr.delegates
-    frame.yields.append((items.any_element(run, value, expr) if expr.delegates else value, run.stack.iterations))
+
+    def hand_on(element: Value) -> bool:
+        frame.yields.append((element, run.stack.iterations))
+        return True
+
+    if expr.delegates and containers.is_lazy(value):
+        run.iterate(value, expr, hand_on)
+    else:
+        frame.delegates |= expr.delegates
+        hand_on(items.any_element(run, value, expr) if expr.delegates else value)
     if not run.stack.calls:
         # The block under a context manager runs here, and with it the hooks that were registered for it.
         for hook in hooks.registering_others(run):
             loops.fire_unseen(run, hook)
-    return run.unknown(expr)
+    return frame.sent or run.unknown(expr)
 
 
 _EVALUATORS: dict[type, Callable[[Run, Any], Value]] = {

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable
 from functools import partial
 
-from torchmemlint.flow.interpreter import grad_modes, unfollowed
+from torchmemlint.flow.interpreter import dispatch, grad_modes, unfollowed
 from torchmemlint.flow.interpreter.following import Following, has_results, is_of_interest, is_work
-from torchmemlint.flow.semantics import evidence, guessing, items, kinds
+from torchmemlint.flow.semantics import evidence, guessing, items, kinds, waiting
 from torchmemlint.flow.semantics.frameworks import framework_of
 from torchmemlint.flow.semantics.unseen import call_unknown
 from torchmemlint.flow.state.budget import SETUP_CALL, USUAL
@@ -33,15 +34,43 @@ from torchmemlint.flow.state.values import (
     contents,
     is_computed,
     options_of,
+    outlives,
     varying,
 )
 from torchmemlint.index.classes import ClassInfo
 from torchmemlint.model.options import UnanalysableSource
 from torchmemlint.syntax import ir
-from torchmemlint.syntax.outline import Definition
+from torchmemlint.syntax.module import Module
+from torchmemlint.syntax.outline import Definition, last_name
+
+_CACHES = ("cache", "lru_cache")
+_DEEPEST_NEST = 3
+"""Of the containers that a recursive function is seen to take apart."""
 
 
 def invoke(run: Run, following: Following, function: Func, arguments: Arguments) -> Value:
+    source = function.source
+    if isinstance(source, Definition) and source.decorators:
+        decorators = set(map(last_name, source.decorators))
+        if not decorators.isdisjoint(_CACHES) and not varying(arguments.values):
+            key = source, function.receiver, *(getattr(value, "value", None) for value in arguments.values)
+            return _made_once(run, function.module, key, partial(_invoke, run, following, function, arguments))
+        if not decorators.isdisjoint(dispatch.DECORATORS):
+            overload = dispatch.overload_for(function, source, arguments)
+            return _invoke(run, following, overload, arguments) if overload else call_unknown(run, arguments)
+    return _invoke(run, following, function, arguments)
+
+
+def _made_once(run: Run, home: Module, key: Hashable, make: Callable[[], Value]) -> Value:
+    """A cached function or a singleton gives the same object every time."""
+    made = run.heap.globals_of(home).fields
+    value = made.get(key) or make()
+    if isinstance(value, (Box, Instance)):
+        made[key] = value
+    return value
+
+
+def _invoke(run: Run, following: Following, function: Func, arguments: Arguments) -> Value:
     result = follow(run, following, function, arguments) or _unfollowed(run, following, function, arguments)
     if run.stack.iterations and not run.stack.models:
         guessing.learn_from_a_move(following.reach, function, arguments, result)
@@ -72,11 +101,7 @@ def follow(run: Run, following: Following, function: Func, arguments: Arguments)
     if not share or not _is_covered(run, function, arguments, share) or not can_parse(function):
         unfollowed.assume_its_effects(run, function, arguments)
         return None
-    # Recursion is followed for as long as it takes a known container apart.
-    depth = sum(call.callee is source for call in run.stack.calls) + (
-        run.start.root is source and not run.events.finished
-    )
-    if depth > (2 if any(isinstance(value, Box) for value in arguments.positional) else 0):
+    if _recurses_in_vain(run, function, arguments):
         return NOTHING
     if isinstance(source, Definition) and source.usage.is_generator:
         return _generator(run, function, source, arguments, share)
@@ -87,6 +112,18 @@ def follow(run: Run, following: Following, function: Func, arguments: Arguments)
     if before == (run.events.count(), run.heap.grad, len(run.budget.unfollowed)) and isinstance(source, Definition):
         following.learn(run, source, arguments, result, is_idle)
     return result
+
+
+def _recurses_in_vain(run: Run, function: Func, arguments: Arguments) -> bool:
+    """Recursion is followed for as long as it takes a known container apart, down to the tensors in it."""
+    outer = [call for call in run.stack.calls if call.callee is function.source]
+    depth = len(outer) + (run.start.root is function.source and not run.events.finished)
+    if depth == 0 or depth > _DEEPEST_NEST:
+        return depth > 0
+    if any(isinstance(value, Box) for value in arguments.positional):
+        return depth == _DEEPEST_NEST
+    is_from_a_container = any(isinstance(value, Box) for call in outer[-1:] for _, value in call.arguments)
+    return not (is_from_a_container and any(map(has_results, arguments.values)))
 
 
 def _recurses_over_batches(function: Definition) -> bool:
@@ -146,7 +183,25 @@ def _generator(run: Run, function: Func, source: Definition, arguments: Argument
         # All of its body has run before the `with` block does, so only a record that it lists can be handed on.
         records = [value for value, _ in frame.yields if isinstance(value, Box) and value.listed_in]
         return records[0] if records else run.unknown(arguments.call)
-    return Generator(partial(_produce, run, function, arguments, share))
+    send = partial(_send, run, function, arguments, share, _new_frame(run, function))
+    return Generator(partial(_produce, run, function, arguments, share), send=send)
+
+
+def _send(
+    run: Run, generator: Func, arguments: Arguments, share: float, frame: Frame, sent: Value, at: ir.Node
+) -> Value:
+    if not frame.yields:
+        # It was started where it was made, with `next`.
+        loops, run.stack.iterations = run.stack.iterations, frame.born
+        run_body(run, generator, arguments, share, frame)
+        run.stack.iterations = loops
+    waiter = waiting.waiter_in(frame, frame.yields[-1][1]) if frame.yields else None
+    if waiter is None:
+        return call_unknown(run, Arguments(at, [sent]))
+    known, frame.sent = len(frame.yields), sent
+    waiting.resume(run, waiter, at)
+    results, frame.yields[known:] = [value for value, _ in frame.yields[known:]], []
+    return run.join(results) if results else run.unknown(at)
 
 
 def _produce(run: Run, generator: Func, arguments: Arguments, share: float, at: ir.Node, loop: Loop | None) -> Value:
@@ -300,6 +355,12 @@ def _not_given(run: Run, function: Func, parameter: ir.Parameter, arguments: Arg
 
 
 def construct(run: Run, following: Following, cls: ClassInfo, arguments: Arguments) -> Value:
+    if run.index.is_singleton(cls):
+        return _made_once(run, cls.module, cls, partial(_construct, run, following, cls, arguments))
+    return _construct(run, following, cls, arguments)
+
+
+def _construct(run: Run, following: Following, cls: ClassInfo, arguments: Arguments) -> Value:
     instance = Instance(time=run.heap.tick(), born=run.stack.iterations, cls=cls, is_module=kinds.is_model_class(cls))
     initialiser = cls.method("__init__")
     if initialiser is None:
@@ -324,7 +385,7 @@ def _fill_record(run: Run, instance: Instance, arguments: Arguments) -> None:
         if isinstance(value, Holder) and any(base.endswith(("Dict", "dict")) for base in cls.outside_bases):
             instance.fields[ITEM, name] = value
         for option in options_of(value):
-            if isinstance(option, Holder) and option.owner is None:
+            if isinstance(option, Holder) and option.owner is None and not outlives(option, instance):
                 option.owner, option.attribute = instance, name
     if any(base.endswith("NamedTuple") for base in cls.outside_bases) and set(names) == set(given):
         instance.fields.update({(ITEM, position): given[name] for position, name in enumerate(names)})

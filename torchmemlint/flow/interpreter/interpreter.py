@@ -20,6 +20,7 @@ class Interpreter(Run):
     execute = statements.execute
     call_method = calls.call_method
     read_attribute = attributes.read
+    write_attribute = attributes.write
     iterate = loops.iterate
 
     def call(self, callee: Value, arguments: Arguments) -> Value:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import builtins
 
+from torchmemlint.flow.interpreter import decorators
 from torchmemlint.flow.semantics import evidence, kinds
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     NOTHING,
-    Arguments,
     Box,
     ClassRef,
     Const,
@@ -24,11 +24,9 @@ from torchmemlint.flow.state.values import (
     options_of,
 )
 from torchmemlint.index import symbols
-from torchmemlint.index.classes import ADDING
-from torchmemlint.model.options import UnanalysableSource
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
-from torchmemlint.syntax.outline import Definition, last_name
+from torchmemlint.syntax.outline import Definition
 
 _BUILTINS = frozenset(dir(builtins))
 
@@ -104,35 +102,6 @@ def value_of(run: Run, symbol: symbols.Symbol, at: ir.Node) -> Value:
     return Package(symbol.stem) if isinstance(symbol, symbols.Package) else External(symbol.name)
 
 
-def decorated(run: Run, function: Func) -> Value:
-    """The function as the project's own decorators leave it. Only one that keeps something can make a difference."""
-    module, source = function.module, function.source
-    if not isinstance(source, Definition) or not any(_keeps(run, module, source, name) for name in source.decorators):
-        return function
-    try:
-        decorators = module.function(source).decorators
-    except UnanalysableSource:
-        return function
-    outer, result = run.stack.frame, function
-    run.stack.frame = function.closure or run.heap.globals_of(module)
-    for decorator in reversed(decorators):
-        name = ir.dotted(decorator.func if isinstance(decorator, ir.Call) else decorator) or ""
-        if _keeps(run, module, source, name):
-            wrapper = run.call(run.evaluate(decorator), Arguments(decorator, [result]))
-            result = wrapper if isinstance(wrapper, Func) else result
-    run.stack.frame = outer
-    return result
-
-
-def _keeps(run: Run, module: Module, function: Definition, decorator: str) -> bool:
-    """Its wrapper adds to a container, or it lists the function for this file's own loop to call."""
-    found = run.index.symbols.resolve(module, decorator, function.parent)
-    if not isinstance(found, symbols.Defined) or found.definition.is_class:
-        return False
-    scopes = list(found.definition.with_inner())[found.module is not module :]
-    return any(last_name(path) in ADDING for scope in scopes for path in scope.usage.commands)
-
-
 def top_level(run: Run, module: Module, name: str, at: ir.Node) -> Value:
     top = run.heap.globals_of(module)
     if name not in top.fields:
@@ -143,9 +112,12 @@ def top_level(run: Run, module: Module, name: str, at: ir.Node) -> Value:
             found = defined_elsewhere(run, Frame(time=-1, born=(), module=module), name, top)
             if isinstance(found, Holder):
                 evidence.learn_from_use(found, name, module, None, freezing=True)
+            if isinstance(found, Instance):
+                top.fields[name] = found
+                decorators.subscribe(run, module, name, found)
         elif symbol is not None:
             found = top.fields[name] = value_of(run, symbol, at)
-            found = decorated(run, found) if isinstance(found, Func) else found
+            found = decorators.decorated(run, found) if isinstance(found, Func) else found
         top.fields[name] = found if found is not NOTHING else outside_value(run, top, at)
     return top.fields[name]
 

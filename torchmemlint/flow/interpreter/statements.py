@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torchmemlint.flow.interpreter import assignments, conditions, grad_modes, loops, names
+from torchmemlint.flow.interpreter import assignments, conditions, decorators, grad_modes, loops, names
 from torchmemlint.flow.semantics import hooks, operations
 from torchmemlint.flow.semantics.frameworks import EVERY_BATCH
 from torchmemlint.flow.state.events import Attempt
@@ -15,11 +15,13 @@ from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     NONE,
     Arguments,
+    Box,
     Func,
     GradMode,
     Holder,
     Instance,
     Role,
+    Value,
     options_of,
 )
 from torchmemlint.index.symbols import Defined
@@ -130,7 +132,7 @@ def _define(run: Run, statement: ir.Define) -> bool:
     if isinstance(defined, Func):
         defined.closure = run.stack.frame
         _register_by_decorator(run, defined, statement.definition)
-        defined = names.decorated(run, defined)
+        defined = decorators.decorated(run, defined)
     run.heap.write(run.stack.frame, statement.definition.name, defined)
     return True
 
@@ -155,6 +157,13 @@ def _match(run: Run, statement: ir.Match) -> bool:
     return any(outcomes)
 
 
+def _entered(run: Run, manager: Value, at: ir.Expr) -> Value:
+    is_own = isinstance(manager, Instance) and manager.cls.method("__enter__")
+    entered = run.call_method(manager, "__enter__", Arguments(at)) if is_own else manager
+    # Most give themselves, which is also the best guess where the call was not followed.
+    return entered if isinstance(entered, (Box, Instance)) else manager
+
+
 def _with(run: Run, statement: ir.With) -> bool:
     outer_grad, changed = run.heap.grad, False
     closing: list[tuple[Instance, ir.Expr]] = []
@@ -169,7 +178,7 @@ def _with(run: Run, statement: ir.With) -> bool:
         if isinstance(value, Instance) and modes == {None} and value.cls.method("__exit__"):
             closing.append((value, manager))
         if target is not None:
-            assignments.assign(run, target, value, None)
+            assignments.assign(run, target, _entered(run, value, manager), None)
     paths = [(junction, len(junction.paths)) for junction in run.stack.junctions.values()]
     carries_on = execute(run, statement.body)
     for instance, manager in reversed(closing):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from torchmemlint.flow.semantics import items, meters, slots, tensors
+from torchmemlint.flow.semantics import items, meters, slots, tensors, waiting
 from torchmemlint.flow.state.events import Kept, Store
 from torchmemlint.flow.state.graph import Link
 from torchmemlint.flow.state.places import Loop, LoopKind, Place
@@ -190,13 +190,13 @@ def append(
     if is_positional and all(loop.is_unrolled for loop in outlived):
         run.heap.write(container, (ITEM, len(items_of(container))), stored)
         return
+    is_certain = not stack.guards or stack.guards[-1].loop_depth < len(stack.iterations)
+    container.last = stored if is_certain and ir.called_name(at) == "append" else None
     if isinstance(container, Box):
         container.varies |= frozenset(outlived) & value.varies
         is_few = all(loop.kind is LoopKind.FIXED for loop in outlived)
         container.is_fixed = is_few and (container.is_fixed or not container.fields)
         container.count = outlived[0].count if len(outlived) == 1 and container.born == place.iterations[:-1] else None
-        is_certain = not stack.guards or stack.guards[-1].loop_depth < len(stack.iterations)
-        container.last = stored if is_certain and ir.called_name(at) == "append" else None
     earlier = container.fields.get((LOOSE, at))
     run.heap.write(container, (LOOSE, at), stored if earlier is None else run.join([earlier, stored]))
 
@@ -269,6 +269,8 @@ def write_keyed(
         value = keep(run, holder, value, place, growing, target, source, is_keyed=True)
         if isinstance(holder, Box):
             holder.is_grown |= any(loop.is_long and _is_over_batches(loop) for loop in growing)
+        if isinstance(key, Box) and key.kind == "future":
+            keep(run, holder, key, place, growing, target, None)
     elif place.hook is not None and place.loops_outlived_by(holder.born):
         value = keep(run, holder, value, place, [], target, source, is_keyed=True)
     elif isinstance(holder, Box) and holder.listed_in is not None:
@@ -299,8 +301,7 @@ def _is_over_batches(loop: Loop) -> bool:
 def release(run: Run, container: Holder, at: ir.Node, everything: bool = False) -> None:
     container.releases.append(run.place(at))
     run.events.effects += 1
-    if isinstance(container, Box):
-        container.last = None
+    container.last = None
     if everything:
         for key in [key for key in container.fields if isinstance(key, tuple)]:
             run.heap.write(container, key, None)
@@ -312,17 +313,13 @@ def call_method(run: Run, container: Holder, name: str, arguments: Arguments) ->
         value = arguments.get(1 if name == "insert" else 0, "item") or NONE
         add = extend if name.startswith("extend") else append
         add(run, container, value, at, target, arguments.source_of(value))
+        if isinstance(container, Box) and container.consumer is not None:
+            waiting.resume(run, container.consumer, at)
         return NONE
     if name in ("items", "values", "keys"):
         return Zipped([container], name)
-    if name == "update" and isinstance(container, Box) and container.is_counter:
-        meters.count(run, container, arguments.get(0) or NONE, arguments)
-        return NONE
     if name == "update":
-        for other in (*arguments.positional, *arguments.spread):
-            update(run, container, other, at, target)
-        for keyword, value in arguments.keywords.items():
-            run.heap.write(container, (ITEM, keyword), value)
+        _update_from(run, container, arguments)
         return NONE
     if name == "setdefault":
         return _set_default(run, container, arguments)
@@ -338,6 +335,26 @@ def call_method(run: Run, container: Holder, name: str, arguments: Arguments) ->
     return Plain(varies=container.varies)
 
 
+def _update_from(run: Run, container: Holder, arguments: Arguments) -> None:
+    at, target = arguments.call, arguments.receiver
+    named = run.box("dict", fields={(ITEM, keyword): value for keyword, value in arguments.keywords.items()})
+    for other in (*arguments.positional, *arguments.spread, *([named] if named.fields else [])):
+        if isinstance(container, Box) and container.is_counter:
+            meters.count(run, container, other, target, None)
+        elif isinstance(container, Instance) and _updates_item_by_item(container):
+            pairs = Zipped([other], "items")
+            for pair in items.exact_elements(run, pairs) or [items.any_element(run, pairs, at)]:
+                key, value = (items.read_item(run, pair, Const(half), at) for half in (0, 1))
+                write_item(run, container, key, value, at, target, None)
+        else:
+            update(run, container, other, at, target)
+
+
+def _updates_item_by_item(mapping: Instance) -> bool:
+    """Unlike a plain dict's `update`, these go through `__setitem__`."""
+    return any(base.endswith(("UserDict", "MutableMapping", "OrderedDict")) for base in mapping.cls.outside_bases)
+
+
 def _set_default(run: Run, container: Holder, arguments: Arguments) -> Value:
     key, default = arguments.get(0) or NONE, arguments.get(1) or NONE
     if key.varies and contents(default):
@@ -350,6 +367,8 @@ def _set_default(run: Run, container: Holder, arguments: Arguments) -> Value:
 def _take(run: Run, container: Holder, name: str, arguments: Arguments) -> Value:
     key, default = arguments.get(0), arguments.get(1)
     item = items.read_item(run, container, key or PLAIN, arguments.call)
+    if isinstance(container, Box) and container.kind == "list" and name in ("get", "get_nowait"):
+        container.consumer = container.consumer or waiting.waiter_in(run.stack.frame, run.stack.iterations)
     if name != "result" and (name != "get" or key is None):
         release(run, container, arguments.call)
         if isinstance(key, Const) and isinstance(key.value, str):

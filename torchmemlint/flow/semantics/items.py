@@ -111,7 +111,7 @@ def _literal_bounds(at: ir.Node) -> slice | None:
 
 
 def _stored_item(run: Run, container: Holder, key: Value, at: ir.Node) -> Value:
-    if isinstance(key, Const) and key.value == -1 and isinstance(container, Box) and container.last is not None:
+    if isinstance(key, Const) and key.value == -1 and container.last is not None:
         return container.last
     if isinstance(key, Const) and isinstance(key.value, int) and key.value < 0 and is_exact(container):
         key = Const(len(items_of(container)) + key.value)
@@ -123,6 +123,8 @@ def _stored_item(run: Run, container: Holder, key: Value, at: ir.Node) -> Value:
     found = [value for place, value in stored if isinstance(place, tuple) and (place[0] == LOOSE or not is_keyed)]
     if isinstance(container, Box) and container.factory is not None and (is_keyed or not found):
         return adopt(container, slot, run.call(container.factory, Arguments(at)))
+    if isinstance(container, Instance) and not found and container.cls.method("__missing__"):
+        return run.call_method(container, "__missing__", Arguments(at, [key]))
     if isinstance(container, Data) and (is_keyed or not found):
         item = tensors.part(run, container, slot, at)
         item.varies |= key.varies
@@ -174,7 +176,9 @@ def _new_in(loop: Loop | None) -> frozenset[Loop]:
 def _element(run: Run, iterable: Value, at: ir.Node, loop: Loop | None) -> Value:
     if isinstance(iterable, Instance) and not iterable.is_module and iterable.cls.method("__iter__"):
         iterator = run.call_method(iterable, "__iter__", Arguments(at))
-        iterable = iterator if isinstance(iterator, Generator) else iterable
+        iterable = iterator if isinstance(iterator, (Generator, Instance)) else iterable
+    if isinstance(iterable, Instance) and iterable.cls.method("__next__"):
+        return _next_of(run, iterable, at, loop)
     if isinstance(iterable, Generator):
         return _varied(iterable.produce(at, loop), _new_in(loop))
     if isinstance(iterable, Zipped):
@@ -193,6 +197,13 @@ def _element(run: Run, iterable: Value, at: ir.Node, loop: Loop | None) -> Value
         if _is_result_of_a_step(iterable, loop):
             return tensors.part(run, iterable, (LOOSE, None), at)
     return run.unknown(at, varies=_new_in(loop) | iterable.varies)
+
+
+def _next_of(run: Run, iterator: Instance, at: ir.Node, loop: Loop | None) -> Value:
+    """Unless it computes something with a model, it is taken for any other source of batches."""
+    element = run.call_method(iterator, "__next__", Arguments(at))
+    is_result = any(data.forward for data in contents(element))
+    return element if is_result else run.unknown(at, varies=_new_in(loop) | iterator.varies)
 
 
 def _zipped_element(run: Run, zipped: Zipped, at: ir.Node, loop: Loop | None) -> Value:

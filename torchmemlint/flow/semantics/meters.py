@@ -8,6 +8,7 @@ from torchmemlint.flow.semantics import items, slots, tensors
 from torchmemlint.flow.state.graph import Link
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import LOOSE, NONE, PLAIN, Arguments, Box, Data, Holder, Value
+from torchmemlint.syntax import ir
 
 AVERAGE_METERS = frozenset(
     f"{module}.AverageMeter"
@@ -17,7 +18,8 @@ AVERAGE_METERS = frozenset(
 
 def call_method(run: Run, meter: Data, name: str, arguments: Arguments) -> Value:
     if name == "update":
-        _add(run, meter, "sum", arguments.get(0, "val") or PLAIN, arguments)
+        value = arguments.get(0, "val") or PLAIN
+        _add(run, meter, "sum", value, arguments.receiver, arguments.source_of(value))
         meter.fields["avg"] = meter.fields["sum"]
     elif name == "reset":
         meter.releases.append(run.place(arguments.call))
@@ -25,11 +27,11 @@ def call_method(run: Run, meter: Data, name: str, arguments: Arguments) -> Value
     return NONE
 
 
-def count(run: Run, counter: Box, added: Value, arguments: Arguments) -> None:
-    """`Counter.update` adds each value of a mapping to the one that it has under that key."""
-    _add(run, counter, (LOOSE, None), items.read_item(run, added, PLAIN, arguments.call), arguments)
+def count(run: Run, counter: Box, added: Value, target: ir.Expr | None, source: ir.Expr | None) -> None:
+    """`Counter.update` and `+=` add each value of a mapping to the one that it has under that key."""
+    _add(run, counter, (LOOSE, None), items.read_item(run, added, PLAIN, source or run.stack.statement), target, source)
 
 
-def _add(run: Run, holder: Holder, key: Hashable, value: Value, arguments: Arguments) -> None:
-    total = tensors.derive(run, [holder.fields.get(key, PLAIN), value], Link.SUM, arguments.call)
-    slots.write_slot(run, holder, key, total, arguments.receiver, arguments.source_of(value))
+def _add(run: Run, holder: Holder, key: Hashable, value: Value, target: ir.Expr | None, source: ir.Expr | None) -> None:
+    total = tensors.derive(run, [holder.fields.get(key, PLAIN), value], Link.SUM, run.stack.statement)
+    slots.write_slot(run, holder, key, total, target, source)

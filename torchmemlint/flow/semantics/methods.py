@@ -12,6 +12,7 @@ from torchmemlint.flow.semantics import (
     metrics,
     models,
     operations,
+    records,
     tensor_calls,
     tensors,
     threads,
@@ -59,8 +60,14 @@ def of_base_class(run: Run, receiver: Instance, name: str, arguments: Arguments)
     if (result := _well_known(run, receiver, name, arguments)) is not None:
         return result
     run.events.met_abstract_method |= receiver is run.stack.frame.receiver and receiver.is_foreign
-    if name in containers.METHODS and not receiver.is_module:
+    is_a_mapping = any(base.endswith(("dict", "Dict", "Mapping")) for base in receiver.cls.outside_bases)
+    if (name in containers.METHODS or (name == "update" and is_a_mapping)) and not receiver.is_module:
         return containers.call_method(run, receiver, name, arguments)
+    if (result := records.call_method(run, receiver, name, arguments)) is not None:
+        return result
+    if name == "start" and "threading.Thread" in receiver.cls.outside_bases and receiver.cls.method("run"):
+        threads.in_thread(run, run.read_attribute(receiver, "run", arguments.call), Arguments(arguments.call))
+        return NONE
     takes_tensors = any(is_computed(data) for value in arguments.values for data in contents(value))
     if receiver.is_module and run.stack.models and takes_tensors:
         return models.forward(run, run.data(run.place(arguments.call), owner=receiver), arguments, name)
@@ -258,6 +265,8 @@ def _of_model(run: Run, model: Data, name: str, arguments: Arguments) -> Value:
 
 def _of_object(run: Run, data: Data, name: str, arguments: Arguments) -> Value | None:
     """Methods that tell what an unknown is: a container, a pool of threads, a gradient scaler, an accelerator."""
+    if data.origin == "contextvars.ContextVar" and name == "get":
+        return run.read_attribute(data, "value", arguments.call)
     most_arguments = 2 if name in ("insert", "get", "pop", "setdefault") else 1
     is_a_containers = name in containers.METHODS or (name == "update" and containers.is_a_state_dict(data))
     if is_a_containers and len(arguments.positional) <= most_arguments:

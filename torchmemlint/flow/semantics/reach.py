@@ -98,7 +98,8 @@ class Reach:
         def answer() -> bool:
             usage, site = function.usage, Site(module, function)
             changes = (*usage.writes, *usage.drops, *(path for path in usage.commands if last_name(path) in REMOVING))
-            if function.children or len(usage.calls) <= _CALLS_OF_A_GETTER:
+            awaits_items = any(last_name(path) == "get" for path in usage.loop_calls & usage.bare_calls)
+            if function.children or awaits_items or len(usage.calls) <= _CALLS_OF_A_GETTER:
                 return True
             return any(own_path(function, path) or path in usage.declared for path in changes) or any(
                 self._has_bearing(site, path) for path in sorted(usage.calls)

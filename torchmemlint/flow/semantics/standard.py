@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 
-from torchmemlint.flow.semantics import containers, items, kinds, slots, tensors, threads
+from torchmemlint.flow.semantics import containers, items, kinds, records, slots, tensors, threads
 from torchmemlint.flow.semantics.unseen import call_unknown
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
@@ -40,6 +41,7 @@ from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import last_name
 
 _NAMED_TUPLE = "collections.namedtuple:"
+_GETTER = "operator.made_by."
 _KEEP_NOTHING = (
     *(f"builtins.{name}" for name in ("print", "int", "float", "bool", "str", "repr", "format", "round", "id", "hash")),
     *(f"builtins.{name}" for name in ("hasattr", "callable", "issubclass", "any", "all", "divmod", "open", "input")),
@@ -64,6 +66,8 @@ def call(run: Run, dotted: str, arguments: Arguments) -> Value:
         )
     if dotted.startswith(_NAMED_TUPLE):
         return record(run, arguments, dotted.removeprefix(_NAMED_TUPLE).split())
+    if dotted.startswith(_GETTER) and arguments.positional[1:]:
+        return records.pick(run, name, arguments)
     if dotted in _HANDLERS and (result := _HANDLERS[dotted](run, name, arguments)) is not None:
         return result
     if dotted.startswith(_KEEP_NOTHING) or name.endswith(("Error", "Exception", "Warning")):
@@ -293,14 +297,30 @@ def _start_of_name(call: object) -> str:
 
 def _set_attribute(run: Run, name: str, first: Value, arguments: Arguments) -> Value | None:
     attribute, value = arguments.get(1), arguments.get(2)
-    if not isinstance(first, Holder) or attribute is None or value is None:
+    if attribute is None or value is None:
         return None
-    if isinstance(attribute, Const):
-        run.heap.write(first, attribute.value, value)
+    subject, source = arguments.source_of(first), arguments.source_of(value)
+    if isinstance(attribute, Const) and subject is not None:
+        run.write_attribute(first, _as_attribute(arguments.call, subject, str(attribute.value)), value, source)
+    elif isinstance(first, Holder):
+        containers.write_keyed(run, first, attribute, value, arguments.call, subject, source)
     else:
-        written = arguments.source_of(first), arguments.source_of(value)
-        containers.write_keyed(run, first, attribute, value, arguments.call, *written)
+        return None
     return NONE
+
+
+@lru_cache(maxsize=1024)
+def _as_attribute(call: ir.Node, subject: ir.Expr, name: str) -> ir.Attribute:
+    """The same node on every pass, since that is how a statement is told to take in its own past."""
+    return ir.Attribute(call.start, call.end, subject, name)
+
+
+def _type(run: Run, name: str, first: Value, arguments: Arguments) -> Value:
+    return records.type_of(first) or run.unknown(arguments.call)
+
+
+def _partial(run: Run, name: str, first: Value, arguments: Arguments) -> Value:
+    return Partial(first, arguments.positional[1:], arguments.keywords, is_method=name == "partialmethod")
 
 
 def _thread(run: Run, name: str, arguments: Arguments) -> Value | None:
@@ -355,10 +375,22 @@ _HANDLERS = _table(
     ("getattr", _with_first(_get_attribute)),
     ("setattr", _with_first(_set_attribute)),
     ("isinstance", _with_first(_is_instance)),
+    ("functools.partial functools.partialmethod types.MethodType", _with_first(_partial)),
     (
-        "functools.partial types.MethodType",
-        _with_first(lambda run, name, first, given: Partial(first, given.positional[1:], given.keywords)),
+        "operator.itemgetter operator.attrgetter",
+        lambda run, name, given: Partial(External(_GETTER + name), given.positional, {}),
     ),
+    (
+        "vars",
+        _with_first(lambda run, name, first, given: records.as_dict(run, first) if isinstance(first, Box) else None),
+    ),
+    ("dataclasses.fields", _with_first(lambda run, name, first, given: records.fields_of(run, first))),
+    (
+        "dataclasses.replace",
+        _with_first(lambda run, name, first, given: records.call_method(run, first, "_replace", given)),
+    ),
+    ("contextvars.ContextVar", lambda run, name, given: run.unknown(given.call, origin="contextvars.ContextVar")),
+    ("type", _with_first(_type)),
     (
         "iter aiter reversed itertools.islice itertools.cycle random.sample random.choices functools.update_wrapper "
         "asyncio.run asyncio.create_task asyncio.ensure_future asyncio.wait_for concurrent.futures.as_completed",
@@ -375,5 +407,5 @@ _HANDLERS = _table(
         _with_first(lambda run, name, first, given: threads.in_thread(run, first, given.without_first())),
     ),
     ("asyncio.gather", _gather),
-    ("type pickle.load json.load json.loads", lambda run, name, given: run.unknown(given.call)),
+    ("pickle.load json.load json.loads", lambda run, name, given: run.unknown(given.call)),
 )

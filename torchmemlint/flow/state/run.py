@@ -117,6 +117,9 @@ class Run(ABC):
     def read_attribute(self, value: Value, name: str, at: ir.Node) -> Value: ...
 
     @abstractmethod
+    def write_attribute(self, receiver: Value, target: ir.Attribute, value: Value, source: ir.Expr | None) -> None: ...
+
+    @abstractmethod
     def iterate(self, iterable: Value, at: ir.Node, body: Callable[[Value], bool]) -> bool:
         """Runs the body as a loop over the elements."""
 

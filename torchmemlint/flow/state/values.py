@@ -60,6 +60,8 @@ class Holder(Value, kw_only=True):
     """Made by code that was not run, which can still reach it."""
     escaped: bool = False
     """Handed to unseen code."""
+    last: Value | None = None
+    """What was appended last, where that is certain."""
     is_module: bool = False
     frozen: bool = False
 
@@ -154,8 +156,6 @@ class Box(Holder, kw_only=True):
     kind: str
     capacity: Value | None = None
     factory: Value | None = None
-    last: Value | None = None
-    """What was appended last, where that is certain."""
     is_open: bool = False
     """It may hold more than `fields` shows."""
     is_fixed: bool = False
@@ -170,6 +170,8 @@ class Box(Holder, kw_only=True):
     """The longer-lived container that it was added to while it held no tensor, and how that is written."""
     keys: dict[Hashable, Value] | None = None
     """Of a dict written out in the code: the keys that are not constants, by their places in `fields`."""
+    consumer: Waiter | None = None
+    """Of a queue: the loop that takes from it."""
 
 
 class Instance(Holder, kw_only=True):
@@ -190,7 +192,16 @@ class Frame(Holder, kw_only=True):
     yields: list[tuple[Value, tuple[Iteration, ...]]] = field(default_factory=list)
     """Each with the loops that it was yielded in."""
     delegates: bool = False
-    """It has a `yield from`."""
+    """It has a `yield from` of something whose length is not known."""
+    sent: Value | None = None
+    """What its `yield` gives, while it is resumed by `send`."""
+
+
+class Waiter(Struct, eq=False):
+    """A loop that goes round once for each value that it is handed."""
+
+    frame: Frame
+    loop: ir.While
 
 
 class Func(Value):
@@ -216,6 +227,8 @@ class Partial(Value):
     callee: Value
     positional: list[Value]
     keywords: dict[str, Value]
+    is_method: bool = False
+    """From `partialmethod`."""
 
 
 class ClassRef(Value):
@@ -257,6 +270,7 @@ class Generator(Value):
     """Makes one element, for the loop that consumes it."""
     over: Value | None = None
     """What it has one element for each element of, as `map` does."""
+    send: Callable[[Value, ir.Node], Value] | None = None
 
 
 class Either(Value):
@@ -344,6 +358,11 @@ def named_attribute(holder: Holder) -> tuple[Instance, str] | None:
         if found.attribute and isinstance(found.owner, Instance):
             return found.owner, found.attribute
     return None
+
+
+def outlives(value: Holder, user: Holder) -> bool:
+    """A list from outside a loop is only lent to an object that each iteration makes, and does not go with it."""
+    return len(value.born) < len(user.born) and not value.is_module and not isinstance(value, Data)
 
 
 def lineage_of(value: Value) -> list[Holder]:

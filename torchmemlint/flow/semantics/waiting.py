@@ -1,0 +1,32 @@
+"""Loops that wait to be handed a value: a coroutine's at `yield`, and a consumer's at `queue.get()`."""
+
+from __future__ import annotations
+
+from torchmemlint.flow.state.places import Invocation, Iteration
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import Frame, Waiter
+from torchmemlint.syntax import ir
+
+
+def waiter_in(frame: Frame, iterations: tuple[Iteration, ...]) -> Waiter | None:
+    """The innermost loop, if it is a `while` of the frame's function."""
+    start = iterations[-1].loop.start if iterations else None
+    if start is None or frame.function is None or start.function is not frame.function:
+        return None
+    return Waiter(frame, start.statement) if isinstance(start.statement, ir.While) else None
+
+
+def resume(run: Run, waiter: Waiter, at: ir.Node) -> None:
+    """One more iteration, as if whoever hands the value over had called it."""
+    stack, frame = run.stack, waiter.frame
+    if frame is stack.frame or frame in stack.frames or run.budget.is_spent:
+        return
+    invocation = Invocation(run.place(at), frame.function)
+    saved = stack.frame, stack.calls, stack.junctions, stack.statement
+    stack.frames.append(stack.frame)
+    stack.frame, stack.calls, stack.junctions, stack.statement = frame, (*stack.calls, invocation), {}, waiter.loop
+    run.evaluate(waiter.loop.test)
+    run.execute(waiter.loop.body)
+    stack.frames.pop()
+    stack.frame, stack.calls, stack.junctions, stack.statement = saved
+    invocation.ended = run.heap.tick()
