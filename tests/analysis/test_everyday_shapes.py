@@ -8,6 +8,148 @@ from tests.analysis.test_sizes import SETUP, findings
 
 # The code, the program with a gap, the correct filling, the leaking one, and its level on the marked line.
 SHAPES = {
+    "outputs of a model that only the backward pass shows": (
+        "TML303",
+        """
+        def fit(model, criterion, batches):
+            outputs = []
+            for epoch in range(epochs):
+                for x, y in batches:
+                    scores = model(x)
+                    criterion(scores, y).backward()
+                    optimizer.step()
+                    outputs.append(scores.{})  # here
+        """,
+        "sum().item()",
+        "detach()",
+        "warning",
+    ),
+    "samples from a method that is out of sight": (
+        "TML303",
+        """
+        @torch.no_grad()
+        def sample(diffusion, model):
+            model.eval()
+            images = []
+            for _ in range(count):
+                images.append(diffusion.denoise(model){})  # here
+            return torch.cat(images).cpu()
+        """,
+        ".cpu()",
+        "",
+        "note",
+    ),
+    "a callback that gathers validation outputs": (
+        "TML303",
+        """
+        import lightning
+        class Gallery(lightning.Callback):
+            def __init__(self):
+                self.images = []
+            def on_validation_batch_end(self, trainer, module, outputs, batch, index):
+                self.images.append(outputs["recon"]{})  # here
+        """,
+        ".mean().item()",
+        "",
+        "warning",
+    ),
+    "a cache for each client of a server": (
+        "TML303",
+        """
+        from flask import request
+        caches = dict()
+        @app.post("/")
+        def answer():
+            with torch.no_grad():
+                caches[{}] = net(x)  # here
+        """,
+        "'last'",
+        "request.json['client']",
+        "note",
+    ),
+    "a history of gradients": (
+        "TML303",
+        """
+        history = []
+        for x in loader:
+            net(x).sum().backward()
+            history.append(torch.cat([weight.grad.flatten() for weight in net.parameters()]){})  # here
+            optimizer.step()
+        """,
+        ".norm()",
+        "",
+        "warning",
+    ),
+    "an autoencoder that only prepares the batch": (
+        "TML104",
+        """
+        import diffusers
+        vae = diffusers.AutoencoderKL.from_pretrained(name).eval().requires_grad_({})
+        for x in loader:
+            net(vae.encode(x).latent_dist.sample()).sum().backward()  # here
+            optimizer.step()
+        """,
+        "False",
+        "True",
+        "warning",
+    ),
+    "a checkpoint beside a server": (
+        "TML305",
+        """
+        saved = torch.load(path)  # here
+        net.load_state_dict(saved)
+        {}
+        demo.launch()
+        """,
+        "del saved\nparser.parse_args()",
+        "pass",
+        "warning",
+    ),
+    "a method that is registered for the exit": (
+        "TML307",
+        """
+        import atexit
+        class Engine:
+            def __init__(self):
+                self.model = nn.Linear(2, 2)
+                atexit.register({})  # here
+            def close(self):
+                pass
+        """,
+        "print",
+        "self.close",
+        "note",
+    ),
+    "a helper that refers back to its trainer": (
+        "TML307",
+        """
+        import weakref
+        class Stopper:
+            def __init__(self, trainer):
+                self.trainer = trainer
+        class Trainer:
+            def __init__(self):
+                self.model = nn.Linear(2, 2)
+                self.stopper = Stopper({})  # here
+        """,
+        "weakref.proxy(self)",
+        "self",
+        "note",
+    ),
+    "a cycled loader that is drawn from with next": (
+        "TML310",
+        """
+        from itertools import cycle
+        def fit(labelled, unlabelled):
+            pairs = iter(zip({}(labelled), unlabelled))  # here
+            for _ in range(steps):
+                x, other = next(pairs)
+                net(x.cuda()).sum().backward()
+        """,
+        "iter",
+        "cycle",
+        "warning",
+    ),
     "a validation phase": (
         "TML104",
         """

@@ -576,7 +576,7 @@ PAIRS = {
                 print(torch.cat(features))
         """,
         (".detach()", None),
-        ("", "warning"),
+        ("", "error"),
     ),
     "one image through a model": (
         "TML104",

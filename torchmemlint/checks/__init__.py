@@ -12,6 +12,7 @@ from torchmemlint.flow.semantics.reach import packages_of
 from torchmemlint.flow.state.run import Run
 from torchmemlint.index.project import Index
 
+_NO_GROWTH = ("TML104", "TML305", "TML308", "TML310", "TML401")
 _TEST_CLASSES = ("test", "tests", "tester", "testcase")
 
 
@@ -23,7 +24,10 @@ def _functions(name: str) -> list[Callable[..., Iterator[Verdict]]]:
 
 
 def check_run(run: Run) -> Iterator[Verdict]:
-    is_test_suite = not packages_of(run.index.checked).isdisjoint(("unittest", "pytest"))
+    module = run.index.checked
+    is_test_suite = not packages_of(module).isdisjoint(("unittest", "pytest")) or (
+        module.path.name.startswith("test_") and "tests" in module.path.parent.parts[-3:]
+    )
     for check in _functions("check"):
         for verdict in check(run):
             yield _in_a_test(run, verdict) if is_test_suite else verdict
@@ -37,7 +41,7 @@ def _in_a_test(run: Run, verdict: Verdict) -> Verdict:
         name.startswith("test") or name.endswith(_TEST_CLASSES) for name in scopes
     ):
         return verdict
-    if verdict.finding.level != "note" and verdict.finding.code != "TML104":
+    if verdict.finding.level != "note" and verdict.finding.code not in _NO_GROWTH:
         return verdict
     place = run.place(verdict.site)
     return Dismissed(verdict.finding.code, place, "it is in a test, whose model is small")

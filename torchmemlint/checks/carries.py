@@ -16,6 +16,7 @@ from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     ITEM,
     Instance,
+    lineage_of,
 )
 from torchmemlint.syntax.outline import last_name
 
@@ -56,7 +57,16 @@ def is_reset(run: Run, carry: Carry) -> bool:
         under_way = {frame.function for frame in frames_of(carry.place)}
         is_written = any(method not in under_way for _, method in writers)
         return bool(resets) or is_written or (isinstance(name, str) and _is_dropped_from_outside(run, name))
-    return any(reset.within(carry.loop) for reset in resets)
+    return any(reset.within(carry.loop) for reset in resets) or _is_handed_to_a_reset(run, carry)
+
+
+def _is_handed_to_a_reset(run: Run, carry: Carry) -> bool:
+    """The layer has a `reset` that assigns it, and the loop gives the model to a library's `reset_net`."""
+    layer = carry.holder
+    if not isinstance(layer, Instance) or not layer.cls.writers(str(carry.key), in_setup=False)[1:]:
+        return False
+    calls = (call for call in run.events.outside_calls if "reset" in call.name and call.place.within(carry.loop))
+    return any(call.arguments.get(0) in lineage_of(layer) for call in calls)
 
 
 def _is_dropped_from_outside(run: Run, attribute: str) -> bool:

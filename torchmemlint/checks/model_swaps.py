@@ -110,14 +110,20 @@ def _expressions_in(nodes: Iterable[ir.Node]) -> Iterator[ir.Expr]:
     return (node for node in ir.walk(nodes) if isinstance(node, ir.Expr))
 
 
+def _before_housekeeping(value: ir.Expr) -> ir.Expr:
+    """`model` for `model.half().to(device)`."""
+    while ir.called_name(value) in MODULE_HOUSEKEEPING and isinstance(
+        func := getattr(value, "func", None), ir.Attribute
+    ):
+        value = func.value
+    return value
+
+
 def _loader_of(reach: Reach, site: Site, value: ir.Expr, depth: int = _HELPERS_DEEP) -> str | None:
     """The function that makes new weights, where the value is the model that it returns."""
     if isinstance(value, ir.Subscript) and getattr(value.indices[0], "value", None) == 0:
         value = value.value  # `model, tokenizer = load(name)`
-    while (
-        isinstance(value, ir.Call) and isinstance(value.func, ir.Attribute) and value.func.name in MODULE_HOUSEKEEPING
-    ):
-        value = value.func.value
+    value = _before_housekeeping(value)
     if not isinstance(value, ir.Call):
         return None
     path = ir.path_of(value.func)
@@ -132,7 +138,7 @@ def _loader_in(reach: Reach, module: Module, helper: Definition, depth: int) -> 
     """A helper that keeps what it loads is a cache, which holds the old model anyway."""
     is_a_cache = helper.usage.declared or any("cache" in name for name in helper.decorators)
     for result in () if is_a_cache else _results_of(module, helper):
-        model = result.items[0] if isinstance(result, ir.Display) and result.items else result
+        model = _before_housekeeping(result.items[0] if isinstance(result, ir.Display) and result.items else result)
         name = model.id if isinstance(model, ir.Name) else None
         sources = [value for _, value in module.assigned_to(helper, name)] if name else [model]
         loaders = [_loader_of(reach, Site(module, helper), source, depth) for source in sources]

@@ -123,13 +123,10 @@ def lasts_one_pass(run: Run, store: Store, loops: list[Loop]) -> bool:
     container = store.container
     is_local = store.place.function is not None and not container.is_foreign and not named_attribute(container)
     joins = (call for call in run.events.outside_calls if call.name.startswith(_JOINING))
-    joined = (call.arguments.get(0) or NONE for call in joins if _is_at_the_end(call.place, loops[0]))
-    return (
-        is_local
-        and len(loops) == 1
-        and _ends_with_its_data(loops[0])
-        and any(container in options_of(pieces) for pieces in joined)
-    )
+    at_the_end = (call for call in joins if _is_at_the_end(call.place, loops[0]))
+    joining = [call.place.statement for call in at_the_end if container in options_of(call.arguments.get(0) or NONE)]
+    is_replaced = any(ir.is_same(getattr(each, "targets", None), [store.target]) for each in joining)
+    return bool(joining) and (is_local or is_replaced) and len(loops) == 1 and _ends_with_its_data(loops[0])
 
 
 def _ends_with_its_data(loop: Loop) -> bool:

@@ -102,8 +102,9 @@ def _is_teacher(run: Run, forward: Forward) -> bool:
         owner is None or owner in forward.model.lineage() or forward.model in owner.lineage() for owner in owners
     ]
     takes_graph = any(data.node and data.node.certainty for value in forward.inputs for data in contents(value))
-    is_built_in_sight = not forward.model.is_foreign or bool(getattr(forward.model, "origin", ""))
-    is_fixed = forward.evaluating or getattr(forward.model, "origin", "") == "copy.deepcopy"
+    is_a_copy = isinstance(forward.model, Data) and ir.called_name(forward.model.made.node) == "deepcopy"
+    is_built_in_sight = is_a_copy or not forward.model.is_foreign or bool(getattr(forward.model, "origin", ""))
+    is_fixed = forward.evaluating or is_a_copy
     return is_fixed and is_built_in_sight and bool(owners) and not any(related) and not takes_graph
 
 

@@ -15,6 +15,7 @@ from torchmemlint.checks.candidates import (
 from torchmemlint.checks.wishes import wish
 from torchmemlint.flow.state.graph import Backward, Link, ancestors
 from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import nodes_in
 from torchmemlint.syntax import ir
 
 
@@ -67,7 +68,8 @@ def _needless_retain(run: Run, backward: Backward, call: ir.Call) -> Iterator[Ve
     past = list(ancestors(backward.roots))
     graph = [node for node in past if node.link is not Link.SOURCE and node.certainty]
     if not any(node.place.time > began and node.link in (Link.FORWARD, Link.UNKNOWN) for node in graph):
-        yield Dismissed("TML105", place, "the graph was not made in this step")
+        is_given = not set(nodes_in(run.events.parameters.values())).isdisjoint(past) or run.start.step is not None
+        yield Dismissed("TML105", place, "the graph was not made in this step", ask_callers=is_given)
         return
     has_company = any(
         other.place.node is not call

@@ -30,6 +30,7 @@ from torchmemlint.flow.state.values import (
 from torchmemlint.syntax import ir
 
 _COST = "Each hook keeps what its function refers to, and all of them run on every pass."
+_TABLES_OF_HOOKS = ("._forward_hooks", "._forward_pre_hooks", "._backward_hooks")
 _ADVICE = "Register it once, or keep the handle and call its `.remove()`."
 
 
@@ -49,6 +50,12 @@ def _repeating_loop(hook: Hook) -> Loop | None:
     return None
 
 
+def _clears_hooks_by_hand(hook: Hook) -> bool:
+    """`layer._forward_hooks.clear()`."""
+    usage = hook.place.module.outline.usage_of(hook.place.function)
+    return any(path.removesuffix(".clear").endswith(_TABLES_OF_HOOKS) for path in (*usage.commands, *usage.writes))
+
+
 def check(run: Run) -> Iterator[Verdict]:
     for group in by_route(run, run.events.hooks, lambda hook: hook.place):
         hook = group[-1]
@@ -63,6 +70,9 @@ def check(run: Run) -> Iterator[Verdict]:
             continue
         if hook.removals and any(isinstance(frame.statement, ir.With) for frame in frames_of(hook.place)):
             yield Dismissed("TML202", hook.place, "the context manager that registers these hooks also removes them")
+            continue
+        if _clears_hooks_by_hand(hook):
+            yield Dismissed("TML202", hook.place, "the function empties torch's own table of hooks")
             continue
         if not isinstance(call, ir.Call):
             continue

@@ -86,6 +86,8 @@ def check(run: Run) -> Iterator[Verdict]:
             continue
         if is_placeholder and isinstance(layer, Data) and any(kind in layer.origin for kind in _SAVE_THE_WEIGHT_ITSELF):
             yield Dismissed("TML301", place, "this kind of layer saves no view of its weight, so the storage is freed")
+        elif is_placeholder and place.in_constructor and not run.events.forwards:
+            yield Dismissed("TML301", place, "no graph is there yet as a model is built")
         elif is_placeholder:
             yield _frees_nothing(write)
         elif _meets_a_graph(run, write):

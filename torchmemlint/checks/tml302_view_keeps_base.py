@@ -36,6 +36,7 @@ from torchmemlint.model.findings import Level
 from torchmemlint.syntax import ir
 
 _AXES_OF_IMAGES = 4
+_CACHES = ("past_key_values", "past", "kv_cache", "incremental_state")
 _HUBS = ("transformers.", "timm.")
 _FOR_SEQUENCES = (
     "from_pretrained",
@@ -112,6 +113,11 @@ def _may_only_drop_axes(run: Run, view: Data, base: Data) -> bool:
     return picks[0] is indices[0] or len(indices) >= _AXES_OF_IMAGES or is_a_column
 
 
+def _is_of_one_token(forward: Place) -> bool:
+    given = forward.node.arguments if isinstance(forward.node, ir.Call) else []
+    return any(argument.keyword in _CACHES for argument in given)
+
+
 def _may_take_sequences(run: Run, models: list[Holder]) -> bool:
     """The model is from elsewhere, or the project builds layers for sequences."""
     is_own = bool(models) and all(isinstance(model, Instance) for model in models)
@@ -124,12 +130,16 @@ def check(run: Run) -> Iterator[Verdict]:
             view, base = kept.data, kept.data.shares
             if view.sliced is None or base is None or base.forward is None or base.size < Size.UNKNOWN:
                 continue
+            if any(isinstance(each, Data) and each.is_guessed for each in base.lineage()):
+                continue  # It is only a guess that a model computed it.
             loop = next((loop for loop in reversed(loops) if base.forward.within(loop)), None)
             indices = view.sliced.indices if isinstance(view.sliced, ir.Subscript) else []
             if loop is None:
                 yield Dismissed("TML302", store.place, "every iteration slices the same tensor")
             elif len(indices) == 1 and not isinstance(indices[0], ir.Slice):
                 yield Dismissed("TML302", store.place, "it may be the only item of a batch")
+            elif _is_of_one_token(base.forward):
+                yield Dismissed("TML302", store.place, "with a key-value cache, the output is of the last token alone")
             elif _may_only_drop_axes(run, view, base):
                 yield Dismissed("TML302", store.place, "it may only drop axes of length one, such as a single channel")
             elif _takes_all(run, store, view, base, base.forward):

@@ -24,6 +24,7 @@ from torchmemlint.checks.stores import graph_free, holder_name, lasts_one_pass, 
 from torchmemlint.checks.wishes import tensor_parts, wish
 from torchmemlint.flow.semantics.containers import is_snapshot
 from torchmemlint.flow.state.events import (
+    OutsideCall,
     Store,
 )
 from torchmemlint.flow.state.graph import Certainty
@@ -35,6 +36,7 @@ from torchmemlint.flow.state.values import (
     Device,
     Role,
     Size,
+    Value,
     contents,
     named_attribute,
 )
@@ -43,6 +45,7 @@ from torchmemlint.model.findings import Level
 from torchmemlint.syntax import ir
 
 _MANY = 20
+_JOINS = ("torch.cat", "torch.concat", "torch.vstack")
 
 
 def _judge(run: Run, store: Store, data: Data, loops: list[Loop]) -> tuple[Level, str, Loop] | None:
@@ -54,6 +57,14 @@ def _judge(run: Run, store: Store, data: Data, loops: list[Loop]) -> tuple[Level
         is_each_time = not store.place.guards_within(loops[-1]) and (loops[-1].count or _MANY) >= _MANY
         is_costly = is_each_time and never_cleared(run, store, loops) and not looks_small(run)
         return ("note", "a copy of the weights on every iteration", loops[-1]) if is_costly else None
+    if data.is_parameter_sized and data.role is not Role.PARAMETER and data.shares is None:
+        is_each_step = loops[-1].steps_optimizer and not store.place.guards_within(loops[-1])
+        is_costly = is_each_step and never_cleared(run, store, loops) and not looks_small(run)
+        return (
+            ("warning", "a number for every weight on every step, and nothing clears it", loops[-1])
+            if is_costly
+            else None
+        )
     if data.role is Role.CHECKPOINT:
         loading = [loop for loop in loops if any(load.place.within(loop) for load in run.events.loads)]
         is_part = data.owner is not None and data.owner.owner is not None and len(store.place.loops) > 1
@@ -117,15 +128,26 @@ def _is_a_batch(run: Run, store: Store, data: Data, loop: Loop) -> bool:
     if data.is_integer or not (data.size is Size.UNKNOWN or is_pooled):
         return data.size is Size.BATCH
     later = [call for call in run.events.outside_calls if call.place.time > store.place.time]
-    joins = [
-        call
-        for call in later
-        if call.name == "torch.cat" and any(each.made is data.made for each in contents(call.arguments.get(0) or NONE))
-    ]
+    joins = [call for call in later if call.name in _JOINS and _takes_pieces_like(call, data)]
     moved = {call.place.statement for call in later if call.name == "cpu"}
+    is_moved_afterwards = any(
+        call.name == "cpu" and any(_is_part_of(call.receiver, join.result) for join in joins) for call in later
+    )
     is_put_there = data.device is Device.ACCELERATOR and ir.called_name(data.made.node) in ("to", "cuda")
     is_over_a_data_set = loop.kind is LoopKind.LOADER or loop.moves_batches
-    return is_put_there or any(is_over_a_data_set or call.place.statement in moved for call in joins)
+    return (
+        is_put_there
+        or is_moved_afterwards
+        or any(is_over_a_data_set or call.place.statement in moved for call in joins)
+    )
+
+
+def _takes_pieces_like(join: OutsideCall, piece: Data) -> bool:
+    return any(each.made is piece.made for each in contents(join.arguments.get(0) or NONE))
+
+
+def _is_part_of(value: Value | None, whole: Value) -> bool:
+    return value is whole or getattr(value, "shares", None) is whole
 
 
 def _is_a_batch_of_inputs(run: Run, data: Data, loop: Loop) -> bool:

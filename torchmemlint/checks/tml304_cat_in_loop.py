@@ -37,15 +37,17 @@ _FEW = 16
 
 
 def _is_cut_back(event: Concatenation) -> bool:
-    """`window = window[-n:]` in the same function."""
-    return any(
-        isinstance(statement, ir.Assign)
-        and isinstance(statement.value, ir.Subscript)
-        and items.slices(statement.value)
-        and ir.is_same(statement.value.value, event.target)
-        and ir.is_same(statement.targets[0], event.target)
-        for statement in ir.statements_in(event.place.module.body(event.place.function))
-    )
+    """`window = window[-n:]` or `best = best.topk(n).values` in the same function."""
+    statements = ir.statements_in(event.place.module.body(event.place.function))
+    assignments = (each for each in statements if isinstance(each, ir.Assign) and each is not event.place.statement)
+    sources = [each.value for each in assignments if ir.contains(each.targets[0], event.target)]
+    return any(_takes_a_part(node, event.target) for node in ir.walk(sources))
+
+
+def _takes_a_part(node: ir.Node, whole: ir.Expr) -> bool:
+    if isinstance(node, ir.Subscript):
+        return items.slices(node) and ir.is_same(node.value, whole)
+    return ir.called_name(node) == "topk" and ir.contains(node, whole)
 
 
 def _starts_afresh(event: Concatenation, loop: Loop) -> bool:

@@ -9,6 +9,7 @@ from torchmemlint.checks.candidates import (
     Dismissed,
     Verdict,
     finding,
+    frames_of,
     is_here,
     step,
     tests_around,
@@ -30,10 +31,13 @@ from torchmemlint.flow.state.events import (
     Load,
     OutsideCall,
 )
+from torchmemlint.flow.state.graph import Link
 from torchmemlint.flow.state.places import Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     Box,
+    Const,
+    Data,
     Device,
     Instance,
     Plain,
@@ -143,7 +147,9 @@ def _is_restored_out_of_sight(load: Load) -> bool:
 
 
 def _why_a_passing_copy_is_harmless(run: Run, load: Load) -> str | None:
-    is_held = isinstance(load.place.statement, ir.Assign) and load.place.statement.value is load.place.node
+    passed_through = (each for each in frames_of(load.place) if not isinstance(each.statement, ir.Return))
+    taker = next(passed_through, load.place)
+    is_held = isinstance(taker.statement, ir.Assign) and taker.statement.value is taker.node
     is_numbered = str(getattr(load.location, "value", "")).startswith("cuda:")
     if (load.checkpoint.device is Device.UNKNOWN or is_numbered) and _may_run_on_several_ranks(run):
         return None  # Each of them would put it on the same device.
@@ -160,7 +166,7 @@ def _why_a_passing_copy_is_harmless(run: Run, load: Load) -> str | None:
 def _may_run_on_several_ranks(run: Run) -> bool:
     # A script would have started the ranks itself.
     is_script = run.start.root is None or file_calls(run, READS_A_COMMAND_LINE)
-    return file_calls(run, SPREADS_OVER_DEVICES) or (
+    return file_calls(run, (*SPREADS_OVER_DEVICES, "barrier")) or (
         not is_script and run.index.is_called_anywhere(SPREADS_OVER_DEVICES)
     )
 
@@ -200,13 +206,13 @@ def _is_bare(load: Load) -> bool:
 
 
 def _excuse(run: Run, load: Load) -> str | None:
-    place, name = load.place, load.bound_as
+    place = load.place
     if _comes_after_training(run, load):
         return "training is over by then, and needed far more"
     if _is_restored_again_and_again(run, load):
-        return "a loop starts each of its rounds from it"
-    if _is_emptied_as_it_is_restored(run, load):
-        return "what is restored is popped from it"
+        return "the model is restored from it again later"
+    if _is_emptied(run, load):
+        return "what is restored is taken out of it"
     if load.checkpoint.device is Device.HOST and not looks_large(run) and (_is_bare(load) or is_an_application(run)):
         return "it is one copy in host memory, and nothing shows that it is large"
     for release in load.checkpoint.releases:
@@ -219,28 +225,54 @@ def _excuse(run: Run, load: Load) -> str | None:
             and _is_under_the_same_test(place, release)
         ):
             return f"it is dropped at {where(release)}"
-    loop = next((loop.start for loop in (load.training.loops if load.training else ()) if loop.start), None)
-    reads = (node for node in ir.walk(getattr(loop.statement, "body", [])) if isinstance(node, ir.Name)) if loop else ()
-    is_read = any(
-        node.id == name and load.checkpoint in options_of(run.events.last_value(node) or Plain()) for node in reads
-    )
-    return "the loop reads it" if is_read else None
+    return "the loop reads it" if _is_read_on_every_step(run, load) else None
 
 
 def _is_restored_again_and_again(run: Run, load: Load) -> bool:
     return any(
         load.checkpoint in options_of(call.arguments.get(0) or Plain())
-        and any(loop.runs_model and not load.place.within(loop) for loop in call.place.loops)
+        and (
+            any(loop.runs_model and not load.place.within(loop) for loop in call.place.loops)
+            or (load.training is not None and load.training.time < call.place.time < run.events.finished)
+        )
         for call in _restorings(run)
     )
 
 
-def _is_emptied_as_it_is_restored(run: Run, load: Load) -> bool:
-    """`net.load_state_dict(saved.pop("model"))`. An optimizer's state is no second copy, popped or not."""
+def _is_emptied(run: Run, load: Load) -> bool:
+    """Each entry that restores a model is taken out. An optimizer's state is no second copy, taken out or not."""
+    until = load.training.time if load.training else 0
+    taken = [each.node for each in load.checkpoint.releases if each.time < until]
+    keys = {key for node in taken for key in _keys_in(run, node)}
     restoring = (call.arguments for call in _restorings(run))
-    entries = [given.source_of(given.get(0)) for given in restoring if given.get(0) in load.restored]
-    is_popped = (isinstance(it, ir.Call) and ir.path_of(it.func) == f"{load.bound_as}.pop" for it in entries)
-    return bool(entries) and all(is_popped)
+    entries = [(it.get(0), it.source_of(it.get(0))) for it in restoring if it.get(0) in load.restored]
+    are_gone = [not keys.isdisjoint(_keys_in(run, written)) or _is_set_to_none(value) for value, written in entries]
+    return "clear" in map(ir.called_name, taken) or (bool(are_gone) and all(are_gone))
+
+
+def _keys_in(run: Run, node: ir.Node | None) -> list[object]:
+    """Those that `saved[key]` or `saved.pop(key)` is known to be given."""
+    given = [each.value for each in node.arguments] if isinstance(node, ir.Call) else getattr(node, "indices", [])
+    return [value.value for key in given[:1] for value in run.events.seen.get(key, ()) if isinstance(value, Const)]
+
+
+def _is_set_to_none(entry: Value | None) -> bool:
+    """`saved["model"] = None`."""
+    releases = entry.releases if isinstance(entry, Data) and entry.owner is not None else []
+    return any(isinstance(each.node, ir.Subscript) and isinstance(each.statement, ir.Assign) for each in releases)
+
+
+def _is_read_on_every_step(run: Run, load: Load) -> bool:
+    """Directly, or by a helper, as one that pulls the weights back towards those that were loaded."""
+    training, source = load.training, load.checkpoint.node
+    loop = next((loop for loop in (training.loops if training else ()) if loop.start), None)
+    if loop is None or loop.start is None:
+        return False
+    names = (node for node in ir.walk(getattr(loop.start.statement, "body", [])) if isinstance(node, ir.Name))
+    values = (run.events.last_value(node) or Plain() for node in names if node.id == load.bound_as)
+    is_named = any(load.checkpoint in options_of(value) for value in values)
+    entries = (node for node in run.heap.nodes if node.link is Link.PART and source in node.parents)
+    return is_named or (not load.place.within(loop) and any(entry.place.within(loop) for entry in entries))
 
 
 def _comes_after_training(run: Run, load: Load) -> bool:
@@ -292,12 +324,13 @@ def _note_attribute(run: Run, load: Load) -> None:
 
 def _still_bound(run: Run, load: Load, work: Place) -> Candidate:
     place, on_host = load.place, load.checkpoint.device is Device.HOST
+    home = f" in {load.bound_in.path.name}" if load.bound_in and load.bound_in is not place.module else ""
     found = finding(
         "TML305",
         "note" if on_host or has_few_weights(run) or is_left_over(run) else "warning",
         place.module,
         place.node,
-        f"`{load.bound_as}` still holds the loaded checkpoint after the model is restored from it.",
+        f"`{load.bound_as}`{home} still holds the loaded checkpoint after the model is restored from it.",
         "A second copy of the weights stays in "
         f"{'host memory' if on_host else 'memory, on the device if it is loaded there,'} for the whole run.",
         f"{'Add' if on_host else _LOAD_ON_HOST + ', and'} `del {load.bound_as}` once it is restored.",

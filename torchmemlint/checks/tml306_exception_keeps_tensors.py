@@ -51,6 +51,13 @@ def _is_about_memory(run: Run, handler: ir.Handler) -> bool:
     return False
 
 
+def _drops_the_frames(handler: ir.Handler) -> bool:
+    """`traceback.clear_frames(...)` or `error.__traceback__ = None`."""
+    targets = (target for each in handler.body if isinstance(each, ir.Assign) for target in each.targets)
+    is_unlinked = any(getattr(target, "name", "") == "__traceback__" for target in targets)
+    return is_unlinked or "clear_frames" in map(ir.called_name, ir.walk(handler))
+
+
 def _calls(run: Run, attempt: Attempt, during: range) -> list[Place]:
     depth = len(attempt.place.calls)
     return [call for call in run.events.guarded_calls if call.time in during and len(call.calls) == depth]
@@ -97,6 +104,9 @@ def check(run: Run) -> Iterator[Verdict]:
     work = [forward.place for forward in run.events.forwards] + [backward.place for backward in run.events.backwards]
     for attempt in {attempt.handler: attempt for attempt in run.events.attempts}.values():
         if not is_here(run, attempt.place):
+            continue
+        if _drops_the_frames(attempt.handler):
+            yield Dismissed("TML306", attempt.place, "the handler clears the traceback")
             continue
         is_oom = _is_about_memory(run, attempt.handler)
         if is_oom:

@@ -34,8 +34,11 @@ from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import Definition, last_name, steps_of
 
 _CACHES = ("functools.lru_cache", "functools.cache")
+_EXIT_REGISTERS = {"atexit.register": 0, "weakref.finalize": 1}
+"""Each with the position of its callback."""
 _TENSOR_METHODS = operations.ONLY_ON_TENSORS | {
     "parameters",
+    "eval",
     "cuda",
     "pow",
     "matmul",
@@ -69,7 +72,7 @@ def _cached_object(index: Index, function: Definition) -> str | None:
     module = index.checked
     cls = index.class_of(module, function)
     is_method = function.receiver and "classmethod" not in function.decorators
-    if cls and is_method and (holds_tensors(index, cls) or _is_data_set_of_tensors(index, cls)):
+    if cls and is_method and (_is_or_is_mixed_into_a_holder(index, cls) or _is_data_set_of_tensors(index, cls)):
         return f"the `{cls.definition.name}` objects"
     for name in function.parameters:
         types = evidence.annotated_types(index, module, function, name)
@@ -77,6 +80,10 @@ def _cached_object(index: Index, function: Definition) -> str | None:
         if is_tensor or evidence.is_model_parameter(index, module, function, name):
             return f"the `{name}` arguments"
     return None
+
+
+def _is_or_is_mixed_into_a_holder(index: Index, cls: ClassInfo) -> bool:
+    return holds_tensors(index, cls) or any(map(kinds.is_model_class, index.subclasses(cls)))
 
 
 def _is_data_set_of_tensors(index: Index, cls: ClassInfo) -> bool:
@@ -119,7 +126,7 @@ def holds_tensors(index: Index, cls: ClassInfo) -> bool:
     )
     return any(
         kinds.is_model_name(name.removesuffix(".from_pretrained"))
-        or name.startswith(operations.MODEL_SOURCES)
+        or name.startswith((*operations.MODEL_SOURCES, "torch.optim."))
         or (name.startswith("torch.") and last_name(name) in operations.FACTORIES)
         for name in (*made, *annotated)
     )
@@ -130,11 +137,14 @@ def _refers_to(value: Value, instance: Value) -> bool:
         return any(_refers_to(option, instance) for option in value.options)
     if isinstance(value, Partial):
         return _refers_to(value.callee, instance) or instance in value.positional
+    if isinstance(value, Instance) and value is not instance:
+        return value.time > getattr(instance, "time", 0) and instance in value.fields.values()
     return isinstance(value, Func) and (value.receiver is instance or instance in value.captured())
 
 
 def check(run: Run) -> Iterator[Verdict]:
     yield from _hooks_on_graph_nodes(run)
+    yield from _kept_until_exit(run)
     # A helper such as `default(value, lambda: ...)` gives what the function returns, and may only seem to give it.
     writes = (
         each
@@ -171,9 +181,36 @@ def check(run: Run) -> Iterator[Verdict]:
             span_of(place),
             f"{quoted(at, target)} refers back to the object that holds it.",
             "The object and its tensors are freed only when the cycle collector next runs, not when it is dropped.",
-            "Look the method up when it is called, or hold it through `weakref.WeakMethod`.",
+            "Give it a `weakref.proxy` of the object."
+            if isinstance(value, Instance)
+            else "Look the method up when it is called, or hold it through `weakref.WeakMethod`.",
         )
         yield Candidate(target, found)
+
+
+def _kept_until_exit(run: Run) -> Iterator[Verdict]:
+    """`atexit.register(self.close)`, or a finalizer that refers to the object whose end it waits for."""
+    for call in run.events.outside_calls:
+        if call.name not in _EXIT_REGISTERS or not is_here(run, call.place):
+            continue
+        callback = call.arguments.get(_EXIT_REGISTERS[call.name], "func")
+        owner = callback.receiver if isinstance(callback, Func) else None
+        if not isinstance(owner, Instance) or not holds_tensors(run.index, owner.cls):
+            continue
+        is_one_of_a_kind = is_an_application(run) and not _is_built_in_a_loop(run.index, owner.cls)
+        if is_one_of_a_kind or "atexit.unregister" in owner.cls.calls:
+            yield Dismissed("TML307", call.place, "it is unregistered, or the script keeps it to the end anyway")
+            continue
+        found = finding(
+            "TML307",
+            "note",
+            call.place.module,
+            call.place.node,
+            f"`{call.name}` holds a method of the `{owner.cls.definition.name}`, and with it the object.",
+            "The object and its tensors stay until the program exits, whoever drops it.",
+            "Register a function that does not refer to the object, or hold it through `weakref.WeakMethod`.",
+        )
+        yield Candidate(call.place.node, found)
 
 
 def _is_built_in_a_loop(index: Index, cls: ClassInfo) -> bool:

@@ -20,6 +20,7 @@ from torchmemlint.checks.model_swaps import HUBS, old_weights_finding, swaps
 from torchmemlint.checks.scale import first_move, is_an_application, looks_large
 from torchmemlint.checks.wishes import wish
 from torchmemlint.flow.semantics.slots import has_weights
+from torchmemlint.flow.semantics.tensor_calls import device_of
 from torchmemlint.flow.state.events import (
     Binding,
     OutsideCall,
@@ -30,7 +31,9 @@ from torchmemlint.flow.state.places import GuardKind, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     PLAIN,
+    Const,
     Data,
+    Device,
     Holder,
     Instance,
     options_of,
@@ -39,6 +42,7 @@ from torchmemlint.index.project import Index
 from torchmemlint.syntax import ir
 
 _LANGUAGE_HEADS = ("CausalLM", "LMHead", "MaskedLM", "Seq2SeqLM", "ConditionalGeneration")
+_FEW_CLASSES = 256
 _SCORES_COST = (
     "The scores of every position stay while their gradient is made, which is where a language model's memory peaks."
 )
@@ -66,12 +70,14 @@ def check(run: Run) -> Iterator[Verdict]:
                 yield Dismissed("TML308", binding.place, f"`{binding.name}` is read again")
             else:
                 reported.add(loss.place.node)
-                yield _bound_through_backward(binding, loss)
+                yield _bound_through_backward(run, binding, loss)
     for *_, event in by_route(run, run.events.replacements, lambda event: event.place):
         if not (is_here(run, event.place) and _is_second_model(run, event)):
             continue
         if event.place.loops and GuardKind.ABSENT in event.place.guards_within(event.place.loops[-1]):
             yield Dismissed("TML308", event.place, "it is loaded only while there is none")
+        elif _was_moved_to_the_host(run, event):
+            yield Dismissed("TML308", event.place, "the old model has left the device by then")
         elif _is_built_on_the_host(run, event):
             yield Dismissed("TML308", event.place, "the new model goes to the device only once the old one is dropped")
         elif getattr(event.new, "origin", "") == "copy.deepcopy" and not (
@@ -84,6 +90,11 @@ def check(run: Run) -> Iterator[Verdict]:
             yield _old_model(event)
     yield from map(_old_model, _snapshots_over_older_ones(run))
     yield from _skipped_backward_passes(run)
+
+
+def _was_moved_to_the_host(run: Run, event: Replacement) -> bool:
+    moves = (call for call in run.events.outside_calls if call.receiver is event.old and call.name in ("to", "cpu"))
+    return any(call.name == "cpu" or device_of(call.arguments.get(0, "device")) is Device.HOST for call in moves)
 
 
 def _is_built_on_the_host(run: Run, event: Replacement) -> bool:
@@ -197,19 +208,24 @@ def _takes_scores(call: OutsideCall) -> bool:
     )
 
 
-def _has_few_classes(loss: OutsideCall) -> bool:
-    """`logits.view(-1, num_labels)`: a tagger's or a classifier's scores, which are no vocabulary's worth."""
+def _has_few_classes(run: Run, loss: OutsideCall) -> bool:
+    """The last layer that is built is narrow, or `logits.view(-1, num_labels)`: that is no vocabulary's worth."""
+    built = (call for call in run.events.outside_calls if call.name == "torch.nn.Linear")
+    layers = [call.arguments for call in built if call.place.in_constructor]
+    outputs = layers[-1].get(1, "out_features") if layers else None
+    if isinstance(outputs, Const) and isinstance(outputs.value, int) and not outputs.is_setting:
+        return 0 < outputs.value <= _FEW_CLASSES
     scores = loss.arguments.source_of(loss.arguments.get(0, "input"))
     width = scores.arguments[-1].value if isinstance(scores, ir.Call) and scores.arguments else None
     return width is not None and ir.path_of(width).endswith(("labels", "classes", "choices"))
 
 
-def _bound_through_backward(binding: Binding, loss: OutsideCall) -> Candidate:
+def _bound_through_backward(run: Run, binding: Binding, loss: OutsideCall) -> Candidate:
     place = binding.place
     is_sure = loss.name != "__call__" or bool(getattr(loss.receiver, "origin", ""))
     found = finding(
         "TML308",
-        "warning" if is_sure and not _has_few_classes(loss) else "note",
+        "warning" if is_sure and not _has_few_classes(run, loss) else "note",
         place.module,
         place.statement,
         f"`{binding.name}` is not read after the loss, but stays bound through this backward pass.",

@@ -96,6 +96,7 @@ def _is_reset_elsewhere(run: Run, owner: Instance, attribute: str) -> bool:
             return True
     calls = (set(map(last_name, method.usage.calls)) for _, method in owner.cls.methods())
     is_reset_by_name = any(
-        "reset" in names and not names.isdisjoint(("getattr", "modules", "children")) for names in calls
+        "reset" in names and not names.isdisjoint(("getattr", "vars", "values", "modules", "children"))
+        for names in calls
     )
     return is_reset_by_name or has_unseen_users(run, attribute)

@@ -17,12 +17,16 @@ from torchmemlint.flow.semantics import items
 from torchmemlint.flow.state.events import (
     OutsideCall,
 )
+from torchmemlint.flow.state.places import Loop
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
+    NONE,
     Data,
     Value,
     Zipped,
+    contents,
     is_computed,
+    lineage_of,
     options_of,
 )
 from torchmemlint.syntax import ir
@@ -46,7 +50,16 @@ def _is_loader(run: Run, call: OutsideCall, value: Value) -> bool:
         loop for forward in run.events.forwards for loop in forward.place.loops if loop.trains and loop.feeds_model
     }
     is_unknown = isinstance(value, Data) and not is_computed(value) and call.name == "itertools.cycle"
-    return is_unknown and any(value in (loop.over, *getattr(loop.over, "parts", ())) for loop in loops)
+    drawing = (each for each in run.events.outside_calls if each.name == "builtins.next" and each.place.iterations)
+    sources = [loop.over for loop in loops] + [each.arguments.get(0) for each in drawing if _feeds(run, each, loops)]
+    return is_unknown and any(value in (source, *getattr(source, "parts", ())) for source in sources)
+
+
+def _feeds(run: Run, draw: OutsideCall, training: set[Loop]) -> bool:
+    """What `next` gives in a training loop is a batch: something of it is put on the device."""
+    moves = (each for each in run.events.outside_calls if each.name in ("to", "cuda") and each.receiver)
+    moved = (holder for each in moves for holder in lineage_of(each.receiver or NONE))
+    return draw.place.loops[-1] in training and not set(contents(draw.result)).isdisjoint(moved)
 
 
 def check(run: Run) -> Iterator[Verdict]:

@@ -20,6 +20,7 @@ from torchmemlint.syntax.outline import Definition, last_name, steps_of
 
 _SAMPLE_READERS = frozenset({"load", "imread", "read_image", "read_video", "read"})
 _OPENERS = ("h5py.File", "lmdb.open", "numpy.memmap", "zarr.open", "zipfile.ZipFile", "tarfile.open")
+_MEASURES = frozenset({"len", "int", "float", "bool", "str", "shape", "size", "height", "width", "item"})
 _WHOLE_FILE_READERS = ("json.load", "pickle.load")
 """A file that is read by lines is mostly a list of file names, of a few megabytes at most."""
 
@@ -68,7 +69,7 @@ def _caches(index: Index, cls: ClassInfo) -> Iterator[Candidate]:
             )
             # What comes from a variable or a call may be a sample; a counter or a flag is not.
             is_sample = not isinstance(statement.value, ir.Literal | ir.Binary | ir.Compare)
-            is_sample &= not _is_a_tool(index, module, statement.value)
+            is_sample &= not _is_a_tool(index, module, method, statement.value) and not _is_a_measure(statement.value)
             is_sample &= not _replaces_an_entry(module.body(method), statement, target)
             is_limited = any(
                 ir.called_name(node) == "len" and ir.contains(node, getattr(target, "value", target))
@@ -129,10 +130,18 @@ def _is_on_request(body: list[ir.Stmt], statement: ir.Assign) -> bool:
     )
 
 
-def _is_a_tool(index: Index, module: Module, value: ir.Expr) -> bool:
+def _is_a_tool(index: Index, module: Module, method: Definition, value: ir.Expr) -> bool:
     """`Resample(rate, 16000)`, of which there is one for each setting, or an open file that holds many samples."""
-    name = index.symbols.outside_name(module, ir.path_of(value.func)) if isinstance(value, ir.Call) else ""
-    return name in _OPENERS or (".transforms." in name and last_name(name)[:1].isupper())
+    name = index.symbols.outside_name(module, ir.path_of(value.func), method) if isinstance(value, ir.Call) else ""
+    is_mapped = any(getattr(node, "keyword", None) in ("mmap_mode", "mmap") for node in ir.walk(value))
+    return is_mapped or name in _OPENERS or (".transforms." in name and last_name(name)[:1].isupper())
+
+
+def _is_a_measure(value: ir.Expr) -> bool:
+    """A sample's length or size."""
+    if ir.called_name(value) in ("tensor", "tuple") and isinstance(value, ir.Call) and value.arguments:
+        value = value.arguments[0].value
+    return steps_of(ir.path_of(value))[-1] in _MEASURES
 
 
 def _replaces_an_entry(body: list[ir.Stmt], statement: ir.Assign, target: ir.Expr) -> bool:
@@ -142,21 +151,17 @@ def _replaces_an_entry(body: list[ir.Stmt], statement: ir.Assign, target: ir.Exp
     return not asks and any(ir.contains(each.value, target) for each in earlier)
 
 
-def _set_up_as(cls: ClassInfo, attribute: str) -> Iterator[tuple[Module, ir.Assign]]:
+def _set_up_as(cls: ClassInfo, attribute: str) -> Iterator[tuple[Module, ir.Assign, ir.Expr]]:
     for module, method in cls.writers(attribute, in_setup=True):
-        yield from ((module, found) for found, _, path in _own_assignments(module, method) if path == attribute)
+        yield from ((module, *each) for each in module.assigned_to(method, f"{method.receiver}.{attribute}"))
 
 
 def _is_plain_container(cls: ClassInfo, attribute: str) -> bool:
     """As opposed to shared memory, a manager's dict or a store on disk."""
-    writers = cls.writers(attribute, in_setup=True)
-    values = (
-        it for module, method in writers for _, it in module.assigned_to(method, f"{method.receiver}.{attribute}")
-    )
     return f"self.{attribute}.share_memory_" not in cls.calls and any(
         isinstance(value, ir.DictDisplay | ir.Display | ir.Comprehension | ir.Binary)
         or ir.path_of(value) in ("dict()", "list()")
-        for value in values
+        for _, _, value in _set_up_as(cls, attribute)
     )
 
 
@@ -168,8 +173,8 @@ def _lists(index: Index, cls: ClassInfo) -> Iterator[Candidate]:
         if "[]" in (path := own_path(getter, each) or "")
     }
     for attribute in sorted(indexed):
-        for module, statement in _set_up_as(cls, attribute):
-            call = statement.value.func if isinstance(statement.value, ir.Call) else None
+        for module, statement, value in _set_up_as(cls, attribute):
+            call = value.func if isinstance(value, ir.Call) else None
             name = index.symbols.outside_name(module, ir.path_of(call)) if call else ""
             if module is cls.module and name in _WHOLE_FILE_READERS:
                 found = finding(
@@ -187,13 +192,13 @@ def _lists(index: Index, cls: ClassInfo) -> Iterator[Candidate]:
 
 
 def _has_workers(index: Index) -> bool:
-    for module, scope in index.sites_calling("DataLoader"):
-        for node in ir.walk(module.body(scope)):
-            is_named = isinstance(node, ir.Argument) and node.keyword == "num_workers"
-            if (
-                is_named
-                and isinstance(node, ir.Argument)
-                and not (isinstance(node.value, ir.Literal) and not node.value.value)
-            ):
-                return True
-    return False
+    nodes = (node for module, scope in index.sites_calling("DataLoader") for node in ir.walk(module.body(scope)))
+    counts = (count for node in nodes for name, count in _settings_in(node) if name == "num_workers")
+    return any(not isinstance(count, ir.Literal) or count.value for count in counts)
+
+
+def _settings_in(node: ir.Node) -> list[tuple[object, ir.Expr]]:
+    """A keyword argument, or the entries of a dict that may be spread into some."""
+    if isinstance(node, ir.DictDisplay):
+        return [(key.value, value) for key, value in node.items if isinstance(key, ir.Literal)]
+    return [(node.keyword, node.value)] if isinstance(node, ir.Argument) else []

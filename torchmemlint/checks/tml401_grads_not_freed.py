@@ -13,7 +13,7 @@ from torchmemlint.checks.candidates import (
     quoted,
 )
 from torchmemlint.checks.owners import is_left_over
-from torchmemlint.checks.scale import has_few_weights, looks_small, runs_nothing_large
+from torchmemlint.checks.scale import file_calls, has_few_weights, looks_small, runs_nothing_large
 from torchmemlint.checks.wishes import wish
 from torchmemlint.flow.state.events import (
     GradientReset,
@@ -81,6 +81,8 @@ def _of_zero_grad(run: Run, reset: GradientReset, call: ir.Call) -> tuple[Level,
         return None
     if _has_nothing_to_keep(run, reset):
         return "the gradients are sparse, or there are none yet"
+    if _must_stay_in_place(run):
+        return "a CUDA graph or a flat buffer needs the gradients to stay where they are"
     if reset.to_none is False:
         is_written_out = bool(call.arguments) and isinstance(call.arguments[0].value, ir.Literal)
         message = "`set_to_none=False` zeroes the gradients and keeps their memory."
@@ -97,6 +99,15 @@ def _of_zero_grad(run: Run, reset: GradientReset, call: ir.Call) -> tuple[Level,
     release = f"{version[0]}.{version[1]}"
     message = f"On torch {release}, which this project asks for, a bare `zero_grad()` keeps the gradients' memory."
     return "warning", message, advice
+
+
+def _must_stay_in_place(run: Run) -> bool:
+    assigned = (write.value for write in run.events.attribute_writes if write.target.name == "grad")
+    are_views = any(
+        isinstance(value, Data) and value.shares and value.role is not Role.GRADIENT and not value.is_detached
+        for value in assigned
+    )
+    return are_views or file_calls(run, ("CUDAGraph", "make_graphed_callables"))
 
 
 def _is_slight(run: Run, reset: GradientReset) -> bool:

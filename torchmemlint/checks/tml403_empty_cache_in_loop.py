@@ -40,6 +40,23 @@ def _goes_with_the_step(run: Run, place: Place) -> bool:
     return bool(place.guards) and any(stepped.guards == place.guards for stepped, _ in run.events.optimizer_steps)
 
 
+def _follows_a_threshold(place: Place) -> bool:
+    """`if free > enough: return`, earlier in a helper."""
+    is_in_a_helper = place.function is not None and not place.function.usage.has_loop
+    earlier = (each for each in place.module.body(place.function) if is_in_a_helper and each.end <= place.node.start)
+    exits = (
+        each.test for each in earlier if isinstance(each, ir.If) and any(isinstance(it, ir.Return) for it in each.body)
+    )
+    return any(getattr(test, "operator", "").startswith(("Less", "Greater")) for test in exits)
+
+
+def _measures_memory(run: Run, loop: Loop) -> bool:
+    """A benchmark, whose every iteration has to start from an empty cache."""
+    calls = [call for call in run.events.outside_calls if call.place.within(loop)]
+    resets = any(call.name.endswith(("reset_peak_memory_stats", "reset_max_memory_allocated")) for call in calls)
+    return resets and loop.kind is LoopKind.COUNT
+
+
 def _batch_loop(run: Run, place: Place) -> Loop | None:
     """The loop whose every batch or every step gets here."""
     loop = next((loop for loop in reversed(place.loops) if loop.is_long), None)
@@ -47,6 +64,8 @@ def _batch_loop(run: Run, place: Place) -> Loop | None:
         return None
     if any(isinstance(test, ir.Compare) and test.operator == "In" for test in tests_around(place)):
         return None  # As under `if step in milestones:`.
+    if _follows_a_threshold(place) or _measures_memory(run, loop):
+        return None
     if loop.kind is LoopKind.STEP and run.start.step is not None and run.start.step.serves:
         return None  # A request takes far longer, and other processes may want the memory between two.
     is_batch = loop.kind in (LoopKind.LOADER, LoopKind.STEP, LoopKind.CALLS) or loop.steps_optimizer
@@ -56,7 +75,8 @@ def _batch_loop(run: Run, place: Place) -> Loop | None:
 def check(run: Run) -> Iterator[Verdict]:
     reported: set[tuple[ir.Node, object]] = set()
     for call in run.events.outside_calls:
-        if call.name not in operations.CACHE_RELEASES:
+        is_quick = getattr(call.arguments.get(0, "generation"), "value", None) in (0, 1)  # Of young objects only.
+        if call.name not in operations.CACHE_RELEASES or is_quick:
             continue
         released, name = call.place, operations.CACHE_RELEASES[call.name]
         loop = _batch_loop(run, released) if released.time < run.events.finished else None

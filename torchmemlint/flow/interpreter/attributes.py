@@ -90,6 +90,8 @@ def _member(run: Run, member: symbols.Defined, through: Instance | ClassRef) -> 
 
 
 def _of_data(run: Run, data: Data, name: str, at: ir.Node) -> Value:
+    if data.hook is not None and name == "remove":
+        data.hook.handle_escapes = True  # As in `stack.callback(handle.remove)`.
     if data.acts_as is not None and not data.is_module and data.acts_as.cls.has(name):
         return read(run, data.acts_as, name, at)
     if name in operations.TENSOR_ATTRIBUTES and not data.is_module and name != "grad_fn":

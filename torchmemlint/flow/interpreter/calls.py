@@ -109,6 +109,8 @@ def _recorded(run: Run, name: str, receiver: Value | None, arguments: Arguments,
     )
     if last_name(getattr(receiver, "origin", "") if name == "__call__" else name) in operations.LOSSES_OF_SCORES:
         guessing.learn_from_loss(run, arguments.get(0, "input"))
+    if run.stack.iterations and isinstance(receiver, Data) and run.heap.grad is False and not run.stack.models:
+        guessing.learn_from_grad_mode(arguments, result)
     run.events.outside_calls.append(OutsideCall(run.place(arguments.call), name, receiver, arguments, result))
     return result
 

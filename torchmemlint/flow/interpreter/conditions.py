@@ -7,20 +7,24 @@ from functools import lru_cache
 
 from torchmemlint.flow.interpreter import names
 from torchmemlint.flow.semantics import kinds, tensors
+from torchmemlint.flow.semantics.slots import has_weights
 from torchmemlint.flow.state.places import Guard, GuardKind
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
+    NONE,
     PLAIN,
     Box,
     ClassRef,
     Const,
     Data,
+    Either,
     Func,
     Holder,
     Instance,
     Plain,
     Role,
     Value,
+    is_none,
     items_of,
     options_of,
     truth,
@@ -110,6 +114,35 @@ def _narrow(run: Run, test: ir.Expr, holds: bool) -> None:
                 kept.append(option)
         if kept:
             run.heap.write(scope, name, run.join(kept))
+
+
+def _forget_absent_model(run: Run, test: ir.Expr, holds: bool) -> None:
+    """Where `if model is not None:` is not taken, there is no model in the variable."""
+    if isinstance(test, ir.Unary) and test.operator == "Not":
+        test, holds = test.value, not holds
+    if isinstance(test, ir.Compare) and test.operator in ("Is", "IsNot") and is_none(_last_value(run, test.right)):
+        holds, test = holds == (test.operator == "IsNot"), test.left
+    if holds or not isinstance(test, (ir.Name, ir.Attribute)):
+        return
+    value = _last_value(run, test)
+    if (
+        not isinstance(value, Either)
+        or not any(map(is_none, value.options))
+        or not any(map(has_weights, value.options))
+    ):
+        return
+    if isinstance(test, ir.Name):
+        holder: Value | None = names.scope_holding(run, test.id)
+        key = test.id
+    else:
+        holder, key = _last_value(run, test.value), test.name
+    if isinstance(holder, Holder):
+        run.heap.write(holder, key, NONE)
+
+
+def assume_no_tensor(run: Run, name: ir.Name) -> None:
+    if (scope := names.scope_holding(run, name.id)) is not None:
+        run.heap.write(scope, name.id, run.data(run.place(name), varies=scope.fields[name.id].varies))
 
 
 def assume(run: Run, statement: ir.Assert) -> bool:
@@ -261,6 +294,8 @@ def branch(
         after[holds] = run.stack.guards
         if decided is None and "type" in _features(test):
             _narrow(run, test, holds)
+        elif decided is None and run.stack.iterations:
+            _forget_absent_model(run, test, holds)
         carries_on = if_true() if holds else if_false()
         run.stack.guards = outer
         return carries_on

@@ -160,6 +160,7 @@ def _yield(run: Run, expr: ir.Yield) -> Value:
 
     def hand_on(element: Value) -> bool:
         frame.yields.append((element, run.stack.iterations))
+        frame.yields_without_grad |= run.heap.grad is False
         return True
 
     if expr.delegates and containers.is_lazy(value):

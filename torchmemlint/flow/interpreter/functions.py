@@ -211,6 +211,8 @@ def _produce(run: Run, generator: Func, arguments: Arguments, share: float, at: 
     frame, depth = _new_frame(run, generator), len(run.stack.iterations)
     had_inner_work = loop is not None and loop.has_inner_work
     run_body(run, generator, arguments, share, frame)
+    if loop is not None and frame.yields_without_grad and run.heap.grad and not body_of(generator).decorators:
+        loop.suspends_grad = True
     inner = [iteration.loop for _, iterations in frame.yields for iteration in iterations[depth:]]
     long = [each for each in inner if each.is_long]
     if loop is not None and loop.kind is LoopKind.UNKNOWN and frame.yields and not frame.delegates:
@@ -379,6 +381,9 @@ def _construct(run: Run, following: Following, cls: ClassInfo, arguments: Argume
 def _fill_record(run: Run, instance: Instance, arguments: Arguments) -> None:
     """A dataclass or a named tuple, or a class whose constructor is outside the project."""
     cls, names = instance.cls, instance.cls.fields
+    if any(base.startswith("pydantic.") for base in cls.outside_bases):
+        run.escape(arguments.values, is_likely_pure=True)  # It converts a tensor that is given for a number.
+        return
     given = {**dict(zip(names, arguments.positional, strict=False)), **arguments.keywords}
     for name, value in given.items():
         instance.fields[name] = value

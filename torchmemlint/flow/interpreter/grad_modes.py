@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from torchmemlint.flow.semantics.operations import GRAD_OFF
 from torchmemlint.flow.state.run import Run
-from torchmemlint.flow.state.values import GradMode, Instance, Value
-from torchmemlint.index.symbols import Defined
+from torchmemlint.flow.state.values import External, GradMode, Instance, Value, options_of
+from torchmemlint.index.classes import ClassInfo
+from torchmemlint.index.symbols import Defined, Variable
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition, last_name
@@ -36,11 +37,26 @@ def _is_named_off(run: Run, name: str) -> bool:
     )
 
 
+def _is_a_manager_that_turns_it_off(cls: ClassInfo) -> bool:
+    if any(last_name(base) in GRAD_OFF for base in cls.outside_bases):
+        return True
+    return cls.method("__enter__") is not None and any(turns_grad_off(found.definition) for found in cls.lineage)
+
+
+def _of_alias(run: Run, decorator: ir.Expr) -> GradMode | None:
+    """`@quiet()`, after `quiet = torch.inference_mode if is_new else torch.no_grad`."""
+    alias = run.evaluate(decorator.func if isinstance(decorator, ir.Call) else decorator)
+    is_off = (
+        last_name(each.name) in GRAD_OFF if isinstance(each, External) else getattr(each, "enabled", True) is False
+        for each in options_of(alias)
+    )
+    return GradMode(False) if any(is_off) else None
+
+
 def of_manager(run: Run, value: Value, written: ir.Expr) -> GradMode | None:
     if isinstance(value, GradMode):
         return value
-    is_own = isinstance(value, Instance) and value.cls.method("__enter__") is not None
-    if is_own and isinstance(value, Instance) and any(turns_grad_off(found.definition) for found in value.cls.lineage):
+    if isinstance(value, Instance) and _is_a_manager_that_turns_it_off(value.cls):
         return GradMode(False)
     return GradMode(False) if _is_named_off(run, ir.path_of(written).removesuffix("()")) else None
 
@@ -52,6 +68,8 @@ def of_decorators(run: Run, module: Module, function: ir.Function) -> GradMode |
         if isinstance(resolved, Defined):
             if turns_grad_off(resolved.definition):
                 return GradMode(False)
+        elif isinstance(resolved, Variable) and (mode := _of_alias(run, decorator)):
+            return mode
         elif last_name(name := getattr(resolved, "name", name)) in (*GRAD_OFF, "enable_grad", "set_grad_enabled"):
             value = run.evaluate(decorator)
             return value if isinstance(value, GradMode) else GradMode(last_name(name) not in GRAD_OFF)

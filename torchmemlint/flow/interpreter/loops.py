@@ -61,6 +61,7 @@ def repeat(run: Run, loop: Loop, body: Callable[[int], bool], exactly: int | Non
         goes_on = run.heap.meet(continuing, body(number))
         run.stack.guards = outer_guards
         guessing.learn_from_batches(run, loop, run.stack.iterations[-1].began)
+        guessing.learn_from_backward(run, loop, run.stack.iterations[-1].began)
         if not goes_on:
             loop.kind = LoopKind.FIXED if number == 0 and not loop.is_unwritten else loop.kind
             if leaving.paths or exactly:
@@ -111,9 +112,15 @@ def iterate(run: Run, iterable: Value, at: ir.Node, body: Callable[[Value], bool
         loop.over_parameters = any(data.role is Role.PARAMETER for data in contents(element))
         run.stack.iterations[-1].element = element
         loop.elements_are_traced = loop in element.varies
+        if loop.suspends_grad:
+            run.heap.set_grad(None)
         return body(element)
 
-    return repeat(run, loop, one_pass, len(elements) if elements else None)
+    grad = run.heap.grad
+    goes_on = repeat(run, loop, one_pass, len(elements) if elements else None)
+    if loop.suspends_grad:
+        run.heap.set_grad(grad)
+    return goes_on
 
 
 def _iterate(run: Run, iterable: Value, target: ir.Expr, body: Callable[[], bool]) -> bool:

@@ -6,7 +6,7 @@ from functools import partial
 
 from torchmemlint.flow.interpreter import functions, loops
 from torchmemlint.flow.interpreter.interpreter import Interpreter
-from torchmemlint.flow.semantics import backward, containers, evidence, items, kinds
+from torchmemlint.flow.semantics import backward, containers, evidence, items, kinds, models
 from torchmemlint.flow.semantics.frameworks import framework_of
 from torchmemlint.flow.semantics.reach import Reach
 from torchmemlint.flow.state import graph
@@ -15,6 +15,7 @@ from torchmemlint.flow.state.graph import Certainty, Link
 from torchmemlint.flow.state.places import Loop, LoopKind
 from torchmemlint.flow.state.run import Run, Start, Step
 from torchmemlint.flow.state.values import (
+    FALSE,
     ITEM,
     Arguments,
     Box,
@@ -70,6 +71,8 @@ def _run_function(run: Run, root: Definition) -> None:
         receiver.initialised = root.name == "__init__"
         _adopt_grad_mode(run, receiver, root)
     if step is not None:
+        if step.backpropagates_result and isinstance(receiver, Instance) and receiver.is_module:
+            receiver.fields[models.EVALUATING] = FALSE
         _run_step(run, function, step, None)
     elif isinstance(receiver, Instance) and receiver.is_module and root.name in _FORWARD_METHODS:
         _run_forward(run, function, receiver)

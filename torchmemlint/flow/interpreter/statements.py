@@ -28,6 +28,8 @@ from torchmemlint.index.symbols import Defined
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import Definition
 
+_CONVERSIONS = ("item", "detach", "cpu", "tolist", "numpy")
+
 
 def execute(run: Run, block: list[ir.Stmt]) -> bool:
     outer_statement, outer_guards = run.stack.statement, run.stack.guards
@@ -191,6 +193,19 @@ def _with(run: Run, statement: ir.With) -> bool:
     return carries_on
 
 
+def _only_converted(statement: ir.Try) -> ir.Name | None:
+    """`value` in `try: return value.item()`, which is a way to ask whether it is a tensor."""
+    call = getattr(statement.body[0], "value", None) if len(statement.body) == 1 else None
+    subject = (
+        call.arguments[0].value
+        if ir.called_name(call) == "float" and isinstance(call, ir.Call) and call.arguments
+        else call
+    )
+    while isinstance(subject, ir.Call) and isinstance(subject.func, ir.Attribute) and subject.func.name in _CONVERSIONS:
+        subject = subject.func.value
+    return subject if isinstance(subject, ir.Name) and subject is not call else None
+
+
 def _try(run: Run, statement: ir.Try) -> bool:
     began = run.heap.tick()
     ended = began
@@ -208,6 +223,8 @@ def _try(run: Run, statement: ir.Try) -> bool:
         exception = run.data(place, role=Role.EXCEPTION)
         if handler.name:
             run.heap.write(run.stack.frame, handler.name, exception)
+        if (subject := _only_converted(statement)) is not None:
+            conditions.assume_no_tensor(run, subject)
         outer = run.stack.guards
         run.stack.guards = run.stack.guarded(GuardKind.HANDLER)
         carries_on = execute(run, handler.body)

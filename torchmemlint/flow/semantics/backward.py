@@ -76,6 +76,7 @@ def note_bound_checkpoints(run: Run, place: Place, is_whole_job: bool = False) -
             for name, value in holder.fields.items():
                 options = options_of(value)
                 if isinstance(name, str) and any(each is load.checkpoint or each in load.restored for each in options):
+                    load.bound_in = load.bound_in or getattr(holder, "module", None)
                     load.bound_as, load.training = load.bound_as or name, place
 
 

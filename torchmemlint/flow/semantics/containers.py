@@ -239,10 +239,22 @@ def write_item(
             tensors.update_in_place(run, holder, [value], Link.SUM, at, target, source)
         elif isinstance(holder, Box) and items.slices(at):
             _write_slice(run, holder, value, at, target, source)
+        elif isinstance(holder, Holder) and holder.last is not None and getattr(key, "value", None) == -1:
+            _replace_last(run, holder, value, at, target, source)
         elif isinstance(holder, Holder):
             write_keyed(run, holder, key, value, at, target, source)
         elif not isinstance(holder, (Const, Plain)):
             run.escape([value])
+
+
+def _replace_last(
+    run: Run, holder: Holder, value: Value, at: ir.Node, target: ir.Expr | None, source: ir.Expr | None
+) -> None:
+    """`outputs[-1] = f(outputs[-1])` takes back what was just appended."""
+    stores = run.events.stores
+    if stores and stores[-1].container is holder and stores[-1].place.iterations == run.stack.iterations:
+        stores.pop()
+    append(run, holder, value, at, target, source)
 
 
 def _write_slice(run: Run, box: Box, value: Value, at: ir.Node, target: ir.Expr | None, source: ir.Expr | None) -> None:

@@ -151,7 +151,12 @@ def is_weightless(model: Value, depth: int = 3) -> bool:
         return False
     parts = {name: part for name, part in model.fields.items() if is_weightless(part, depth - 1)}
     classes = (part.cls.definition.name for part in parts.values() if isinstance(part, Instance))
-    return has_no_parameters(model.cls, {*map(str, parts), *classes})
+    transforms = {
+        name: part.origin for name, part in model.fields.items() if isinstance(part, Data) and kinds.is_functional(part)
+    }
+    return has_no_parameters(
+        model.cls, {*map(str, [*parts, *transforms]), *classes, *map(last_name, transforms.values())}
+    )
 
 
 def has_no_parameters(cls: ClassInfo, weightless: Collection[str] = ()) -> bool:

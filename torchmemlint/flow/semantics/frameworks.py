@@ -101,7 +101,10 @@ FRAMEWORKS: tuple[Framework, ...] = (
         steps={
             **_LIGHTNING_HOOKS,
             "on_before_backward": Step(grad=True, backpropagates_result=False, live_arguments=(2,)),
-            "on_predict_batch_end": Step(grad=False, backpropagates_result=False, outputs_argument=2),
+            **{
+                f"on_{stage}_batch_end": Step(grad=False, backpropagates_result=False, outputs_argument=2)
+                for stage in _EVALUATION_STAGES
+            },
             "write_on_batch_end": _BATCH_WITHOUT_GRAD,
             "write_on_epoch_end": _ONCE_WITHOUT_GRAD,
         },

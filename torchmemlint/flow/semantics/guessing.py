@@ -13,7 +13,7 @@ from torchmemlint.flow.state.events import OutsideCall
 from torchmemlint.flow.state.graph import Certainty
 from torchmemlint.flow.state.places import Loop
 from torchmemlint.flow.state.run import Run
-from torchmemlint.flow.state.values import Arguments, Data, Device, Func, Value, contents, lineage_of
+from torchmemlint.flow.state.values import Arguments, Data, Device, Func, Size, Value, contents, lineage_of
 from torchmemlint.model.options import UnanalysableSource
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
@@ -64,6 +64,31 @@ def learn_from_batches(run: Run, loop: Loop, began: int) -> None:
     call = next(filter(_may_run_a_model, takers), first)
     loop.may_lack_a_model = call.name == "__call__" and not _is_handled_like_a_model(run, call, calls)
     _take_for_a_model(run, call)
+
+
+def learn_from_grad_mode(arguments: Arguments, result: Value) -> None:
+    """Unseen code that a long loop gives a model, or a batch on the device, with grad off, computes outputs."""
+    if not isinstance(result, Data) or result.forward or result.is_tensor or result.is_module or result.fields:
+        return
+    given = [data for value in arguments.values for data in contents(value)]
+    has_model = any(getattr(value, "is_module", False) for value in arguments.values)
+    has_batch = any(data.device is Device.ACCELERATOR and data.varies for data in given)
+    if result.made.node is arguments.call and (has_model or has_batch) and not any(data.forward for data in given):
+        result.forward, result.is_guessed = result.made, True
+
+
+def learn_from_backward(run: Run, loop: Loop, began: int) -> None:
+    """A loop that trains runs a model. If none is known, it is the call at which the loss's graph starts."""
+    passes = run.events.forwards
+    if not (loop.is_long and loop.steps_optimizer) or (passes and passes[-1].place.time > began):
+        return
+    for call in _calls_since(run, began):
+        node = getattr(call.result, "node", None)
+        starts_graph = node is not None and node.proof and not any(parent.from_call for parent in node.parents)
+        # What is backpropagated as it is may come from a function that computes the loss.
+        is_an_output = starts_graph and getattr(call.result, "size", None) is not Size.SCALAR
+        if is_an_output and call.name == "__call__" and loop in call.result.varies and _may_run_a_model(call):
+            _take_for_a_model(run, call)
 
 
 def learn_from_a_move(reach: Reach, function: Func, arguments: Arguments, result: Value) -> None:

@@ -19,6 +19,7 @@ from torchmemlint.flow.state.values import (
     Const,
     Data,
     Either,
+    External,
     Generator,
     Holder,
     Instance,
@@ -84,9 +85,10 @@ def read_item(run: Run, container: Value, key: Value, at: ir.Node) -> Value:
         return tensors.index(run, container, key, at)
     if isinstance(container, Box) and slices(at):
         return _slice_of(run, container, key, at)
-    return (
-        _stored_item(run, container, key, at) if isinstance(container, Holder) else run.unknown(at, varies=key.varies)
-    )
+    if isinstance(container, Holder):
+        return _stored_item(run, container, key, at)
+    is_of_a_request = isinstance(container, External) and container.name.startswith("flask.request.")
+    return Plain(varies=run.stack.loops) if is_of_a_request else run.unknown(at, varies=key.varies)
 
 
 def _slice_of(run: Run, box: Box, key: Value, at: ir.Node) -> Box:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache
 
 from torchmemlint.flow.semantics.frameworks import framework_of
-from torchmemlint.flow.semantics.operations import HOOK_KINDS
+from torchmemlint.flow.semantics.operations import HOOK_KINDS, TRANSFORMS
 from torchmemlint.flow.state.values import (
     PLAIN,
     Box,
@@ -16,6 +16,7 @@ from torchmemlint.flow.state.values import (
     Func,
     Instance,
     Plain,
+    Role,
     Value,
     items_of,
     options_of,
@@ -53,6 +54,11 @@ def is_model_name(dotted: str) -> bool:
 def is_model_class(cls: ClassInfo) -> bool:
     framework = framework_of(cls)
     return framework.is_module if framework else any(map(is_model_name, cls.outside_bases))
+
+
+def is_functional(layer: Value) -> bool:
+    """Of a library's layer or transform: it has no parameters."""
+    return isinstance(layer, Data) and (layer.role is Role.FUNCTIONAL or layer.origin.startswith(TRANSFORMS))
 
 
 def is_autograd_function(cls: ClassInfo) -> bool:

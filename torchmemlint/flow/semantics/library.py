@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import sys
 
-from torchmemlint.flow.semantics import kinds, meters, metrics, operations, standard, tensors, torch_calls
+from torchmemlint.flow.semantics import backward, kinds, meters, metrics, operations, standard, tensors, torch_calls
 from torchmemlint.flow.semantics.frameworks import DETACHING_CALLS, STEP_CALLBACKS
 from torchmemlint.flow.semantics.unseen import call_unknown
 from torchmemlint.flow.state.graph import Link
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
+    FALSE,
     LOOSE,
     NONE,
     Arguments,
     Const,
     Data,
     Func,
+    Holder,
     Plain,
     Role,
     Value,
     contents,
+    truth,
     varying,
 )
 from torchmemlint.syntax import ir
@@ -30,6 +33,13 @@ _LOAD_AND_RESTORE = ("mmcv.runner.load_checkpoint", "mmengine.runner.load_checkp
 _ONLY_LOAD = ("._load_checkpoint", ".CheckpointLoader.load_checkpoint")
 _WITH_TRANSFORMS = {"clip.load": 1, "clip.clip.load": 1, "open_clip.create_model_and_transforms": 2}
 """These return a model, and so many functions that prepare its images."""
+_FREEZING = (
+    "timm.utils.freeze",
+    "timm.utils.model.freeze",
+    "torch.jit.freeze",
+    ".convert_fx",
+    "PeftModel.from_pretrained",
+)
 _ARRAY_COPIES = frozenset({"numpy.concatenate", "numpy.stack", "numpy.hstack", "numpy.array", "numpy.asarray"})
 
 
@@ -39,6 +49,8 @@ def call(run: Run, dotted: str, arguments: Arguments) -> Value:
         result = tensors.derive(run, arguments.positional, Link.LIGHT, arguments.call, is_tensor=True)
         result.is_flattened = last_name(dotted) in operations.REARRANGING
         return result
+    if dotted.endswith(_FREEZING) and isinstance(model := arguments.get(0), Holder):
+        return _frozen(run, dotted, model, arguments)
     if package == "torch":
         return torch_calls.call(run, dotted, arguments)
     if package in sys.stdlib_module_names:
@@ -46,6 +58,16 @@ def call(run: Run, dotted: str, arguments: Arguments) -> Value:
     if package == "torchmetrics":
         return metrics.call(run, dotted, arguments)
     return _of_data(run, dotted, arguments) or _of_models(run, dotted, arguments) or _of_others(run, dotted, arguments)
+
+
+def _frozen(run: Run, dotted: str, model: Holder, arguments: Arguments) -> Value:
+    if dotted.startswith("timm."):
+        model.frozen |= len(arguments.values) == 1
+        return NONE
+    is_trainable = truth(arguments.keywords.get("is_trainable", FALSE)) is not False
+    return run.data(
+        run.place(arguments.call), is_module=True, frozen=not is_trainable, origin=dotted.rpartition(".")[0]
+    )
 
 
 def _of_data(run: Run, dotted: str, arguments: Arguments) -> Value | None:
@@ -92,6 +114,8 @@ def _of_models(run: Run, dotted: str, arguments: Arguments) -> Value | None:
     elif dotted in _WITH_TRANSFORMS:
         transforms = (run.unknown(at) for _ in range(_WITH_TRANSFORMS[dotted]))
         return run.sequence([run.data(run.place(at), is_module=True, origin=dotted), *transforms])
+    elif cls.startswith(("transformers.TF", "transformers.Flax", "diffusers.Flax")):
+        return Plain()
     elif dotted.startswith(operations.MODEL_SOURCES) or (kinds.is_model_name(cls) and last_name(cls)[:1].isupper()):
         return run.data(run.place(at), is_module=True, origin=cls)
     elif cls.startswith(("transformers.", "diffusers.")) and (
@@ -109,6 +133,16 @@ def _of_others(run: Run, dotted: str, arguments: Arguments) -> Value:
     package, name = dotted.partition(".")[0], last_name(dotted)
     if package in operations.TENSOR_FREE_PACKAGES or dotted in DETACHING_CALLS or name in torch_calls.NO_TENSOR_NAMES:
         return Plain(varies=varying(arguments.values))
+    if dotted.startswith("flask.request."):
+        return Plain(varies=run.stack.loops)
+    if dotted == "uvicorn.run":
+        backward.note_bound_checkpoints(run, run.place(arguments.call), is_whole_job=True)
+    if (
+        dotted.startswith(operations.TRANSFORMS)
+        and name[:1].isupper()
+        and not any(getattr(each, "is_module", False) for each in arguments.values)
+    ):
+        return run.unknown(arguments.call, origin=dotted)
     if "Output" in name and arguments.keywords:
         return standard.record(run, arguments)
     if package in operations.CONSUMING_PACKAGES and ir.is_discarded(arguments.call, run.stack.statement):

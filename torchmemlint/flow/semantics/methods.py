@@ -50,6 +50,7 @@ from torchmemlint.syntax import ir
 _LOGGING = frozenset(
     {"info", "debug", "warning", "error", "write", "format", "set_postfix", "set_description", "print"}
 )
+_SERVING = ("launch", "serve_forever")
 _PASSING_THROUGH = frozenset({"prepare", "setup", "prepare_model", "unwrap_model", "setup_module", "setup_dataloaders"})
 _ALSO_ON_OTHER_OBJECTS = operations.SUMS | {"max", "min", "to", "view", "log", "sort", "split", "trace", "new"}
 """Given a step's tensor, these are as likely the methods of a meter as of a tensor."""
@@ -161,7 +162,7 @@ def _well_known(run: Run, receiver: Holder, name: str, arguments: Arguments) -> 
         # The checkpointer of fvcore and Detectron2 loads on the host, and returns what it has not restored.
         return torch_calls.load(run, arguments, Const("cpu"), restores=True)
     else:
-        if name in ("fit", "train") and _is_trainer(receiver):
+        if (name in ("fit", "train") and _is_trainer(receiver)) or (name in _SERVING and not receiver.is_module):
             backward.note_bound_checkpoints(run, run.place(arguments.call), is_whole_job=True)
         return None if is_computed(receiver) else models.call_method(run, receiver, name, arguments)
     return NONE

@@ -20,6 +20,7 @@ from torchmemlint.flow.state.values import (
     Const,
     Data,
     Either,
+    Func,
     Holder,
     Instance,
     Role,
@@ -32,11 +33,10 @@ from torchmemlint.flow.state.values import (
     varying,
 )
 from torchmemlint.syntax import ir
-from torchmemlint.syntax.outline import last_name
+from torchmemlint.syntax.outline import Definition, last_name
 
 EVALUATING = "<evaluating>"
-_CLIP = ("clip.", "open_clip.")
-_PLAIN_ENCODERS = (*_CLIP, "diffusers.Autoencoder")
+_PLAIN_ENCODERS = ("clip.", "open_clip.", "diffusers.Autoencoder")
 """Libraries' models whose other methods, such as `encode`, leave grad as it is."""
 
 
@@ -53,12 +53,17 @@ def _is_frozen(model: Holder) -> bool:
     )
 
 
+def _is_a_pass(model: Holder, method: str) -> bool:
+    is_plain = getattr(model, "origin", "").startswith(_PLAIN_ENCODERS)
+    return method == "forward" or (is_plain and method.startswith(("encode", "decode")))
+
+
 def forward(run: Run, model: Holder, arguments: Arguments, method: str = "forward") -> Value:
     """`method` is another one where its code may or may not run the model."""
     if isinstance(model, Data) and model.role in (Role.FUNCTIONAL, Role.CRITERION):
         size = model.size if model.role is Role.CRITERION else None
         return tensors.derive(run, arguments.values, Link.SAVING, arguments.call, size, is_tensor=True)
-    place, outer, is_direct = run.place(arguments.call), run.stack.models, method == "forward"
+    place, outer, is_direct = run.place(arguments.call), run.stack.models, _is_a_pass(model, method)
     tensors.note_use_as_tensor(arguments.values)
     frozen = any(map(_is_frozen, (*outer, model)))
     known_nodes = len(run.heap.nodes)
@@ -78,7 +83,8 @@ def forward(run: Run, model: Holder, arguments: Arguments, method: str = "forwar
     is_pass = is_direct or (is_seen and any(node.link is Link.FORWARD for node in run.heap.nodes[known_nodes:]))
     if is_seen and not is_weightless:
         result = _as_output(run, result, place, hooked, Link.OUTPUT if is_pass else Link.SAME, set())
-    if not outer and not frozen and not (is_weightless and is_seen):
+    # A definition that is evaluated out of turn has lost the grad mode that it ran in.
+    if not (outer or frozen or run.stack.definitions or (is_weightless and is_seen)):
         nodes = [node for node in nodes_in([result]) if node.from_call]
         nodes = nodes or [node for node in run.heap.nodes[known_nodes:] if node.link is Link.FORWARD and node.own]
         evaluating = is_evaluating(model) is True
@@ -146,8 +152,6 @@ def _opaque_output(
     if not model.is_module or origin == "torch.hub.load" or (isinstance(model, Data) and model.is_guessed):
         own = min(own, Certainty.LIKELY)
     link, own = (Link.FORWARD, own) if is_direct else (Link.UNKNOWN, min(own, Certainty.MAYBE))
-    if can_record and origin.startswith(_CLIP) and (ir.called_name(arguments.call) or "").startswith("encode_"):
-        link, own = Link.FORWARD, Certainty.SURE
     later = run.place(arguments.call)
     node = run.heap.recorded(link, [*nodes_in(arguments.values), *hooked], later, own)
     if node is not None and not is_direct:
@@ -208,7 +212,9 @@ def call_method(run: Run, model: Holder, name: str, arguments: Arguments) -> Val
     if name in ("train", "eval"):
         _set_mode(run, model, FALSE if name == "eval" else arguments.get(0, "mode") or TRUE, arguments)
     elif name in ("requires_grad_", "freeze", "unfreeze"):
-        _freeze(run, model, name == "freeze" or truth(arguments.get(0, "requires_grad") or TRUE) is not True)
+        tensors.freeze(run, model, name == "freeze" or truth(arguments.get(0, "requires_grad") or TRUE) is not True)
+    elif name == "apply":
+        _apply(run, model, arguments.get(0, "fn"), at)
     elif name == "register_buffer":
         key, value = arguments.get(0, "name"), arguments.get(1, "tensor")
         if isinstance(key, Const) and isinstance(value, Data):
@@ -234,11 +240,16 @@ def _set_mode(run: Run, model: Holder, training: Value, arguments: Arguments) ->
         run.events.evaluations.append((run.place(arguments.call), model))
 
 
-def _freeze(run: Run, model: Holder, frozen: bool) -> None:
-    model.frozen = frozen
-    is_each_layer = isinstance(model, Data) and model.origin == "layers" and not tensors.is_for_some_only(run)
-    if is_each_layer and model.owner is not None:
-        model.owner.frozen = frozen
+def _apply(run: Run, model: Holder, function: Value | None, at: ir.Node) -> None:
+    """`model.apply(function)`. Only one that freezes can make a difference."""
+    source = function.source if isinstance(function, Func) else None
+    if isinstance(source, Definition):
+        names = map(last_name, source.usage.switched_off)
+    else:
+        names = map(str, map(ir.called_name, ir.walk([source])))
+    if function is not None and any(name.startswith("requires_grad") for name in names):
+        layers = run.data(run.place(at), role=Role.LAYERS, owner=model)
+        run.iterate(layers, at, lambda layer: bool(run.call(function, Arguments(at, [layer]))))
 
 
 def restore(run: Run, arguments: Arguments) -> None:

@@ -170,6 +170,8 @@ TORCH_PACKAGES = _names(
     "torch torchvision torchaudio torchmetrics torch_geometric transformers diffusers peft trl timm accelerate "
     "lightning pytorch_lightning ignite deepspeed safetensors"
 )
+TRANSFORMS = ("torchvision.transforms.", "torchaudio.transforms.")
+"""These classes have no parameters."""
 CONSUMING_PACKAGES = _names("torchvision torchaudio")
 """A function of theirs that is called for its effect only saves or shows its arguments."""
 CACHE_RELEASES = {

@@ -201,6 +201,12 @@ class Reach:
             any("." in path for path in scope.usage.writes) or "super().__init__" in scope.usage.calls
         ):
             return False
+        if (
+            scope.name == "__init__"
+            and scope.receiver in scope.usage.reads
+            and "super" not in scope.usage.calls - scope.usage.bare_calls
+        ):
+            return True
         methods = (cls.method(own_path(scope, path) or "") for path in scope.usage.reads) if cls else ()
         return (
             bool(scope.children)

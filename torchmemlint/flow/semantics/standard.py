@@ -48,7 +48,7 @@ _KEEP_NOTHING = (
     *(f"builtins.{name}" for name in ("ord", "chr", "hex", "bytes", "slice", "exit", "dir")),
     *("math.", "os.", "sys.", "time.", "datetime.", "logging.", "warnings.", "pathlib.", "shutil.", "glob.", "re."),
     *("json.dump", "pickle.dump", "csv.", "random.", "string.", "textwrap.", "pprint.", "hashlib.", "uuid.", "io."),
-    *("subprocess.", "tempfile.", "traceback.", "gc.", "statistics.", "platform.", "base64.", "inspect."),
+    *("subprocess.", "tempfile.", "traceback.", "gc.", "statistics.", "array.", "platform.", "base64.", "inspect."),
 )
 """These read their arguments as numbers or text, and return no tensor."""
 _ALWAYS_NEW = ("uuid.", "time.time", "time.monotonic", "time.perf_counter", "datetime.datetime.now")
@@ -233,8 +233,9 @@ def _operator(run: Run, name: str, first: Value, arguments: Arguments) -> Value:
 
 def _next(run: Run, name: str, first: Value, arguments: Arguments) -> Value:
     element = items.any_element(run, first, arguments.call)
-    if isinstance(element, Data) and element.forward is None:
-        element.varies |= run.stack.loops
+    for data in contents(element) if isinstance(first, Zipped) else [element]:
+        if isinstance(data, Data) and data.forward is None:
+            data.varies |= run.stack.loops
     return element
 
 
@@ -392,8 +393,9 @@ _HANDLERS = _table(
     ("contextvars.ContextVar", lambda run, name, given: run.unknown(given.call, origin="contextvars.ContextVar")),
     ("type", _with_first(_type)),
     (
-        "iter aiter reversed itertools.islice itertools.cycle random.sample random.choices functools.update_wrapper "
-        "asyncio.run asyncio.create_task asyncio.ensure_future asyncio.wait_for concurrent.futures.as_completed",
+        "staticmethod iter aiter reversed itertools.islice itertools.cycle random.sample random.choices "
+        "functools.update_wrapper asyncio.run asyncio.create_task asyncio.ensure_future asyncio.wait_for "
+        "concurrent.futures.as_completed",
         lambda run, name, given: given.get(0),
     ),
     (

@@ -166,7 +166,9 @@ def _ranked(run: Run, name: str, data: Data, arguments: Arguments) -> Value:
     if _is_pairwise(name, arguments) or (name in operations.REDUCTIONS and not arguments.values):
         return _computed(run, name, data, arguments)
     size = data.size if name in ("sort", "cummax", "cummin") else min(data.size, Size.SMALL)
-    return with_indices(run, tensors.derive(run, [data], Link.LIGHT, arguments.call, size), arguments.call)
+    return with_indices(
+        run, tensors.derive(run, [data], Link.LIGHT, arguments.call, size, data.forward is not None), arguments.call
+    )
 
 
 def with_indices(run: Run, values: Data, at: ir.Node) -> Box:
@@ -181,7 +183,7 @@ def _computed(run: Run, name: str, data: Data, arguments: Arguments) -> Value:
     if name in operations.PRODUCTS and is_computed(data):
         return tensors.product(run, inputs, arguments.call)
     link = Link.SUM if name in operations.SUMS else Link.LIGHT if name in operations.LIGHT else Link.SAVING
-    result = tensors.derive(run, inputs, link, arguments.call, size)
+    result = tensors.derive(run, inputs, link, arguments.call, size, is_tensor=data.forward is not None)
     result.is_parameter_sized &= size is None
     result.role = data.role if name == "clone" and data.role is Role.GRADIENT else Role.NONE
     return result
@@ -191,6 +193,8 @@ def _in_place(run: Run, name: str, data: Data, arguments: Arguments) -> Value:
     at = arguments.call
     if name == "requires_grad":
         tensors.set_requires_grad(run, data, truth(arguments.get(0, "requires_grad") or TRUE), at)
+    elif name == "detach" and data.role is Role.PARAMETER:
+        tensors.set_requires_grad(run, data, False, at)
     elif name == "detach":
         for whole in data.lineage():
             if isinstance(whole, Data) and (whole is data or not whole.is_module):

@@ -14,6 +14,7 @@ from torchmemlint.flow.state.values import (
     Const,
     Data,
     Device,
+    Holder,
     Instance,
     Plain,
     Role,
@@ -233,16 +234,24 @@ def parameter(run: Run, at: ir.Node) -> Data:
     return run.data(place, node=node, is_tensor=True, role=Role.PARAMETER)
 
 
-def is_for_some_only(run: Run) -> bool:
+def _is_for_some_only(run: Run, loops: int = 1) -> bool:
     """Whether a test picks the iterations that get here, as when only some of a model's parameters are frozen."""
-    depth = len(run.stack.iterations)
+    depth = max(len(run.stack.iterations) + 1 - loops, min(len(run.stack.iterations), 1))
     return any(guard.loop_depth >= depth > 0 and guard.kind is not GuardKind.HANDLER for guard in run.stack.guards)
+
+
+def freeze(run: Run, model: Holder, frozen: bool, loops: int = 1) -> None:
+    """What so many `loops` do to each layer, with no test in them, they do to the model."""
+    model.frozen = frozen
+    is_each_layer = isinstance(model, Data) and model.origin == "layers" and not _is_for_some_only(run, loops)
+    if is_each_layer and model.owner is not None:
+        model.owner.frozen = frozen
 
 
 def set_requires_grad(run: Run, data: Data, enabled: bool | None, at: ir.Node) -> None:
     if data.role is Role.PARAMETER and data.owner is not None:
-        if enabled or not is_for_some_only(run):
-            data.owner.frozen = not enabled
+        if enabled or not _is_for_some_only(run):
+            freeze(run, data.owner, not enabled, loops=2)
     elif enabled and not (data.node and data.node.from_call):
         data.node, data.is_tensor = run.heap.node(Link.SOURCE, (), run.place(at), own=Certainty.SURE), True
 

@@ -169,6 +169,13 @@ def _parameter(run: Run, name: str, arguments: Arguments) -> Value:
     return parameter
 
 
+def _pretrained_embedding(run: Run, name: str, arguments: Arguments) -> Value:
+    frozen = truth(arguments.get(1, "freeze") or TRUE) is not False
+    return run.data(
+        run.place(arguments.call), is_module=True, role=Role.LAYER, origin="torch.nn.Embedding", frozen=frozen
+    )
+
+
 def _variable(run: Run, name: str, arguments: Arguments) -> Value | None:
     if "volatile" in arguments.keywords and (run.options.torch_version or (0, 0)) < _IGNORES_VOLATILE:
         run.heap.set_grad(None)
@@ -201,11 +208,7 @@ def _layer(run: Run, dotted: str, arguments: Arguments) -> Value:
     name = last_name(dotted)
     layer = run.data(run.place(arguments.call), is_module=True, role=Role.LAYER, origin=dotted)
     children = [option for value in arguments.values for option in options_of(value)]
-    is_chain_of_functions = (
-        name == "Sequential"
-        and bool(children)
-        and all(isinstance(child, Data) and child.role is Role.FUNCTIONAL for child in children)
-    )
+    is_chain_of_functions = name == "Sequential" and bool(children) and all(map(kinds.is_functional, children))
     if name.endswith("Loss"):
         layer.role, layer.size = Role.CRITERION, _loss_size(name, arguments)
     elif name.startswith(operations.FUNCTIONAL_LAYERS) or is_chain_of_functions:
@@ -300,6 +303,7 @@ _BY_NAME: dict[str, Callable[[Run, str, Arguments], Value | None]] = {
     "torch.load": lambda run, name, given: load(run, given, given.get(1, "map_location")),
     "backward": _backward,
     "DataLoader": _loader,
+    "torch.nn.Embedding.from_pretrained": _pretrained_embedding,
     "Parameter": _parameter,
     "Variable": _variable,
     "parameters_to_vector": lambda run, name, given: _join(run, name, given.get(0, "parameters") or NONE, given),

@@ -12,6 +12,7 @@ from torchmemlint.flow.state.graph import Backward, Node
 from torchmemlint.flow.state.places import Hook, Loop, Place, Value
 from torchmemlint.flow.state.values import NOTHING, Arguments, Data, Frame, Holder
 from torchmemlint.syntax import ir
+from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition
 
 
@@ -101,6 +102,7 @@ class Load(Struct, eq=False):
     """What is made from it and goes to `load_state_dict`."""
     bound_as: str | None = None
     """A variable that still holds it during training."""
+    bound_in: Module | None = None
     training: Place | None = None
 
 

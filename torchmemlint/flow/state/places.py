@@ -56,6 +56,8 @@ class Loop:
     """Its elements go to the device, so they are no pieces of a tensor that is there already."""
     denoises: bool = False
     """It steps a diffusion scheduler."""
+    suspends_grad: bool = False
+    """It consumes a generator that yields inside `with torch.no_grad():`, which then holds for its body too."""
     may_lack_a_model: bool = False
     """What it is taken to run may be a plain function: nothing shows otherwise but that it is given the batches."""
 

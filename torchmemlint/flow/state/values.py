@@ -143,7 +143,7 @@ class Data(Holder, kw_only=True):
     acts_as: Instance | None = None
     """For an unknown, an object of the one class in the project that fits all that is asked of it."""
     is_guessed: bool = False
-    """Nothing shows that it is a model but how it is called, or what becomes of its result."""
+    """Nothing shows that it is a model, or a model's output, but the code around the call."""
     is_flattened: bool = False
     """Its axes were merged or swapped, as is done to the scores of whole sequences before their loss."""
     is_parameter_sized: bool = False
@@ -193,6 +193,7 @@ class Frame(Holder, kw_only=True):
     """Each with the loops that it was yielded in."""
     delegates: bool = False
     """It has a `yield from` of something whose length is not known."""
+    yields_without_grad: bool = False
     sent: Value | None = None
     """What its `yield` gives, while it is resumed by `send`."""
 
