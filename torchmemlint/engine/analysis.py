@@ -21,6 +21,7 @@ from torchmemlint.flow.semantics.reach import Reach
 from torchmemlint.flow.state.budget import CALLER, FIRST_LOOK, USUAL, WORK_BUDGET, Budget
 from torchmemlint.flow.state.places import Place
 from torchmemlint.flow.state.run import Run, Start
+from torchmemlint.flow.state.values import NONE, Data, Device, contents, lineage_of
 from torchmemlint.index.project import Index
 from torchmemlint.index.workspace import Workspace
 from torchmemlint.model.findings import Remark
@@ -235,15 +236,22 @@ def _refuted(run: Run, verdict: Verdict) -> Dismissed:
 
 
 def _may_have_a_model(run: Run) -> bool:
-    """After a first look: it ran one, went over a loader, or called in a loop something that an unseen call made."""
-    events = run.events
-    called = (
-        call
-        for call in events.outside_calls
-        if call.name == "__call__" and any(each.is_long for each in call.place.loops)
-    )
-    return (
-        bool(events.forwards or events.backwards or events.hooks)
-        or any(not getattr(call.receiver, "is_foreign", True) for call in called)
-        or any(loop.over_data or loop.feeds_model for place in run.budget.missed_work for loop in place.loops)
+    """After a first look: it ran one, or one may be behind a call that it did not follow."""
+    events, budget = run.events, run.budget
+    if events.forwards or events.backwards or events.hooks:
+        return True
+    unfollowed = {place.node for place in budget.unfollowed}
+    in_loops = (call for call in events.outside_calls if call.name == "__call__" and call.place.iterations)
+    callees = (call.receiver for call in in_loops if any(loop.is_long for loop in call.place.loops))
+    makers = (holder.made.node for each in callees for holder in lineage_of(each or NONE) if isinstance(holder, Data))
+    return not unfollowed.isdisjoint(makers) or any(_is_given_a_batch(run, call) for call in budget.missed_work)
+
+
+def _is_given_a_batch(run: Run, call: Place) -> bool:
+    if any(loop.over_data for loop in call.loops):
+        return True
+    feeding = {loop for loop in call.loops if loop.feeds_model}
+    given = (run.events.last_value(each.value) for each in getattr(call.node, "arguments", ()) if feeding)
+    return any(
+        data.device is Device.ACCELERATOR and data.varies & feeding for each in given for data in contents(each or NONE)
     )

@@ -10,7 +10,7 @@ from msgspec import Struct
 from torchmemlint.syntax.outline import Definition, ImportedName
 
 
-class Node(Struct, eq=False):
+class Node(Struct, eq=False, gc=False):
     start: int
     end: int
 
@@ -117,7 +117,7 @@ class Comprehension(Expr):
     clauses: list[Clause]
 
 
-class Parameter(Struct, eq=False):
+class Parameter(Struct, eq=False, gc=False):
     name: str
     star: str
     default: Expr | None

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import takewhile
 from operator import attrgetter
 from typing import NamedTuple
 
 import msgspec
+
+_REMEMBERED_PATHS = 16_384
 
 
 class ImportedName(NamedTuple):
@@ -163,11 +165,13 @@ def decode(data: bytes) -> Outline:
     return Outline(usage, statements, definitions)
 
 
-def steps_of(path: str) -> list[str]:
+@lru_cache(maxsize=_REMEMBERED_PATHS)
+def steps_of(path: str) -> tuple[str, ...]:
     """The names along a path: "self.layers[].eval" has self, layers and eval."""
-    return path.replace("[]", "").replace("()", "").split(".")
+    return tuple(path.replace("[]", "").replace("()", "").split("."))
 
 
+@lru_cache(maxsize=_REMEMBERED_PATHS)
 def last_name(path: str) -> str:
     return path.rpartition(".")[2]
 

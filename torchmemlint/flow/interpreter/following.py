@@ -90,11 +90,20 @@ class Following:
             return False
         return not self.reach.runs_model(function.module, source)
 
+    def is_main(self, run: Run, function: Func) -> bool:
+        """A script's statements call it, and leave all to it. It is then run as a root is."""
+        stack = run.stack
+        is_from_the_top = not stack.frames and stack.frame.function is None and not stack.iterations
+        is_the_root = is_from_the_top and run.start.root is None and run.budget.share >= budget.USUAL
+        return is_the_root and function.source is self.reach.main_of(function.module)
+
     def share(self, run: Run, function: Func, arguments: Arguments, is_idle: bool) -> float:
         """Zero where there is nothing to learn from the call."""
         module, source = function.module, function.source
         if not isinstance(source, Definition) or run.start.seeks(source):
             return budget.WORKING_CALL
+        if self.is_main(run, function):
+            return 1
         if is_idle:
             is_vain = source in self.inert or not self.reach.has_bearing(module, source)
             return 0 if is_vain else budget.SETUP_CALL

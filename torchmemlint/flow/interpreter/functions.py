@@ -107,6 +107,9 @@ def follow(run: Run, following: Following, function: Func, arguments: Arguments)
         return _generator(run, function, source, arguments, share)
     if isinstance(source, Definition) and _recurses_over_batches(source):
         return _as_a_loop(run, function, arguments, share)
+    if isinstance(source, Definition) and following.is_main(run, function):
+        run.events.completed.add(source)
+        return run_body(run, function, arguments)
     before = run.events.count(), run.heap.grad, len(run.budget.unfollowed)
     result = run_body(run, function, arguments, share)
     if before == (run.events.count(), run.heap.grad, len(run.budget.unfollowed)) and isinstance(source, Definition):
@@ -116,8 +119,9 @@ def follow(run: Run, following: Following, function: Func, arguments: Arguments)
 
 def _recurses_in_vain(run: Run, function: Func, arguments: Arguments) -> bool:
     """Recursion is followed for as long as it takes a known container apart, down to the tensors in it."""
-    outer = [call for call in run.stack.calls if call.callee is function.source]
-    depth = len(outer) + (run.start.root is function.source and not run.events.finished)
+    source = function.source
+    outer = [call for call in run.stack.calls if call.callee is source]
+    depth = len(outer) + (run.start.root is source and not run.events.finished)
     if depth == 0 or depth > _DEEPEST_NEST:
         return depth > 0
     if any(isinstance(value, Box) for value in arguments.positional):
@@ -153,7 +157,8 @@ def _is_covered(run: Run, function: Func, arguments: Arguments, share: float) ->
         if budget.share >= USUAL and not run.stack.calls:
             return True
         takes_results = not run.stack.models and any(map(has_results, arguments.values))
-        while takes_results and budget.borrow():
+        has_passes = bool(run.events.forwards or run.events.backwards)
+        while takes_results and has_passes and budget.borrow():
             if budget.covers(share, size):
                 return True
         budget.missed_work.append(run.place(arguments.call))

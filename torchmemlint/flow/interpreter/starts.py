@@ -103,7 +103,8 @@ class Starts:
 
     def _may_matter(self, site: Site) -> bool:
         """A scope that only computes a result keeps nothing, and neither does one that has nothing to do with torch."""
-        return self._reach.touches_torch(site) and not self._reach.only_computes(site)
+        reach = self._reach
+        return reach.touches_torch(site) and not reach.only_computes(site) and not reach.only_hands_on(site)
 
     def _step_of(self, module: Module, function: Definition) -> Step | None:
         """How the function is called, where that is on every batch or by a framework."""

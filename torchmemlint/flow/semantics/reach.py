@@ -13,7 +13,7 @@ from torchmemlint.flow.semantics import evidence, kinds, operations
 from torchmemlint.flow.semantics.frameworks import BACKWARD_METHODS, framework_of, has_backward
 from torchmemlint.index.classes import ADDING, REMOVING, SETUP_METHODS, ClassInfo, keeps_something, own_path
 from torchmemlint.index.project import Index, Site
-from torchmemlint.index.symbols import Defined, Outside, Variable
+from torchmemlint.index.symbols import Defined, Outside, Symbol, Variable
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition, is_under, last_name, steps_of
 
@@ -59,6 +59,7 @@ class Reach:
         self._bearing: dict[Definition, bool] = {}
         self._names: dict[Definition, frozenset[str]] = {}
         self._does_more: dict[Definition, bool] = {}
+        self._acts: dict[Definition, bool] = {}
         self._trains: dict[Definition, bool] = {}
         self._has_torch: dict[Module, bool] = {}
 
@@ -165,18 +166,53 @@ class Reach:
         """Whether all that it does is arithmetic and building layers, itself and through this file's functions."""
 
         def does_more() -> bool:
-            calls = site.module.outline.usage_of(site.scope).calls
-            callees = (self.callee(site, path) for path in sorted(calls))
+            return self._acts_itself(site) or any(self._busy_callees(site))
+
+        return not (does_more() if site.scope is None else _once(self._does_more, site.scope, does_more))
+
+    def only_hands_on(self, site: Site) -> bool:
+        """It gives settings to one function of its file that loops over no model, as a model zoo's entries do."""
+        if site.scope is None or self._acts_itself(site):
+            return False
+        resolved = (self.index.symbols.resolve(site.module, path, site.scope) for path in site.scope.usage.calls)
+        if any(_makes_objects(symbol) for symbol in resolved):
+            return False
+        busy = list(self._busy_callees(site))
+        usage = site.scope.usage
+        gives_nothing = (
+            len(usage.calls) == 1 and usage.calls == usage.bare_calls & usage.commands and not usage.has_loop
+        )
+        return len(busy) == 1 and (gives_nothing or not self._loops_over_a_model(Site(*busy[0]), set()))
+
+    def main_of(self, module: Module) -> Definition | None:
+        """The one function that a script's own statements leave all their work to."""
+        site, usage = Site(module, None), module.outline.usage
+        busy = [each.definition for each in self._busy_callees(site)]
+        is_looped = self.calls_model(site, usage.loop_calls)
+        return busy[0] if len(busy) == 1 and not is_looped and busy[0].name in usage.commands else None
+
+    def _loops_over_a_model(self, site: Site, seen: set[Site]) -> bool:
+        seen.add(site)
+        inner = (callee for each in self._busy_callees(site) if (callee := Site(*each)) not in seen)
+        is_own = self.calls_model(site, site.module.outline.usage_of(site.scope).loop_calls)
+        return is_own or any(self._loops_over_a_model(callee, seen) for callee in inner)
+
+    def _acts_itself(self, site: Site) -> bool:
+        def answer() -> bool:
             return (
                 self._handles_memory(site)
                 or self._uses_model(site)
                 or _calls_for_it(site)
                 or _steps_with_a_closure(self.index, site)
                 or self._feeds_a_parameter(site)
-                or any(not self.only_computes(Site(*each)) for each in callees if each and each.module is site.module)
             )
 
-        return not (does_more() if site.scope is None else _once(self._does_more, site.scope, does_more))
+        return answer() if site.scope is None else _once(self._acts, site.scope, answer)
+
+    def _busy_callees(self, site: Site) -> Iterator[Defined]:
+        """Those of its own file that do more than compute."""
+        callees = (self.callee(site, path) for path in sorted(site.module.outline.usage_of(site.scope).calls))
+        return (each for each in callees if each and each.module is site.module and not self.only_computes(Site(*each)))
 
     def _handles_memory(self, site: Site) -> bool:
         module, scope = site
@@ -221,16 +257,26 @@ class Reach:
         """A model's own method that calls each layer once and keeps nothing is part of a pass, and no use of one."""
         scope, cls = site.scope, self.index.class_of(*site)
         usage = site.module.outline.usage_of(scope)
+        if self.calls_model(site, usage.loop_calls):
+            return True
         if scope is None or cls is None or not kinds.is_model_class(cls) or framework_of(cls):
-            return self.calls_model(site, usage.calls)
+            return self.calls_model(site, (path for path in usage.calls if not self._only_delegates(site, path)))
         changes = any(not path.isidentifier() for path in (*usage.writes, *usage.updates)) or usage.declared
-        keeps = changes or any(path.endswith("_") or last_name(path) in ADDING for path in usage.commands)
-        if scope.name == "forward":
-            return bool(keeps or usage.commands) or self.calls_model(site, usage.loop_calls)
-        if scope.name == "__init__":
-            return self.calls_model(site, usage.loop_calls)
-        is_part_of_pass = f"self.{scope.name}" in cls.calls or "forward" in scope.name
-        return bool(keeps) or self.calls_model(site, usage.loop_calls if is_part_of_pass else usage.calls)
+        keeps = bool(changes) or any(path.endswith("_") or last_name(path) in ADDING for path in usage.commands)
+        if scope.name in ("forward", "__init__"):
+            return scope.name == "forward" and bool(keeps or usage.commands)
+        if f"self.{scope.name}" in cls.calls or "forward" in scope.name:
+            return keeps and f"self.{scope.name}" in cls.calls
+        return self.calls_model(site, (path for path in usage.calls if self.callee(site, path) is None))
+
+    def _only_delegates(self, site: Site, path: str) -> bool:
+        """Of a call outside loops: it names a function, whose own check covers it unless it is given code to call."""
+        callee, scope = self.callee(site, path), site.scope
+        if callee is None or scope is None or scope.children or scope.usage.has_lambda:
+            return False
+        if callee.module is not site.module and callee.definition.receiver is not None:
+            return False  # A base class's loop calls back into this file.
+        return not any(self.callee(site, handed_on) for handed_on in scope.usage.reads)
 
     def _has_bearing(self, site: Site, path: str) -> bool:
         if last_name(path) in _MEMORY_METHODS:
@@ -321,6 +367,12 @@ def _method_around(scope: Definition | None, name: str) -> Definition | None:
         if scope.receiver == name:
             return scope
     return None
+
+
+def _makes_objects(callee: Symbol | None) -> bool:
+    if isinstance(callee, Outside):
+        return callee.name.partition(".")[0] in operations.TORCH_PACKAGES
+    return isinstance(callee, Defined) and callee.definition.is_class
 
 
 def _calls_for_it(site: Site) -> bool:

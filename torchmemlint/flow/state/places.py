@@ -118,7 +118,7 @@ class GuardKind(IntEnum):
     OTHER = auto()
 
 
-class Guard(Struct, eq=False):
+class Guard(Struct, eq=False, gc=False):
     kind: GuardKind
     loop_depth: int
     call_depth: int
