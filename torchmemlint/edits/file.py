@@ -12,6 +12,7 @@ from torchmemlint.model.findings import Edit
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 LOOPS = (ast.For, ast.AsyncFor, ast.While)
+_LEAVES = (ast.Name, ast.Constant)
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Loop = ast.For | ast.AsyncFor | ast.While
 Located = ast.expr | ast.stmt | ast.keyword
@@ -37,7 +38,7 @@ class File:
         self.nodes: list[ast.AST] = [self.tree]
         """Each before its children."""
         for node in self.nodes:
-            for child in ast.iter_child_nodes(node):
+            for child in () if type(node) in _LEAVES else ast.iter_child_nodes(node):
                 if child._fields or child._attributes:  # All of a tree's `Load`s, `Add`s and so on are one object.
                     self.parents[child] = node
                     self.nodes.append(child)

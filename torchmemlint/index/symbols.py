@@ -49,6 +49,7 @@ class Symbols:
         self._modules: dict[Path, Module | None] = {checked.path: checked}
         self._checked = checked
         self._extenders: dict[Module, list[Module]] = {}
+        self._stems: dict[tuple[Module, str], Path | None] = {}
         self._packages: dict[Package, Module | None] = {}
         self._names: dict[tuple[Module, str], Symbol | None] = {}
         self._paths: dict[tuple[Module, str, Definition | None], Symbol | None] = {}
@@ -121,6 +122,12 @@ class Symbols:
         return None if stem is None else self.module_of(Package(stem))
 
     def _stem(self, module: Module, dotted: str) -> Path | None:
+        key = module, dotted
+        if key not in self._stems:
+            self._stems[key] = self._find_stem(module, dotted)
+        return self._stems[key]
+
+    def _find_stem(self, module: Module, dotted: str) -> Path | None:
         stem = self._finder.stem(module.path, dotted, self._files)
         if stem is not None or dotted.startswith("."):
             return stem

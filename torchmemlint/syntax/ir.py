@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from functools import cache
+from typing import final
 
 from msgspec import Struct
 
@@ -22,10 +23,12 @@ class Expr(Node, kw_only=True):
     """The range includes parentheses around the whole expression."""
 
 
+@final
 class Name(Expr):
     id: str
 
 
+@final
 class Literal(Expr):
     value: object
 
@@ -34,16 +37,19 @@ class Formatted(Expr):
     parts: list[Expr]
 
 
+@final
 class Attribute(Expr):
     value: Expr
     name: str
 
 
+@final
 class Subscript(Expr):
     value: Expr
     indices: list[Expr]
 
 
+@final
 class Slice(Expr):
     lower: Expr | None
     upper: Expr | None
@@ -56,6 +62,7 @@ class Argument(Node):
     star: str
 
 
+@final
 class Call(Expr):
     func: Expr
     arguments: list[Argument]
@@ -69,14 +76,17 @@ class Binary(Expr):
     right: Expr
 
 
+@final
 class Logical(Binary):
     pass
 
 
+@final
 class Compare(Binary):
     pass
 
 
+@final
 class Unary(Expr):
     operator: str
     value: Expr
@@ -88,17 +98,20 @@ class Conditional(Expr):
     orelse: Expr
 
 
+@final
 class Display(Expr):
     kind: str
     """list, tuple or set."""
     items: list[Expr]
 
 
+@final
 class DictDisplay(Expr):
     items: list[tuple[Expr | None, Expr]]
     """A key of None stands for `**`."""
 
 
+@final
 class Starred(Expr):
     value: Expr
 
@@ -109,6 +122,7 @@ class Clause(Node):
     tests: list[Expr]
 
 
+@final
 class Comprehension(Expr):
     kind: str
     """list, set, dict or generator."""
@@ -146,10 +160,12 @@ class Stmt(Node):
     pass
 
 
+@final
 class Evaluate(Stmt):
     value: Expr
 
 
+@final
 class Assign(Stmt):
     targets: list[Expr]
     value: Expr
@@ -161,6 +177,7 @@ class AugmentedAssign(Stmt):
     value: Expr
 
 
+@final
 class Delete(Stmt):
     targets: list[Expr]
 
@@ -248,33 +265,33 @@ class Try(Stmt):
 
 def dotted(expr: Expr) -> str | None:
     """`a.b.c` for a chain of attributes on a name."""
-    if isinstance(expr, Name):
+    if type(expr) is Name:
         return expr.id
-    if isinstance(expr, Attribute) and (base := dotted(expr.value)):
+    if type(expr) is Attribute and (base := dotted(expr.value)):
         return f"{base}.{expr.name}"
     return None
 
 
 def is_discarded(expr: Node, statement: Node) -> bool:
     """Whether the expression is the whole statement, so that it runs for its effect alone."""
-    return isinstance(statement, Evaluate) and statement.value is expr
+    return type(statement) is Evaluate and statement.value is expr
 
 
 def path_of(expr: Expr) -> str:
     """As the outline spells it: "self.layers[].eval"."""
-    if isinstance(expr, Attribute):
+    if type(expr) is Attribute:
         return f"{path_of(expr.value)}.{expr.name}"
-    if isinstance(expr, Subscript):
+    if type(expr) is Subscript:
         return path_of(expr.value) + "[]"
-    if isinstance(expr, Call):
+    if type(expr) is Call:
         return path_of(expr.func) + "()"
-    return expr.id if isinstance(expr, Name) else "?"
+    return expr.id if type(expr) is Name else "?"
 
 
 def called_name(node: Node | None) -> str | None:
     """`step` for `optimizer.step()` and for `step()`."""
-    func = node.func if isinstance(node, Call) else None
-    return func.name if isinstance(func, Attribute) else func.id if isinstance(func, Name) else None
+    func = node.func if type(node) is Call else None
+    return func.name if type(func) is Attribute else func.id if type(func) is Name else None
 
 
 @cache

@@ -15,6 +15,9 @@ Variable = tuple[ast.AST, str]
 """The scope that owns a name, and the name."""
 _JUMPS = (ast.Continue, ast.Break, ast.Return, ast.Raise)
 _NAMED = (*FUNCTIONS, ast.ClassDef, ast.ExceptHandler, ast.MatchAs, ast.MatchStar)
+_ABOUT_NAMES = frozenset({*_NAMED, ast.Name, ast.arg, ast.alias, ast.MatchMapping, ast.Global, ast.Nonlocal})
+_CHANGE_SCOPE = frozenset({*FUNCTIONS, *COMPREHENSIONS, ast.ClassDef, ast.Lambda, ast.comprehension, ast.NamedExpr})
+"""The nodes whose children may run in another scope than they do."""
 
 
 def bound_name(node: ast.AST) -> str | None:
@@ -38,7 +41,11 @@ class Names:
         self._declared: dict[Variable, type] = {}
         own: dict[Variable, list[ast.AST]] = defaultdict(list)
         for node in file.nodes[1:]:
-            scope = self.scope[node] = self._scope_of(node)
+            parent = file.parents[node]
+            is_plain = type(parent) not in _CHANGE_SCOPE and type(node) is not ast.arg
+            scope = self.scope[node] = self.scope[parent] if is_plain else self._scope_of(node)
+            if type(node) not in _ABOUT_NAMES:
+                continue
             if isinstance(node, ast.Global | ast.Nonlocal):
                 self._declared.update({(scope, name): type(node) for name in node.names})
             elif (name := bound_name(node)) is not None and not self._only_annotates(node):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import sys
 from collections.abc import Callable, Collection, Sequence
+from functools import lru_cache
 from itertools import chain
 from typing import Any, Protocol
 
@@ -272,7 +273,7 @@ class Reader(Expressions):
             return None
         file = self._surroundings.imported(importer.file, module.label)
         if file is not None and file.path not in self._files:
-            self._files[file.path] = self.home[file.tree] = Names(file)
+            self._files[file.path] = self.home[file.tree] = _names_in(file)
         return self._files[file.path] if file else None
 
     def starred(self, name: str) -> Values:
@@ -303,6 +304,10 @@ class Reader(Expressions):
         for node in own_nodes(statement):
             if isinstance(node, ast.pattern | ast.ExceptHandler) and bound_name(node):
                 self._bind_name(node, result | self.get("raised") if isinstance(node, ast.ExceptHandler) else result)
+
+
+_names_in = lru_cache(maxsize=64)(Names)
+"""Many of a project's files import the same ones."""
 
 
 def _module_name(statement: ast.ImportFrom) -> str:

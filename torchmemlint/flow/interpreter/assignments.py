@@ -41,12 +41,7 @@ def execute_assign(run: Run, statement: ir.Assign) -> bool:
     if len(statement.targets) == 1 and _is_rebuilt_longer(run, statement.targets[0], source):
         return True
     value = run.evaluate(source)
-    if (
-        isinstance(value, Const)
-        and run.stack.frame.function is None
-        and not run.stack.iterations
-        and not is_none(value)
-    ):
+    if type(value) is Const and run.stack.frame.function is None and not run.stack.iterations and not is_none(value):
         value = Const(value.value, is_setting=True)
     for target in statement.targets:
         _note_chain(run, target, value, source)
@@ -60,11 +55,11 @@ def _additions(target: ir.Expr, source: ir.Expr) -> tuple[ir.Expr, ir.Expr] | No
         for own, added in ((source.left, source.right), (source.right, source.left)):
             if ir.is_same(own, target) and isinstance(added, ir.Display | ir.DictDisplay):
                 return own, added
-    if isinstance(source, ir.Display):
+    if type(source) is ir.Display:
         for item in source.items:
-            if isinstance(item, ir.Starred) and ir.is_same(item.value, target):
+            if type(item) is ir.Starred and ir.is_same(item.value, target):
                 return item.value, replace(source, items=[other for other in source.items if other is not item])
-    if isinstance(source, ir.DictDisplay):
+    if type(source) is ir.DictDisplay:
         for key, item in source.items:
             if key is None and ir.is_same(item, target):
                 return item, replace(source, items=[pair for pair in source.items if pair[1] is not item])
@@ -77,9 +72,7 @@ def _is_rebuilt_longer(run: Run, target: ir.Expr, source: ir.Expr) -> bool:
     if found is None:
         return False
     old = run.evaluate(found[0])
-    is_growable = any(
-        isinstance(each, Box) or (isinstance(each, Data) and not is_computed(each)) for each in options_of(old)
-    )
+    is_growable = any(type(each) is Box or (type(each) is Data and not is_computed(each)) for each in options_of(old))
     return is_growable and _grow(run, old, run.evaluate(found[1]), target, found[1])
 
 
@@ -88,7 +81,7 @@ def _grow(run: Run, old: Value, added: Value, target: ir.Expr, source: ir.Expr) 
     holders = [
         option
         for option in options_of(old)
-        if isinstance(option, Box) or (isinstance(added, Box) and isinstance(option, Data) and not is_computed(option))
+        if type(option) is Box or (type(added) is Box and type(option) is Data and not is_computed(option))
     ]
     for holder in holders:
         if "dict" in (getattr(holder, "kind", ""), getattr(added, "kind", "")):
@@ -106,7 +99,7 @@ def _note_chain(run: Run, target: ir.Expr, value: Value, source: ir.Expr) -> Non
         or not isinstance(source, ir.Call | ir.Display | ir.DictDisplay)
     ):
         return
-    inside = [each.value for each in source.arguments] if isinstance(source, ir.Call) else list(ir.walk(source))
+    inside = [each.value for each in source.arguments] if type(source) is ir.Call else list(ir.walk(source))
     earlier = next(
         (run.events.last_value(each) for each in inside if isinstance(each, ir.Expr) and ir.is_same(each, target)), None
     )
@@ -115,41 +108,41 @@ def _note_chain(run: Run, target: ir.Expr, value: Value, source: ir.Expr) -> Non
         added = run.sequence([item for item in value.fields.values() if item is not earlier])
         chain = Holder(time=scope.time, born=scope.born)
         stored = containers.keep(run, chain, added, place, place.loops_outlived_by(scope.born), target, source)
-        value.fields.update({(LOOSE, target): stored} if isinstance(value, Instance) else {})
+        value.fields.update({(LOOSE, target): stored} if type(value) is Instance else {})
 
 
 def execute_augmented(run: Run, statement: ir.AugmentedAssign) -> bool:
     old, operand = run.evaluate(statement.target), run.evaluate(statement.value)
-    if statement.operator == "Add" and isinstance(old, Box) and old.is_counter:
+    if statement.operator == "Add" and type(old) is Box and old.is_counter:
         meters.count(run, old, operand, statement.target, statement.value)
         return True
     if statement.operator in ("Add", "BitOr") and _grow(run, old, operand, statement.target, statement.value):
         return True
-    if isinstance(old, Instance) and statement.operator == "Add" and old.cls.method("__iadd__"):
+    if type(old) is Instance and statement.operator == "Add" and old.cls.method("__iadd__"):
         run.call_method(old, "__iadd__", Arguments(statement, [operand], sources=[(statement.value, operand)]))
         return True
-    if isinstance(old, Data) and old.is_tensor and old.node and not old.forward and run.heap.grad is False:
+    if type(old) is Data and old.is_tensor and old.node and not old.forward and run.heap.grad is False:
         return True  # `weights -= step` under `no_grad` is in place, so they still require grad.
     new = operators.combine(run, statement.operator, old, operand, statement)
-    if isinstance(new, Plain) and run.stack.iterations:
+    if type(new) is Plain and run.stack.iterations:
         new = replace(new, varies=new.varies | {loop for loop in run.stack.loops if loop.is_long}, count=None)
     assign(run, statement.target, new, statement.value)
     return True
 
 
 def assign(run: Run, target: ir.Expr, value: Value, source: ir.Expr | None) -> None:
-    if isinstance(target, ir.Name):
+    if type(target) is ir.Name:
         slots.write_slot(run, names.scope_for_writing(run, target.id), target.id, value, target, source)
-    elif isinstance(target, ir.Attribute):
+    elif type(target) is ir.Attribute:
         attributes.write(run, run.evaluate(target.value), target, value, source)
-    elif isinstance(target, ir.Subscript):
+    elif type(target) is ir.Subscript:
         container, key = run.evaluate(target.value), operators.evaluate_key(run, target)
         containers.write_item(run, container, key, value, target, target.value, source)
-    elif isinstance(target, ir.Display):
-        is_parallel = isinstance(source, ir.Display) and len(source.items) == len(target.items)
+    elif type(target) is ir.Display:
+        is_parallel = type(source) is ir.Display and len(source.items) == len(target.items)
         for position, (item, part) in enumerate(zip(target.items, unpack(run, value, target), strict=True)):
-            assign(run, item, part, source.items[position] if is_parallel and isinstance(source, ir.Display) else None)
-    elif isinstance(target, ir.Starred):
+            assign(run, item, part, source.items[position] if is_parallel and type(source) is ir.Display else None)
+    elif type(target) is ir.Starred:
         assign(run, target.value, run.box("list", is_open=True, is_fixed=True, fields={(LOOSE, target): value}), None)
 
 
@@ -160,16 +153,16 @@ def match(run: Run, pattern: ir.Expr, subject: Value) -> None:
         assign(run, pattern, subject, None)
     elif isinstance(pattern, ir.Walrus):
         parts = [(pattern.value, subject), (pattern.target, subject)]
-    elif isinstance(pattern, ir.Logical):
+    elif type(pattern) is ir.Logical:
         parts = [(pattern.left, subject), (pattern.right, subject)]
-    elif isinstance(pattern, ir.Display):
+    elif type(pattern) is ir.Display:
         parts = list(zip(pattern.items, unpack(run, subject, pattern), strict=True))
-    elif isinstance(pattern, ir.DictDisplay):
+    elif type(pattern) is ir.DictDisplay:
         parts = [
             (item, items.read_item(run, subject, run.evaluate(key), item) if key else subject)
             for key, item in pattern.items
         ]
-    elif isinstance(pattern, ir.Call):
+    elif type(pattern) is ir.Call:
         parts = [
             (each.value, _class_part(run, subject, each, position)) for position, each in enumerate(pattern.arguments)
         ]
@@ -178,7 +171,7 @@ def match(run: Run, pattern: ir.Expr, subject: Value) -> None:
 
 
 def _class_part(run: Run, subject: Value, argument: ir.Argument, position: int) -> Value:
-    fields = subject.cls.fields if isinstance(subject, Instance) else []
+    fields = subject.cls.fields if type(subject) is Instance else []
     name = argument.keyword or (fields[position] if position < len(fields) else None)
     if name is None:
         run.escape([subject])
@@ -187,32 +180,30 @@ def _class_part(run: Run, subject: Value, argument: ir.Argument, position: int) 
 
 def unpack(run: Run, value: Value, target: ir.Display) -> list[Value]:
     count = len(target.items)
-    has_star = any(isinstance(item, ir.Starred) for item in target.items)
+    has_star = any(type(item) is ir.Starred for item in target.items)
     columns: list[list[Value]] = [[] for _ in range(count)]
     options = options_of(value)
-    if any(isinstance(option, Box) and option.kind == "tuple" and len(option.fields) == count for option in options):
+    if any(type(option) is Box and option.kind == "tuple" and len(option.fields) == count for option in options):
         # A model that returns a tuple in training and a tensor otherwise is unpacked only in training.
-        options = tuple(option for option in options if not (isinstance(option, Data) and option.is_tensor))
+        options = tuple(option for option in options if not (type(option) is Data and option.is_tensor))
     for option in options:
         known = items_of(option) if isinstance(option, (Box, Instance)) else []
-        if known and (
-            isinstance(option, Instance) or (isinstance(option, Box) and option.kind != "dict" and is_exact(option))
-        ):
+        if known and (type(option) is Instance or (type(option) is Box and option.kind != "dict" and is_exact(option))):
             if has_star:
-                star = next(index for index, item in enumerate(target.items) if isinstance(item, ir.Starred))
+                star = next(index for index, item in enumerate(target.items) if type(item) is ir.Starred)
                 tail = len(known) - (count - star - 1)
                 known = [*known[:star], run.join(known[star:tail] or [Plain()]), *known[tail:]]
             parts = known if len(known) == count else []
-        elif isinstance(option, Data) and option.role is not Role.LOADER:
+        elif type(option) is Data and option.role is not Role.LOADER:
             parts = [
                 tensors.part(run, option, (ITEM, index), item, unpacked=True) for index, item in enumerate(target.items)
             ]
-        elif isinstance(option, Const) and option.value is None:
+        elif type(option) is Const and option.value is None:
             parts = []
-        elif isinstance(option, Generator):
+        elif type(option) is Generator:
             parts = [items.any_element(run, option, target)] * count
         else:
-            leading = option.fields if isinstance(option, Box) and option.kind == "tuple" else {}
+            leading = option.fields if type(option) is Box and option.kind == "tuple" else {}
             parts = [
                 leading.get((ITEM, index)) or items.any_element(run, option, item)
                 for index, item in enumerate(target.items)
@@ -225,7 +216,7 @@ def unpack(run: Run, value: Value, target: ir.Display) -> list[Value]:
 def delete(run: Run, statement: ir.Delete) -> list[Deleted]:
     deleted: list[Deleted] = []
     for target in statement.targets:
-        if isinstance(target, ir.Subscript):
+        if type(target) is ir.Subscript:
             key = operators.evaluate_key(run, target)
             for holder in options_of(run.evaluate(target.value)):
                 if isinstance(holder, Holder):
@@ -233,27 +224,27 @@ def delete(run: Run, statement: ir.Delete) -> list[Deleted]:
                     run.heap.write(holder, slot_for(key, None), None)
             continue
         value = run.evaluate(target)
-        owner = run.evaluate(target.value) if isinstance(target, ir.Attribute) else None
-        if isinstance(target, ir.Name):
+        owner = run.evaluate(target.value) if type(target) is ir.Attribute else None
+        if type(target) is ir.Name:
             run.heap.write(names.scope_for_writing(run, target.id), target.id, None)
-        elif isinstance(target, ir.Attribute) and isinstance(owner, Holder):
+        elif type(target) is ir.Attribute and isinstance(owner, Holder):
             run.heap.write(owner, target.name, None)
         for option in options_of(value):
             if isinstance(option, Holder):
                 containers.release(run, option, target)
-        if isinstance(value, Holder) and isinstance(target, ir.Name):
+        if isinstance(value, Holder) and type(target) is ir.Name:
             deleted.append((run.place(target), target, value))
     return deleted
 
 
 def _is_whole(target: ir.Subscript) -> bool:
-    return all(isinstance(each, ir.Slice) and each.lower is None and each.upper is None for each in target.indices)
+    return all(type(each) is ir.Slice and each.lower is None and each.upper is None for each in target.indices)
 
 
 def record_survivors(run: Run, deleted: list[Deleted]) -> None:
     """Once a run of `del` statements is over, finds what still holds each value."""
     for place, target, value in deleted:
-        if value.is_module or (isinstance(value, Data) and (value.is_tensor or value.forward)):
+        if value.is_module or (type(value) is Data and (value.is_tensor or value.forward)):
             holder = next(
                 (
                     name
@@ -268,16 +259,16 @@ def record_survivors(run: Run, deleted: list[Deleted]) -> None:
 
 def _is_lasting_base(run: Run, held: Value, value: Holder) -> bool:
     """A buffer from outside the loop is meant to outlive the views that are taken of it."""
-    is_view = isinstance(value, Data) and value.shares is not None and value.shares in options_of(held)
+    is_view = type(value) is Data and value.shares is not None and value.shares in options_of(held)
     return is_view and isinstance(held, Holder) and held.born != run.stack.iterations
 
 
 def _reaches(held: Value, value: Holder) -> bool:
-    if held is value or (isinstance(held, Data) and held.role is Role.OPTIMIZER and held.owner is value):
+    if held is value or (type(held) is Data and held.role is Role.OPTIMIZER and held.owner is value):
         return True
-    if isinstance(held, Frame) or not isinstance(value, Data):
+    if type(held) is Frame or type(value) is not Data:
         return False
-    if isinstance(held, Data) and held.owner is value:
+    if type(held) is Data and held.owner is value:
         return False  # One entry of something unknown is not the whole of it.
     storage = value.shares or value
     return any(data.made is value.made or data.shares is storage or data is storage for data in contents(held))

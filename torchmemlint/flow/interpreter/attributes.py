@@ -46,19 +46,19 @@ from torchmemlint.syntax.outline import Definition
 
 
 def read(run: Run, value: Value, name: str, at: ir.Node) -> Value:
-    if isinstance(value, Holder) and name in value.fields and not (isinstance(value, Data) and name == "data"):
+    if isinstance(value, Holder) and name in value.fields and not (type(value) is Data and name == "data"):
         return value.fields[name]
-    if isinstance(value, External):
+    if type(value) is External:
         return External(f"{value.name}.{name}")
-    if isinstance(value, Data):
+    if type(value) is Data:
         return _of_data(run, value, name, at)
-    if isinstance(value, Instance):
+    if type(value) is Instance:
         return _of_instance(run, value, name, at)
-    if isinstance(value, Either):
+    if type(value) is Either:
         present = [option for option in value.options if not is_none(option)]
         return run.join([read(run, option, name, at) for option in present] or [NOTHING])
     if isinstance(value, (Const, Plain)):
-        return Plain(varies=value.varies, is_about_device=isinstance(value, Plain) and value.is_about_device)
+        return Plain(varies=value.varies, is_about_device=type(value) is Plain and value.is_about_device)
     if (found := _of_namespace(run, value, name, at)) is not None:
         return found
     run.escape([value], is_likely_pure=True)
@@ -66,21 +66,21 @@ def read(run: Run, value: Value, name: str, at: ir.Node) -> Value:
 
 
 def _of_namespace(run: Run, value: Value, name: str, at: ir.Node) -> Value | None:
-    if isinstance(value, Box) and name in ADDING:
+    if type(value) is Box and name in ADDING:
         return Partial(External(f"builtins.list.{name}"), [value], {})
-    if isinstance(value, Box) and name in ("__class__", "__dict__"):
+    if type(value) is Box and name in ("__class__", "__dict__"):
         return records.type_of(value) if name == "__class__" else records.as_dict(run, value)
-    if isinstance(value, Func) and name == "__name__" and isinstance(value.source, Definition):
+    if type(value) is Func and name == "__name__" and isinstance(value.source, Definition):
         return Const(value.source.name)
-    if isinstance(value, Func) and value.receiver is None:
+    if type(value) is Func and value.receiver is None:
         return namespaces.of_function(run, value).fields.get(name)
-    if isinstance(value, Package):
+    if type(value) is Package:
         member = run.index.symbols.member(symbols.Package(value.stem), name)
         return member and names.value_of(run, member, at)
-    if isinstance(value, ClassRef):
+    if type(value) is ClassRef:
         method = value.cls.method(name)
         return _member(run, method, value) if method else namespaces.of_class(run, value.cls, name)
-    if isinstance(value, Super) and (method := value.receiver.cls.method(name, after=value.after)):
+    if type(value) is Super and (method := value.receiver.cls.method(name, after=value.after)):
         return _member(run, method, value.receiver)
     return None
 
@@ -133,7 +133,7 @@ def _of_tensor(run: Run, data: Data, name: str, at: ir.Node) -> Value | None:
 
 def _of_method(run: Run, instance: Instance, method: symbols.Defined, at: ir.Node) -> Value:
     member, decorators = _member(run, method, instance), method.definition.decorators
-    if not isinstance(member, Func) or not any(name.endswith("property") for name in decorators):
+    if type(member) is not Func or not any(name.endswith("property") for name in decorators):
         return member
     value = run.call(member, Arguments(at))
     if isinstance(value, Holder) and any(name.endswith("cached_property") for name in decorators):
@@ -151,11 +151,11 @@ def _shared(run: Run, instance: Instance, name: str) -> Value | None:
 def _computed(run: Run, instance: Instance, name: str, at: ir.Node) -> Value | None:
     """What Python works out on each reading: a function that was set on the class, a descriptor, `__getattr__`."""
     cls, shared = instance.cls, _shared(run, instance, name)
-    if isinstance(shared, Func) and shared.receiver is None:
+    if type(shared) is Func and shared.receiver is None:
         return replace(shared, receiver=instance)
-    if isinstance(shared, Partial) and isinstance(shared.callee, Func) and shared.callee.receiver is None:
+    if type(shared) is Partial and type(shared.callee) is Func and shared.callee.receiver is None:
         return replace(shared, callee=replace(shared.callee, receiver=instance)) if shared.is_method else shared
-    if isinstance(shared, Instance) and shared.cls.method("__get__"):
+    if type(shared) is Instance and shared.cls.method("__get__"):
         return run.call_method(shared, "__get__", Arguments(at, [instance, ClassRef(cls)]))
     if name == "__class__":
         return ClassRef(cls)
@@ -211,8 +211,8 @@ def _is_buffer(cls: ClassInfo, name: str) -> bool:
         for node in ir.walk(module.body(method))
         if ir.called_name(node) == "register_buffer"
     )
-    keys = (call.arguments[0].value for call in calls if isinstance(call, ir.Call) and call.arguments)
-    return any(isinstance(key, ir.Literal) and key.value == name for key in keys)
+    keys = (call.arguments[0].value for call in calls if type(call) is ir.Call and call.arguments)
+    return any(type(key) is ir.Literal and key.value == name for key in keys)
 
 
 def _defined_value(run: Run, instance: Instance, name: str) -> Value:
@@ -243,22 +243,22 @@ def _is_model(value: Value) -> bool:
 def _attach(value: Holder, owner: Holder, name: str) -> None:
     if value.owner is None and value is not owner and not outlives(value, owner):
         value.owner, value.attribute = owner, name
-    elif value.attribute is None and isinstance(value, Box):
+    elif value.attribute is None and type(value) is Box:
         value.attribute = name
-    if isinstance(owner, Instance) and (
-        (isinstance(value, Data) and not value.is_tensor and value.role is not Role.METRIC) or value.is_module
+    if type(owner) is Instance and (
+        (type(value) is Data and not value.is_tensor and value.role is not Role.METRIC) or value.is_module
     ):
         evidence.learn_from_class(value, owner, name)
 
 
 def write(run: Run, receiver: Value, target: ir.Attribute, value: Value, source: ir.Expr | None) -> None:
     for holder in options_of(receiver):
-        if isinstance(holder, Data) and holder.acts_as is not None and not holder.is_module:
+        if type(holder) is Data and holder.acts_as is not None and not holder.is_module:
             _write(run, holder.acts_as, target, value, source)
         elif isinstance(holder, Holder):
-            if not (isinstance(holder, Instance) and _is_intercepted(run, holder, target, value, source)):
+            if not (type(holder) is Instance and _is_intercepted(run, holder, target, value, source)):
                 _write(run, holder, target, value, source)
-        elif isinstance(holder, Func) and holder.receiver is None and isinstance(value, Box):
+        elif type(holder) is Func and holder.receiver is None and type(value) is Box:
             _write(run, namespaces.of_function(run, holder), target, value, source)
         elif slot := namespaces.slot_for_writing(run, holder, target.name):
             if isinstance(value, Holder):
@@ -276,7 +276,7 @@ def _is_intercepted(run: Run, instance: Instance, target: ir.Attribute, value: V
         return True
     is_declared = any(map(is_computed, contents(value))) and target.name in cls.fields and not cls.is_dataclass
     descriptor = namespaces.of_class(run, cls, target.name) if is_declared else None
-    if isinstance(descriptor, Instance) and descriptor.cls.method("__set__"):
+    if type(descriptor) is Instance and descriptor.cls.method("__set__"):
         run.call_method(descriptor, "__set__", Arguments(target, [instance, value], sources=sources))
         return True
     return False
@@ -285,27 +285,27 @@ def _is_intercepted(run: Run, instance: Instance, target: ir.Attribute, value: V
 def _depends_on_the_element(run: Run, flag: ir.Expr | None) -> bool:
     """`weight.requires_grad = name in chosen`, in a loop over the weights, leaves some of them to train."""
     element = run.stack.iterations[-1].element if run.stack.iterations else None
-    read = (run.events.last_value(node) for node in ir.walk([flag]) if isinstance(node, ir.Name))
+    read = (run.events.last_value(node) for node in ir.walk([flag]) if type(node) is ir.Name)
     return element is not None and any(value in (element, *parts_of(element)) for value in read)
 
 
 def _write(run: Run, holder: Holder, target: ir.Attribute, value: Value, source: ir.Expr | None) -> None:
     name, place = target.name, run.place(target)
     stored, tap = value, None
-    if isinstance(value, Data) and value.node and value.forward and not value.is_module:
+    if type(value) is Data and value.node and value.forward and not value.is_module:
         tap = run.heap.node(Link.SAME, [value.node], place)
         stored = replace(value, node=tap, shares=value.shares or value, fields={})
     run.events.attribute_writes.append(AttributeWrite(place, holder, target, value, source, tap))
-    if isinstance(holder, Data) and name == "requires_grad":
+    if type(holder) is Data and name == "requires_grad":
         enabled = True if truth(value) is None and _depends_on_the_element(run, source) else truth(value)
         tensors.set_requires_grad(run, holder, enabled, target)
-    elif isinstance(holder, Data) and name == "grad":
+    elif type(holder) is Data and name == "grad":
         if is_none(value):
             run.events.gradient_resets.append(GradientReset(place, holder, to_none=True, by_hand=True))
-    elif not (isinstance(holder, Data) and name == "data"):
+    elif not (type(holder) is Data and name == "data"):
         for option in options_of(stored):
             if isinstance(option, Holder):
                 _attach(option, holder, name)
-            if isinstance(option, Box) and not option.fields and run.stack.is_initialising:
+            if type(option) is Box and not option.fields and run.stack.is_initialising:
                 option.born = holder.born
         slots.write_slot(run, holder, name, stored, target, source)

@@ -57,7 +57,7 @@ from torchmemlint.syntax.outline import last_name
 
 def evaluate_call(run: Run, expr: ir.Call) -> Value:
     func = expr.func
-    target = run.evaluate(func.value if isinstance(func, ir.Attribute) else func)
+    target = run.evaluate(func.value if type(func) is ir.Attribute else func)
     arguments = _evaluate_arguments(run, expr)
     if run.stack.try_depth:
         run.events.guarded_calls.append(run.place(expr))
@@ -76,7 +76,7 @@ def evaluate_call(run: Run, expr: ir.Call) -> Value:
             else run.call(target, arguments)
         )
     results = [
-        run.call_method(option, func.name, arguments) if isinstance(func, ir.Attribute) else run.call(option, arguments)
+        run.call_method(option, func.name, arguments) if type(func) is ir.Attribute else run.call(option, arguments)
         for option in options_of(target)
         if not is_none(option)
     ]
@@ -92,9 +92,9 @@ def _evaluate_arguments(run: Run, expr: ir.Call) -> Arguments:
             arguments.keywords[argument.keyword] = value
         elif not argument.star:
             arguments.positional.append(value)
-        elif isinstance(value, Generator):
+        elif type(value) is Generator:
             arguments.spread.append(containers.collect(run, value, argument.value))
-        elif not isinstance(value, Box) or not is_exact(value):
+        elif type(value) is not Box or not is_exact(value):
             arguments.spread.append(value)
         elif argument.star == "*":
             arguments.positional += items_of(value)
@@ -105,35 +105,35 @@ def _evaluate_arguments(run: Run, expr: ir.Call) -> Arguments:
 
 def _recorded(run: Run, name: str, receiver: Value | None, arguments: Arguments, result: Value) -> Value:
     run.events.effects += name.startswith(operations.PROCESS_WIDE) or (
-        isinstance(receiver, Data) and receiver.role is Role.METRIC
+        type(receiver) is Data and receiver.role is Role.METRIC
     )
     if last_name(getattr(receiver, "origin", "") if name == "__call__" else name) in operations.LOSSES_OF_SCORES:
         guessing.learn_from_loss(run, arguments.get(0, "input"))
-    if run.stack.iterations and isinstance(receiver, Data) and run.heap.grad is False and not run.stack.models:
+    if run.stack.iterations and type(receiver) is Data and run.heap.grad is False and not run.stack.models:
         guessing.learn_from_grad_mode(arguments, result)
     run.events.outside_calls.append(OutsideCall(run.place(arguments.call), name, receiver, arguments, result))
     return result
 
 
 def call(run: Run, following: Following, callee: Value, arguments: Arguments) -> Value:
-    if isinstance(callee, External):
+    if type(callee) is External:
         return _recorded(run, callee.name, None, arguments, library.call(run, callee.name, arguments))
-    if isinstance(callee, Func):
+    if type(callee) is Func:
         return functions.invoke(run, following, callee, arguments)
-    if isinstance(callee, Either):
+    if type(callee) is Either:
         return run.join([run.call(option, arguments) for option in callee.options] or [NOTHING])
-    if isinstance(callee, ClassRef):
+    if type(callee) is ClassRef:
         return functions.construct(run, following, callee.cls, arguments)
-    if isinstance(callee, Partial):
+    if type(callee) is Partial:
         positional, keywords = [*callee.positional, *arguments.positional], {**callee.keywords, **arguments.keywords}
         return run.call(
             callee.callee, Arguments(arguments.call, positional, keywords, arguments.spread, arguments.sources)
         )
-    if isinstance(callee, GradMode) and isinstance(wrapped := arguments.get(0), Func):
+    if type(callee) is GradMode and isinstance(wrapped := arguments.get(0), Func):
         return Func(wrapped.module, wrapped.source, wrapped.closure, wrapped.receiver, callee.enabled is False)
-    if isinstance(callee, Instance) and (method := callee.cls.method("__call__")):
+    if type(callee) is Instance and (method := callee.cls.method("__call__")):
         return run.call(kinds.bound(method, callee), arguments)
-    if isinstance(callee, Plain):
+    if type(callee) is Plain:
         return Plain(varies=varying(arguments.values))
     if isinstance(callee, Holder):
         return _recorded(run, "__call__", callee, arguments, _call_object(run, callee, arguments))
@@ -141,16 +141,16 @@ def call(run: Run, following: Following, callee: Value, arguments: Arguments) ->
 
 
 def _call_object(run: Run, callee: Holder, arguments: Arguments) -> Value:
-    if isinstance(callee, Data):
+    if type(callee) is Data:
         owner, frame = callee.owner, run.stack.frame
         if callee.role is Role.METRIC:
             return metrics.call_method(run, callee, "__call__", arguments)
-        if isinstance(owner, Data) and callee.attribute and owner.forward:
+        if type(owner) is Data and callee.attribute and owner.forward:
             # A tensor's method that was looked up first and is called now.
             return methods.of_data(run, owner, callee.attribute, arguments)
         # What `torch.load` gave can be called only if a whole model was saved.
         was_saved = callee.role is Role.CHECKPOINT and callee.attribute is None
-        if not callee.is_module and isinstance(arguments.call, ir.Call):
+        if not callee.is_module and type(arguments.call) is ir.Call:
             path = ir.path_of(arguments.call.func)
             scope = evidence.scope_of(run.index, frame.module, frame.function, path)
             evidence.learn_from_use(callee, path, frame.module, scope, was_saved)
@@ -162,11 +162,11 @@ def _call_object(run: Run, callee: Holder, arguments: Arguments) -> Value:
             iteration.element is not None and _is_among(callee, iteration.element)
         ):
             iteration.loop.kind = LoopKind.FIXED  # What it yields is called, so these are layers.
-    is_layer = isinstance(callee, Data) and bool(
+    is_layer = type(callee) is Data and bool(
         run.stack.models and callee.attribute and callee.owner and callee.owner.is_module
     )
     if callee.is_module or is_layer:
-        _note_picked_layer(run, arguments.call.func if isinstance(arguments.call, ir.Call) else None)
+        _note_picked_layer(run, arguments.call.func if type(arguments.call) is ir.Call else None)
         return models.forward(run, callee, arguments)
     if run.stack.iterations and callee in run.events.parameters.values():
         run.events.activity += 1  # A caller may show it to be a model, and a second pass shows what is carried.
@@ -175,7 +175,7 @@ def _call_object(run: Run, callee: Holder, arguments: Arguments) -> Value:
 
 def _note_picked_layer(run: Run, layer: ir.Expr | None) -> None:
     """In `blocks[i](x)` the loop over `i` is over layers."""
-    key = run.events.last_value(layer.indices[0]) if isinstance(layer, ir.Subscript) and layer.indices else None
+    key = run.events.last_value(layer.indices[0]) if type(layer) is ir.Subscript and layer.indices else None
     element = run.stack.iterations[-1].element if run.stack.iterations else None
     if key is not None and element is not None and (key is element or key in list(parts_of(element))[:1]):
         run.stack.iterations[-1].loop.kind = LoopKind.FIXED
@@ -189,18 +189,18 @@ def _is_among(callee: Value, element: Value) -> bool:
 def call_method(run: Run, receiver: Value, name: str, arguments: Arguments) -> Value:
     at = arguments.call
     entered = arguments.get(0) if name == "enter_context" else receiver if name == "__enter__" else None
-    if entered is not None and any(isinstance(option, GradMode) for option in options_of(entered)):
-        run.heap.set_grad(entered.enabled if isinstance(entered, GradMode) else None)
+    if entered is not None and any(type(option) is GradMode for option in options_of(entered)):
+        run.heap.set_grad(entered.enabled if type(entered) is GradMode else None)
     if name == "forward":
         _note_picked_layer(run, arguments.receiver)
-    if isinstance(receiver, Data) and name not in receiver.fields:
+    if type(receiver) is Data and name not in receiver.fields:
         return _recorded(run, name, receiver, arguments, methods.of_data(run, receiver, name, arguments))
     if isinstance(receiver, (Const, Plain)):
         return threads.of_a_table(run, receiver, name, arguments) or _of_plain(receiver, name, arguments)
-    if isinstance(receiver, Box) and name not in receiver.fields:
+    if type(receiver) is Box and name not in receiver.fields:
         as_a_record = records.call_method(run, receiver, name, arguments)
         return as_a_record or containers.call_method(run, receiver, name, arguments)
-    if isinstance(receiver, Generator) and receiver.send and name == "send":
+    if type(receiver) is Generator and receiver.send and name == "send":
         return receiver.send(arguments.get(0) or NONE, at)
     if isinstance(receiver, (ClassRef, Super, Instance)) and (result := _inherited(run, receiver, name, arguments)):
         return result
@@ -208,10 +208,8 @@ def call_method(run: Run, receiver: Value, name: str, arguments: Arguments) -> V
 
 
 def _of_plain(receiver: Const | Plain, name: str, arguments: Arguments) -> Value:
-    text = receiver.value if isinstance(receiver, Const) else None
-    separators = [
-        each.value for each in arguments.positional if isinstance(each, Const) and isinstance(each.value, str)
-    ]
+    text = receiver.value if type(receiver) is Const else None
+    separators = [each.value for each in arguments.positional if type(each) is Const and isinstance(each.value, str)]
     if name == "split" and isinstance(text, str) and len(separators) == len(arguments.values) <= 1 and all(separators):
         return Plain(count=len(text.split(separators[0] if separators else None)))
     return Plain(is_text=name in ("format", "join"), varies=varying([receiver, *arguments.values]))
@@ -220,14 +218,14 @@ def _of_plain(receiver: Const | Plain, name: str, arguments: Arguments) -> Value
 def _inherited(run: Run, receiver: ClassRef | Super | Instance, name: str, arguments: Arguments) -> Value | None:
     """None where the project's own classes have the method."""
     at = arguments.call
-    if isinstance(receiver, ClassRef):
+    if type(receiver) is ClassRef:
         if name == "apply" and kinds.is_autograd_function(receiver.cls):
             return tensors.derive(run, arguments.values, Link.SAVING, at)
         if kinds.is_model_class(receiver.cls) and not receiver.cls.has(name):
             return Instance(time=run.heap.tick(), born=run.stack.iterations, cls=receiver.cls, is_module=True)
         return None
-    instance = receiver.receiver if isinstance(receiver, Super) else receiver
-    if isinstance(receiver, Super):
+    instance = receiver.receiver if type(receiver) is Super else receiver
+    if type(receiver) is Super:
         if instance.cls.method(name, after=receiver.after):
             return None
         if name == "forward":

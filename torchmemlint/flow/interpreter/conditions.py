@@ -44,7 +44,7 @@ def compare(run: Run, expr: ir.Compare) -> Value:
     outcomes: set[bool | None] = {None}
     if expr.operator in ("Is", "IsNot", "Equal", "NotEqual"):
         outcomes = {_same(first, second) for first in options_of(left) for second in options_of(right)}
-    elif expr.operator in ("In", "NotIn") and isinstance(right, Box) and right.kind == "tuple" and not right.is_open:
+    elif expr.operator in ("In", "NotIn") and type(right) is Box and right.kind == "tuple" and not right.is_open:
         found = {_same(left, item) for item in items_of(right)}
         outcomes = {True} if True in found else found
     if len(outcomes) == 1 and None not in outcomes:
@@ -55,13 +55,13 @@ def compare(run: Run, expr: ir.Compare) -> Value:
 
 
 def _same(left: Value, right: Value) -> bool | None:
-    if not isinstance(right, Const) or right.is_setting:
+    if type(right) is not Const or right.is_setting:
         return None
-    if isinstance(left, Const):
+    if type(left) is Const:
         return None if left.is_setting else bool(left.value == right.value)
     if right.value is not None or (isinstance(left, Holder) and left.is_foreign):
         return None
-    if isinstance(left, Data):
+    if type(left) is Data:
         is_known = left.is_tensor or left.is_module or left.role is Role.OPTIMIZER
         return False if is_known and left.role is not Role.GRADIENT else None
     return False if isinstance(left, (Box, Instance, Func, ClassRef)) else None
@@ -73,29 +73,29 @@ def _last_value(run: Run, expr: ir.Expr) -> Value:
 
 def _type_test(run: Run, test: ir.Expr) -> tuple[ir.Expr, set[str]] | None:
     """The subject and the types of a test such as `isinstance(x, Tensor)`."""
-    if isinstance(test, ir.Attribute) and test.name == "requires_grad":
+    if type(test) is ir.Attribute and test.name == "requires_grad":
         return test.value, {"Tensor"}
-    if isinstance(test, ir.Compare) and test.operator in ("Is", "Equal") and isinstance(test.left, ir.Call):
+    if type(test) is ir.Compare and test.operator in ("Is", "Equal") and type(test.left) is ir.Call:
         is_type = ir.dotted(test.left.func) == "type" and test.left.arguments
         return (test.left.arguments[0].value, kinds.type_names(_last_value(run, test.right))) if is_type else None
-    if isinstance(test, ir.Logical) and test.operator == "Or":
+    if type(test) is ir.Logical and test.operator == "Or":
         left, right = _type_test(run, test.left), _type_test(run, test.right)
         return (left[0], left[1] | right[1]) if left and right and ir.is_same(left[0], right[0]) else None
-    if not isinstance(test, ir.Call) or not test.arguments:
+    if type(test) is not ir.Call or not test.arguments:
         return None
     name = (ir.dotted(test.func) or "").rpartition(".")[2]
     subject, last = test.arguments[0].value, test.arguments[-1].value
     if name == "isinstance":
         return subject, kinds.type_names(_last_value(run, last))
-    if name == "is_tensor" or (name == "hasattr" and isinstance(last, ir.Literal) and last.value in _TENSOR_METHODS):
+    if name == "is_tensor" or (name == "hasattr" and type(last) is ir.Literal and last.value in _TENSOR_METHODS):
         return subject, {"Tensor"}
     return None
 
 
 def _narrow(run: Run, test: ir.Expr, holds: bool) -> None:
-    if isinstance(test, ir.Unary) and test.operator == "Not":
+    if type(test) is ir.Unary and test.operator == "Not":
         _narrow(run, test.value, not holds)
-    elif isinstance(test, ir.Logical) and not _type_test(run, test):
+    elif type(test) is ir.Logical and not _type_test(run, test):
         # A failed `is_tensor(x) and x.numel() == 1` is taken to mean no tensor: when unsure, say less.
         if (test.operator == "And") == holds or not holds:
             _narrow(run, test.left, holds)
@@ -108,7 +108,7 @@ def _narrow(run: Run, test: ir.Expr, holds: bool) -> None:
         no_tensor = types <= kinds.PLAIN_TYPES if holds else bool(types & kinds.TENSOR_TYPES)
         kept: list[Value] = []
         for option in options_of(scope.fields[name]):
-            if isinstance(option, Data) and no_tensor and not option.is_module:
+            if type(option) is Data and no_tensor and not option.is_module:
                 kept.append(run.data(run.place(test), varies=option.varies))
             elif kinds.is_instance(option, types) is not (not holds):
                 kept.append(option)
@@ -118,20 +118,16 @@ def _narrow(run: Run, test: ir.Expr, holds: bool) -> None:
 
 def _forget_absent_model(run: Run, test: ir.Expr, holds: bool) -> None:
     """Where `if model is not None:` is not taken, there is no model in the variable."""
-    if isinstance(test, ir.Unary) and test.operator == "Not":
+    if type(test) is ir.Unary and test.operator == "Not":
         test, holds = test.value, not holds
-    if isinstance(test, ir.Compare) and test.operator in ("Is", "IsNot") and is_none(_last_value(run, test.right)):
+    if type(test) is ir.Compare and test.operator in ("Is", "IsNot") and is_none(_last_value(run, test.right)):
         holds, test = holds == (test.operator == "IsNot"), test.left
     if holds or not isinstance(test, (ir.Name, ir.Attribute)):
         return
     value = _last_value(run, test)
-    if (
-        not isinstance(value, Either)
-        or not any(map(is_none, value.options))
-        or not any(map(has_weights, value.options))
-    ):
+    if type(value) is not Either or not any(map(is_none, value.options)) or not any(map(has_weights, value.options)):
         return
-    if isinstance(test, ir.Name):
+    if type(test) is ir.Name:
         holder: Value | None = names.scope_holding(run, test.id)
         key = test.id
     else:
@@ -148,27 +144,27 @@ def assume_no_tensor(run: Run, name: ir.Name) -> None:
 def assume(run: Run, statement: ir.Assert) -> bool:
     """`assert not value.requires_grad` is the one assertion that tells anything."""
     test = statement.test
-    negated = test.value if isinstance(test, ir.Unary) and test.operator == "Not" else None
-    if isinstance(negated, ir.Attribute) and negated.name == "requires_grad":
+    negated = test.value if type(test) is ir.Unary and test.operator == "Not" else None
+    if type(negated) is ir.Attribute and negated.name == "requires_grad":
         _narrow(run, test, True)
     return True
 
 
 def _tests_absence(run: Run, test: ir.Expr) -> bool | None:
     """True if the test holds while something is missing or has yet to begin, False if it fails then."""
-    if isinstance(test, ir.Unary) and test.operator == "Not":
+    if type(test) is ir.Unary and test.operator == "Not":
         inner = _tests_absence(run, test.value)
         return None if inner is None else not inner
-    if isinstance(test, ir.Compare):
+    if type(test) is ir.Compare:
         if test.operator in ("In", "NotIn"):
             return test.operator == "NotIn" if _is_filled_here(run, test.right) else None
-        right = test.right.value if isinstance(test.right, ir.Literal) else ...
-        is_counter = _last_value(run, test.left).varies or isinstance(test.left, ir.Call)
+        right = test.right.value if type(test.right) is ir.Literal else ...
+        is_counter = _last_value(run, test.left).varies or type(test.left) is ir.Call
         if right is None or (right == 0 and is_counter):
             return {"Is": True, "Equal": True, "IsNot": False, "NotEqual": False, "GreaterThan": False}.get(
                 test.operator
             )
-    if isinstance(test, ir.Call) and ir.dotted(test.func) == "hasattr":
+    if type(test) is ir.Call and ir.dotted(test.func) == "hasattr":
         return False
     return None
 
@@ -176,7 +172,7 @@ def _tests_absence(run: Run, test: ir.Expr) -> bool | None:
 def _is_listed(run: Run, test: ir.Compare) -> bool:
     """`step in (10, 100)`."""
     among = _last_value(run, test.right)
-    return isinstance(test.right, ir.Display) or (isinstance(among, Box) and among.is_fixed and among.kind != "dict")
+    return type(test.right) is ir.Display or (type(among) is Box and among.is_fixed and among.kind != "dict")
 
 
 def _is_filled_here(run: Run, among: ir.Expr) -> bool:
@@ -197,12 +193,12 @@ def _features(test: ir.Expr) -> frozenset[str]:
     """What kinds of thing a test looks at."""
     found = set()
     for node in ir.walk(test):
-        name = node.name if isinstance(node, ir.Attribute) else node.value if isinstance(node, ir.Literal) else None
+        name = node.name if type(node) is ir.Attribute else node.value if type(node) is ir.Literal else None
         if name == "requires_grad" or ir.called_name(node) in _TYPE_TESTS:
             found.add("type")
         if isinstance(node, ir.Binary) and node.operator == "Modulo":
             found.add("remainder")
-        elif isinstance(node, ir.Compare) and node.operator.startswith(("Less", "Greater")):
+        elif type(node) is ir.Compare and node.operator.startswith(("Less", "Greater")):
             found.add("threshold")
         elif ir.called_name(node) == "len":
             found.add("length")
@@ -214,7 +210,7 @@ def _features(test: ir.Expr) -> frozenset[str]:
 
 
 def _is_about_device(value: Value) -> bool:
-    return isinstance(value, Plain) and value.is_about_device
+    return type(value) is Plain and value.is_about_device
 
 
 def _guard_kind(run: Run, test: ir.Expr, holds: bool) -> GuardKind | None:
@@ -228,17 +224,17 @@ def _guard_kind(run: Run, test: ir.Expr, holds: bool) -> GuardKind | None:
         return GuardKind.PERIODIC
     if holds and "length" in features and _flushes(run.stack.statement, test):
         return None
-    if isinstance(test, ir.Logical):
+    if type(test) is ir.Logical:
         left, right = _guard_kind(run, test.left, holds), _guard_kind(run, test.right, holds)
         return min(left, right) if left and right else left or right
-    is_filter = isinstance(test, ir.Compare) and test.operator in ("In", "NotIn") and not _is_listed(run, test)
+    is_filter = type(test) is ir.Compare and test.operator in ("In", "NotIn") and not _is_listed(run, test)
     if absent is not None or is_filter or "grad" in features:
         return GuardKind.ABSENT if absent == holds else None
     if isinstance(test, (ir.Name, ir.Attribute, ir.Unary)) and value.varies:
         return GuardKind.OTHER
-    if isinstance(test, ir.Compare):
+    if type(test) is ir.Compare:
         sides = [_last_value(run, test.left), _last_value(run, test.right)]
-        counts = any(isinstance(option, Plain) and option.varies for side in sides for option in options_of(side))
+        counts = any(type(option) is Plain and option.varies for side in sides for option in options_of(side))
         if counts and holds and test.operator == "In":
             return GuardKind.ABSENT  # On a few listed iterations only.
         if counts or "length" in features or varying(sides):
@@ -252,13 +248,13 @@ def _flushes(statement: ir.Node, test: ir.Expr) -> bool:
     """`if len(batch) == size: ...; batch = []` runs once for each batch."""
     if not isinstance(statement, ir.If) or statement.test is not test:
         return False
-    lengths = (node for node in ir.walk(test) if isinstance(node, ir.Call) and ir.dotted(node.func) == "len")
+    lengths = (node for node in ir.walk(test) if type(node) is ir.Call and ir.dotted(node.func) == "len")
     measured = {ir.dotted(argument.value) for call in lengths for argument in call.arguments} - {None}
     emptied: list[ir.Expr] = []
     for each in statement.body:
-        if isinstance(each, ir.Assign) and isinstance(each.value, ir.Display):
+        if type(each) is ir.Assign and type(each.value) is ir.Display:
             emptied += [item for target in each.targets for item in getattr(target, "items", [target])]
-        elif isinstance(each, ir.Evaluate) and ir.called_name(each.value) == "clear":
+        elif type(each) is ir.Evaluate and ir.called_name(each.value) == "clear":
             emptied += [node for node in ir.walk(each.value) if isinstance(node, ir.Expr)]
     return any(ir.dotted(each) in measured for each in emptied)
 
@@ -267,13 +263,13 @@ def _flushes(statement: ir.Node, test: ir.Expr) -> bool:
 def settles_itself(statement: ir.If) -> bool:
     """The branch sets what its own test reads, as in `if scale < 0: scale = ...`, and so is seldom taken."""
     test = statement.test
-    subject = test.left if isinstance(test, ir.Compare) else test.value if isinstance(test, ir.Unary) else test
+    subject = test.left if type(test) is ir.Compare else test.value if type(test) is ir.Unary else test
     name = ir.dotted(subject)
-    assignments = (each for each in statement.body if isinstance(each, ir.Assign))
+    assignments = (each for each in statement.body if type(each) is ir.Assign)
     # `if average: average = 0.9 * average + ...` goes on being taken.
     settling = (each for each in assignments if subject is not test or not ir.contains(each.value, subject))
     targets = (target for each in settling for target in each.targets)
-    is_flag_or_sentinel = not isinstance(test, ir.Compare) or isinstance(test.right, (ir.Literal, ir.Unary))
+    is_flag_or_sentinel = type(test) is not ir.Compare or isinstance(test.right, (ir.Literal, ir.Unary))
     return name is not None and is_flag_or_sentinel and any(ir.dotted(target) == name for target in targets)
 
 

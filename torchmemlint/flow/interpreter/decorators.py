@@ -26,7 +26,7 @@ def decorated(run: Run, function: Func) -> Value:
     result: Value = function
     outer, run.stack.frame = run.stack.frame, function.closure or run.heap.globals_of(module)
     for decorator in reversed(decorators):
-        if _keeps(run, function, ir.dotted(decorator.func if isinstance(decorator, ir.Call) else decorator) or ""):
+        if _keeps(run, function, ir.dotted(decorator.func if type(decorator) is ir.Call else decorator) or ""):
             wrapper = run.call(run.evaluate(decorator), Arguments(decorator, [result]))
             result = wrapper if isinstance(wrapper, (Func, Instance)) else result
     run.stack.frame = outer
@@ -45,7 +45,7 @@ def _keeps(run: Run, function: Func, decorator: str) -> bool:
     owner = run.index.symbols.resolve(module, variable, scope)
     frame = run.heap.globals_of(owner.module) if isinstance(owner, symbols.Variable) else function.closure
     subject = frame.fields.get(getattr(owner, "name", variable)) if frame else None
-    return isinstance(subject, Instance) and _lists_functions(subject, method)
+    return type(subject) is Instance and _lists_functions(subject, method)
 
 
 def _adds(scopes: Iterable[Definition]) -> bool:

@@ -28,7 +28,7 @@ def overload_for(function: Func, general: Definition, arguments: Arguments) -> F
 def _registered_types(module: Module, overload: Definition) -> set[str]:
     """From `@show.register(dict)`, or else from the annotation."""
     try:
-        calls = [each for each in module.function(overload).decorators if isinstance(each, ir.Call)]
+        calls = [each for each in module.function(overload).decorators if type(each) is ir.Call]
     except UnanalysableSource:
         calls = []
     named = [ir.path_of(argument.value) for call in calls for argument in call.arguments]

@@ -51,7 +51,7 @@ def evaluate(run: Run, expr: ir.Expr) -> Value:
 
 def _formatted(run: Run, expr: ir.Formatted) -> Value:
     parts = [evaluate(run, part) for part in expr.parts]
-    texts = [str(part.value) for part in parts if isinstance(part, Const)]
+    texts = [str(part.value) for part in parts if type(part) is Const]
     return Const("".join(texts)) if len(texts) == len(parts) else Plain(is_text=True, varies=varying(parts))
 
 
@@ -93,8 +93,8 @@ def _unary(run: Run, expr: ir.Unary) -> Value:
 
 def _converted(node: ir.Node) -> ir.Expr | None:
     """`x` in `x.item()` and `x.detach()`."""
-    func = node.func if isinstance(node, ir.Call) else None
-    return func.value if isinstance(func, ir.Attribute) and func.name in ("item", "detach") else None
+    func = node.func if type(node) is ir.Call else None
+    return func.value if type(func) is ir.Attribute and func.name in ("item", "detach") else None
 
 
 def _conditional(run: Run, expr: ir.Conditional) -> Value:
@@ -116,9 +116,9 @@ def _display(run: Run, expr: ir.Display) -> Value:
     values = [evaluate(run, item) for item in expr.items]
     box = run.box(expr.kind, varies=varying(values), is_fixed=bool(values))
     for position, (item, value) in enumerate(zip(expr.items, values, strict=True)):
-        if isinstance(item, ir.Starred):
+        if type(item) is ir.Starred:
             box.is_open = True
-            value = containers.collect(run, value, item) if isinstance(value, Generator) else value
+            value = containers.collect(run, value, item) if type(value) is Generator else value
             box.is_fixed &= items.length_of(value)[0] is LoopKind.FIXED
             value = items.any_element(run, value, item)
         box.fields[(LOOSE, item) if box.is_open else (ITEM, position)] = value
@@ -135,7 +135,7 @@ def _dict(run: Run, expr: ir.DictDisplay) -> Value:
         else:
             slot = slot_for(key, value_expr)
             box.fields[slot] = value
-            if not isinstance(key, Const):
+            if type(key) is not Const:
                 box.keys = {**(box.keys or {}), slot: key}
         box.varies |= value.varies
     return box

@@ -44,9 +44,9 @@ def is_of_interest(value: Value) -> bool:
     if isinstance(value, (Const, Plain)):
         return False
     for option in options_of(value):
-        if isinstance(option, Func) or (isinstance(option, Holder) and option.is_module):
+        if type(option) is Func or (isinstance(option, Holder) and option.is_module):
             return True
-        if isinstance(option, Instance) and any(getattr(item, "is_module", False) for item in option.fields.values()):
+        if type(option) is Instance and any(getattr(item, "is_module", False) for item in option.fields.values()):
             return True
     return any(map(_is_notable, contents(value)))
 
@@ -91,11 +91,14 @@ class Following:
         return not self.reach.runs_model(function.module, source)
 
     def is_main(self, run: Run, function: Func) -> bool:
-        """A script's statements call it, and leave all to it. It is then run as a root is."""
+        """A script's last statement calls it, and leaves all to it. It is then run as a root is."""
         stack = run.stack
         is_from_the_top = not stack.frames and stack.frame.function is None and not stack.iterations
         is_the_root = is_from_the_top and run.start.root is None and run.budget.share >= budget.USUAL
-        return is_the_root and function.source is self.reach.main_of(function.module)
+        if not is_the_root or function.module is not run.start.module:
+            return False
+        is_last = function.module.line_of(stack.statement) >= function.module.outline.statements[-1][0]
+        return is_last and function.source is self.reach.main_of(function.module)
 
     def share(self, run: Run, function: Func, arguments: Arguments, is_idle: bool) -> float:
         """Zero where there is nothing to learn from the call."""
@@ -119,7 +122,7 @@ class Following:
         if is_of_interest(result) or not all(isinstance(option, (Data, Const, Plain)) for option in options):
             return
         is_plain = all(isinstance(option, (Const, Plain)) for option in options)
-        if is_idle and not any(isinstance(each, Const) for each in arguments.values):
+        if is_idle and not any(type(each) is Const for each in arguments.values):
             self.inert[function] = NONE if options == (NONE,) else Plain() if is_plain else None
         elif (
             run.stack.iterations

@@ -81,7 +81,7 @@ def _unfollowed(run: Run, following: Following, function: Func, arguments: Argum
     run.escape(following.kept_for(run, function))
     summary = following.inert.get(function.source) if isinstance(function.source, Definition) else None
     summary = summary if summary and following.is_idle(run, function, arguments) else None
-    if isinstance(summary, Plain):
+    if type(summary) is Plain:
         return Plain(varies=varying(arguments.values))
     return summary or call_unknown(run, arguments, function.receiver)
 
@@ -124,9 +124,9 @@ def _recurses_in_vain(run: Run, function: Func, arguments: Arguments) -> bool:
     depth = len(outer) + (run.start.root is source and not run.events.finished)
     if depth == 0 or depth > _DEEPEST_NEST:
         return depth > 0
-    if any(isinstance(value, Box) for value in arguments.positional):
+    if any(type(value) is Box for value in arguments.positional):
         return depth == _DEEPEST_NEST
-    is_from_a_container = any(isinstance(value, Box) for call in outer[-1:] for _, value in call.arguments)
+    is_from_a_container = any(type(value) is Box for call in outer[-1:] for _, value in call.arguments)
     return not (is_from_a_container and any(map(has_results, arguments.values)))
 
 
@@ -186,7 +186,7 @@ def _generator(run: Run, function: Func, source: Definition, arguments: Argument
         if grad_modes.turns_grad_off(source):
             return GradMode(False)
         # All of its body has run before the `with` block does, so only a record that it lists can be handed on.
-        records = [value for value, _ in frame.yields if isinstance(value, Box) and value.listed_in]
+        records = [value for value, _ in frame.yields if type(value) is Box and value.listed_in]
         return records[0] if records else run.unknown(arguments.call)
     send = partial(_send, run, function, arguments, share, _new_frame(run, function))
     return Generator(partial(_produce, run, function, arguments, share), send=send)
@@ -300,7 +300,7 @@ def _execute_in_mode(run: Run, function: Func, body: ir.Function) -> bool:
 def _is_wrapped_by_framework(function: Func) -> bool:
     """A metric's `update` runs without grad however it is called."""
     receiver, source = function.receiver, function.source
-    if not isinstance(receiver, Instance) or not isinstance(source, Definition) or source.name != "update":
+    if type(receiver) is not Instance or not isinstance(source, Definition) or source.name != "update":
         return False
     framework = framework_of(receiver.cls)
     return framework is not None and "update" in framework.steps
@@ -325,7 +325,7 @@ def _bind(run: Run, function: Func, body: ir.Function, arguments: Arguments) -> 
         else:
             value = _not_given(run, function, parameter, arguments)
         if (
-            isinstance(value, Data)
+            type(value) is Data
             and definition
             and not (value.is_module or is_computed(value))
             and value.role is Role.NONE
@@ -342,16 +342,16 @@ def _with_spread(run: Run, box: Box, arguments: Arguments) -> Box:
 
 
 def _not_given(run: Run, function: Func, parameter: ir.Parameter, arguments: Arguments) -> Value:
-    if isinstance(parameter.default, ir.Literal) and not arguments.spread:
+    if type(parameter.default) is ir.Literal and not arguments.spread:
         return Const(parameter.default.value)
     definition = function.source if isinstance(function.source, Definition) else None
     value = evidence.unknown_parameter(run, function.module, definition, parameter.name, body_of(function))
     if isinstance(parameter.default, ir.Display | ir.DictDisplay) and isinstance(value, Holder):
         if not parameter.default.items and not arguments.spread:
-            value = run.box("dict" if isinstance(parameter.default, ir.DictDisplay) else "list", is_open=True)
+            value = run.box("dict" if type(parameter.default) is ir.DictDisplay else "list", is_open=True)
         value.time, value.born = -1, ()  # One default list serves every call.
         return run.heap.globals_of(function.module).fields.setdefault(parameter.default, value)
-    if isinstance(value, Data):
+    if type(value) is Data:
         value.varies = varying(arguments.spread)
         value.born = () if not run.stack.calls and not value.is_tensor else value.born
     if any(data.forward for spread in arguments.spread for data in contents(spread)):
@@ -375,7 +375,7 @@ def _construct(run: Run, following: Following, cls: ClassInfo, arguments: Argume
         return instance
     # Layers of layers are many, and their attributes can be looked up when they are needed.
     outer = run.stack.frame.receiver
-    is_sublayer = instance.is_module and isinstance(outer, Instance) and outer.is_module
+    is_sublayer = instance.is_module and type(outer) is Instance and outer.is_module
     instance.initialised = not is_sublayer or any(map(is_of_interest, arguments.values))
     if not instance.initialised or follow(run, following, kinds.bound(initialiser, instance), arguments) is None:
         instance.initialised = False

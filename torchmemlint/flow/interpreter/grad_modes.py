@@ -45,18 +45,18 @@ def _is_a_manager_that_turns_it_off(cls: ClassInfo) -> bool:
 
 def _of_alias(run: Run, decorator: ir.Expr) -> GradMode | None:
     """`@quiet()`, after `quiet = torch.inference_mode if is_new else torch.no_grad`."""
-    alias = run.evaluate(decorator.func if isinstance(decorator, ir.Call) else decorator)
+    alias = run.evaluate(decorator.func if type(decorator) is ir.Call else decorator)
     is_off = (
-        last_name(each.name) in GRAD_OFF if isinstance(each, External) else getattr(each, "enabled", True) is False
+        last_name(each.name) in GRAD_OFF if type(each) is External else getattr(each, "enabled", True) is False
         for each in options_of(alias)
     )
     return GradMode(False) if any(is_off) else None
 
 
 def of_manager(run: Run, value: Value, written: ir.Expr) -> GradMode | None:
-    if isinstance(value, GradMode):
+    if type(value) is GradMode:
         return value
-    if isinstance(value, Instance) and _is_a_manager_that_turns_it_off(value.cls):
+    if type(value) is Instance and _is_a_manager_that_turns_it_off(value.cls):
         return GradMode(False)
     return GradMode(False) if _is_named_off(run, ir.path_of(written).removesuffix("()")) else None
 
@@ -72,7 +72,7 @@ def of_decorators(run: Run, module: Module, function: ir.Function) -> GradMode |
             return mode
         elif last_name(name := getattr(resolved, "name", name)) in (*GRAD_OFF, "enable_grad", "set_grad_enabled"):
             value = run.evaluate(decorator)
-            return value if isinstance(value, GradMode) else GradMode(last_name(name) not in GRAD_OFF)
+            return value if type(value) is GradMode else GradMode(last_name(name) not in GRAD_OFF)
         if _is_named_off(run, name):
             return GradMode(False)
     return None

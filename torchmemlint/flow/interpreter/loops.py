@@ -34,8 +34,8 @@ def _signature(value: Value | None) -> Hashable:
         return None
     return frozenset(
         ("const", option.value)
-        if isinstance(option, Const)
-        else (type(option), isinstance(option, Data) and bool(option.node and option.node.from_call))
+        if type(option) is Const
+        else (type(option), type(option) is Data and bool(option.node and option.node.from_call))
         for option in options_of(value)
     )
 
@@ -87,7 +87,7 @@ def _is_worth_repeating(run: Run, mark: int, number: int, was_active: bool) -> b
     changed = [
         (old, holder.fields.get(key)) for (holder, key), old in run.heap.earlier_values(mark).items() if old is not None
     ]
-    return any(_signature(old) != _signature(new) for old, new in changed if was_active or isinstance(old, Const))
+    return any(_signature(old) != _signature(new) for old, new in changed if was_active or type(old) is Const)
 
 
 def fire_unseen(run: Run, hook: Hook) -> None:

@@ -112,12 +112,12 @@ def top_level(run: Run, module: Module, name: str, at: ir.Node) -> Value:
             found = defined_elsewhere(run, Frame(time=-1, born=(), module=module), name, top)
             if isinstance(found, Holder):
                 evidence.learn_from_use(found, name, module, None, freezing=True)
-            if isinstance(found, Instance):
+            if type(found) is Instance:
                 top.fields[name] = found
                 decorators.subscribe(run, module, name, found)
         elif symbol is not None:
             found = top.fields[name] = value_of(run, symbol, at)
-            found = decorators.decorated(run, found) if isinstance(found, Func) else found
+            found = decorators.decorated(run, found) if type(found) is Func else found
         top.fields[name] = found if found is not NOTHING else outside_value(run, top, at)
     return top.fields[name]
 
@@ -145,8 +145,8 @@ def defined_elsewhere(run: Run, frame: Frame, path: str, owner: Holder) -> Value
     for value in values:
         if isinstance(value, Holder) and value.time > owner.time:
             value.time = owner.time
-            value.is_foreign |= owner.is_foreign or isinstance(owner, Frame)
-            if isinstance(value, Box) and value.kind != "tuple":
+            value.is_foreign |= owner.is_foreign or type(owner) is Frame
+            if type(value) is Box and value.kind != "tuple":
                 value.is_open = True
-    values = [Const(value.value, is_setting=True) if isinstance(value, Const) else value for value in values]
+    values = [Const(value.value, is_setting=True) if type(value) is Const else value for value in values]
     return run.join(values) if values else NOTHING

@@ -45,7 +45,7 @@ def of_class(run: Run, cls: ClassInfo, name: str) -> Value | None:
 
 def slot_for_writing(run: Run, owner: Value, name: str) -> tuple[Holder, Hashable] | None:
     """Where `Stats.total = ...` or `state.total = ...` goes, for a class or a module of the project."""
-    if isinstance(owner, ClassRef):
+    if type(owner) is ClassRef:
         return _class_slot(run, owner.cls, name)
-    module = run.index.symbols.module_of(symbols.Package(owner.stem)) if isinstance(owner, Package) else None
+    module = run.index.symbols.module_of(symbols.Package(owner.stem)) if type(owner) is Package else None
     return (run.heap.globals_of(module), name) if module else None

@@ -24,9 +24,9 @@ def evaluate_key(run: Run, expr: ir.Subscript) -> Value:
 
 
 def combine(run: Run, operator: str, left: Value, right: Value, at: ir.Node) -> Value:
-    boxes = [option for side in (left, right) for option in options_of(side) if isinstance(option, Box)]
-    if isinstance(left, Const) and isinstance(left.value, str):
-        if operator == "Add" and isinstance(right, Const):
+    boxes = [option for side in (left, right) for option in options_of(side) if type(option) is Box]
+    if type(left) is Const and isinstance(left.value, str):
+        if operator == "Add" and type(right) is Const:
             return Const(left.value + str(right.value))
         return Plain(is_text=True, varies=varying([right]))
     if boxes and operator in ("Add", "BitOr", "Multiply"):
@@ -34,7 +34,7 @@ def combine(run: Run, operator: str, left: Value, right: Value, at: ir.Node) -> 
         for position, side in enumerate((left, right) if operator != "Multiply" else boxes):
             items.copy_items(run, joined, side, (at, position))
         return joined
-    if isinstance(left, Instance) and (method := _METHODS.get(operator)) and left.cls.method(method):
+    if type(left) is Instance and (method := _METHODS.get(operator)) and left.cls.method(method):
         return run.call_method(left, method, Arguments(at, [right]))
     result = tensors.arithmetic(run, operator, [left, right], at)
     if operator == "Modulo" and not is_computed(result) and not getattr(left, "is_text", False):

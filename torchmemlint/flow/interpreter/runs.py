@@ -67,14 +67,14 @@ def _run_function(run: Run, root: Definition) -> None:
     cls = run.start.cls or run.index.class_of(module, root)
     function = kinds.without_caller(module, root, cls)
     receiver = function.receiver
-    if isinstance(receiver, Instance):
+    if type(receiver) is Instance:
         receiver.initialised = root.name == "__init__"
         _adopt_grad_mode(run, receiver, root)
     if step is not None:
-        if step.backpropagates_result and isinstance(receiver, Instance) and receiver.is_module:
+        if step.backpropagates_result and type(receiver) is Instance and receiver.is_module:
             receiver.fields[models.EVALUATING] = FALSE
         _run_step(run, function, step, None)
-    elif isinstance(receiver, Instance) and receiver.is_module and root.name in _FORWARD_METHODS:
+    elif type(receiver) is Instance and receiver.is_module and root.name in _FORWARD_METHODS:
         _run_forward(run, function, receiver)
     else:
         given, body = _parameters(run, function), module.function(root)
@@ -123,7 +123,7 @@ def _run_step(run: Run, function: Func, step: Step, share: float | None) -> None
     def one_batch(number: int) -> bool:
         run.heap.set_grad(step.grad and outer_grad)
         for position, value in enumerate(lasting.values()):
-            if isinstance(value, Data) and not value.is_module:
+            if type(value) is Data and not value.is_module:
                 value.varies = frozenset([loop])
                 value.device = Device.ACCELERATOR if step.moves_batch and position == 0 else value.device
                 if position in step.live_arguments:
@@ -151,10 +151,10 @@ def _run_step(run: Run, function: Func, step: Step, share: float | None) -> None
 def _keep_for_the_epoch(run: Run, step: Func, result: Value, outputs: Box) -> None:
     """Lightning 1 keeps what each `training_step` returns for `training_epoch_end`, and detaches only the loss."""
     receiver, body = step.receiver, functions.body_of(step)
-    if not isinstance(receiver, Instance) or not receiver.cls.method("training_epoch_end"):
+    if type(receiver) is not Instance or not receiver.cls.method("training_epoch_end"):
         return
     returns = [each for each in ir.statements_in(body.body) if isinstance(each, ir.Return) and each.value]
-    for returned in (option for option in options_of(result) if isinstance(option, Box) and returns):
+    for returned in (option for option in options_of(result) if type(option) is Box and returns):
         rest = run.sequence([item for key, item in returned.fields.items() if key != (ITEM, "loss")])
         place = run.place(returns[-1])
         place.module, place.statement = step.module, returns[-1]
@@ -164,7 +164,7 @@ def _keep_for_the_epoch(run: Run, step: Func, result: Value, outputs: Box) -> No
 
 
 def _loss_in(run: Run, result: Value) -> Value:
-    if not isinstance(result, Box):
+    if type(result) is not Box:
         return result
     key = "loss" if result.kind == "dict" else 0
     return result.fields.get((ITEM, key)) or items.read_item(run, result, Const(key), run.stack.statement)
@@ -174,7 +174,7 @@ def _run_forward(run: Run, function: Func, model: Instance) -> None:
     def one_call(number: int) -> bool:
         given = _parameters(run, function)
         first = next(iter(given.values()), None)
-        if isinstance(first, Data) and not first.is_module:
+        if type(first) is Data and not first.is_module:
             # Inside a network, a layer's input has a graph.
             _live(run, first, Certainty.LIKELY)
             first.size = Size.BATCH
@@ -193,7 +193,7 @@ def _fire_remaining_hooks(run: Run) -> None:
     waiting = {hook.place.node: hook for hook in run.events.hooks}
     fired = {hook.place.node for hook in run.events.hooks if hook.fired or hook.removals}
     for hook in [hook for node, hook in waiting.items() if node not in fired]:
-        is_for_one_step = hook.kind == "tensor" and isinstance(hook.target, Data) and hook.target.forward
+        is_for_one_step = hook.kind == "tensor" and type(hook.target) is Data and hook.target.forward
         if hook.place.module is run.index.checked and not is_for_one_step:
             loops.fire_unseen(run, hook)
 
@@ -207,14 +207,14 @@ def _attributes_that_keep(run: Run) -> list[tuple[Instance, str]]:
         and any(kept.data.forward or (kept.tap and kept.tap.from_call and kept.data.is_tensor) for kept in store.kept)
     ]
     found += [
-        (carry.holder, str(carry.key)) if isinstance(carry.holder, Instance) else named_attribute(carry.holder)
+        (carry.holder, str(carry.key)) if type(carry.holder) is Instance else named_attribute(carry.holder)
         for carry in events.carries
         if not carry.through_unknown
     ]
     found += [
         (write.holder, write.target.name)
         for write in events.attribute_writes
-        if write.tap and write.place.hook and isinstance(write.holder, Instance)
+        if write.tap and write.place.hook and type(write.holder) is Instance
     ]
     return [each for each in dict.fromkeys(found) if each is not None]
 

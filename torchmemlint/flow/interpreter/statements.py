@@ -37,7 +37,7 @@ def execute(run: Run, block: list[ir.Stmt]) -> bool:
     deletions: list[assignments.Deleted] = []
     for statement in block:
         run.stack.statement = statement
-        if isinstance(statement, ir.Delete):
+        if type(statement) is ir.Delete:
             deletions += assignments.delete(run, statement)
             continue
         if deletions and not _assigns_none(statement):
@@ -53,7 +53,7 @@ def execute(run: Run, block: list[ir.Stmt]) -> bool:
 
 
 def _assigns_none(statement: ir.Stmt) -> bool:
-    return isinstance(statement, ir.Assign) and isinstance(statement.value, ir.Literal)
+    return type(statement) is ir.Assign and type(statement.value) is ir.Literal
 
 
 def _evaluate(run: Run, statement: ir.Evaluate) -> bool:
@@ -119,11 +119,11 @@ def _register_by_decorator(run: Run, function: Func, definition: Definition) -> 
     if not any(name.endswith((".on", *operations.HOOK_KINDS)) for name in definition.decorators):
         return
     for decorator in run.stack.frame.module.function(definition).decorators:
-        if isinstance(decorator, ir.Attribute) and decorator.name in operations.HOOK_KINDS:
+        if type(decorator) is ir.Attribute and decorator.name in operations.HOOK_KINDS:
             target = run.evaluate(decorator.value)
             if isinstance(target, Holder):
                 hooks.register(run, target, operations.HOOK_KINDS[decorator.name], Arguments(decorator, [function]))
-        elif isinstance(decorator, ir.Call) and decorator.arguments:
+        elif type(decorator) is ir.Call and decorator.arguments:
             event = ir.dotted(decorator.arguments[0].value) or ""
             if event.endswith(("Events.ITERATION_STARTED", "Events.ITERATION_COMPLETED")):
                 run.callbacks.append((function, EVERY_BATCH))
@@ -131,7 +131,7 @@ def _register_by_decorator(run: Run, function: Func, definition: Definition) -> 
 
 def _define(run: Run, statement: ir.Define) -> bool:
     defined = names.value_of(run, Defined(run.stack.frame.module, statement.definition), statement)
-    if isinstance(defined, Func):
+    if type(defined) is Func:
         defined.closure = run.stack.frame
         _register_by_decorator(run, defined, statement.definition)
         defined = decorators.decorated(run, defined)
@@ -160,7 +160,7 @@ def _match(run: Run, statement: ir.Match) -> bool:
 
 
 def _entered(run: Run, manager: Value, at: ir.Expr) -> Value:
-    is_own = isinstance(manager, Instance) and manager.cls.method("__enter__")
+    is_own = type(manager) is Instance and manager.cls.method("__enter__")
     entered = run.call_method(manager, "__enter__", Arguments(at)) if is_own else manager
     # Most give themselves, which is also the best guess where the call was not followed.
     return entered if isinstance(entered, (Box, Instance)) else manager
@@ -177,7 +177,7 @@ def _with(run: Run, statement: ir.With) -> bool:
             run.heap.set_grad(enabled.pop() if len(enabled) == 1 else None)
             changed = True
         changed |= (ir.called_name(manager) or "").endswith("ExitStack")
-        if isinstance(value, Instance) and modes == {None} and value.cls.method("__exit__"):
+        if type(value) is Instance and modes == {None} and value.cls.method("__exit__"):
             closing.append((value, manager))
         if target is not None:
             assignments.assign(run, target, _entered(run, value, manager), None)
@@ -198,12 +198,12 @@ def _only_converted(statement: ir.Try) -> ir.Name | None:
     call = getattr(statement.body[0], "value", None) if len(statement.body) == 1 else None
     subject = (
         call.arguments[0].value
-        if ir.called_name(call) == "float" and isinstance(call, ir.Call) and call.arguments
+        if ir.called_name(call) == "float" and type(call) is ir.Call and call.arguments
         else call
     )
-    while isinstance(subject, ir.Call) and isinstance(subject.func, ir.Attribute) and subject.func.name in _CONVERSIONS:
+    while type(subject) is ir.Call and type(subject.func) is ir.Attribute and subject.func.name in _CONVERSIONS:
         subject = subject.func.value
-    return subject if isinstance(subject, ir.Name) and subject is not call else None
+    return subject if type(subject) is ir.Name and subject is not call else None
 
 
 def _try(run: Run, statement: ir.Try) -> bool:

@@ -15,7 +15,7 @@ def assume_its_effects(run: Run, function: Func, arguments: Arguments) -> None:
     definition, receiver = function.source, function.receiver
     if not isinstance(definition, Definition):
         return
-    if isinstance(receiver, Instance):
+    if type(receiver) is Instance:
         _empty_its_containers(run, receiver, definition, arguments)
         if run.events.hooks:
             _let_handles_escape(receiver)
@@ -37,7 +37,7 @@ def _may_freeze(function: Definition) -> bool:
 def _empty_its_containers(run: Run, instance: Instance, method: Definition, arguments: Arguments) -> None:
     names = {method.name, *(own_path(method, path) for path in method.usage.calls)}
     for attribute, value in instance.fields.items():
-        if isinstance(value, Box) and any(it.definition.name in names for it in instance.cls.clearers(str(attribute))):
+        if type(value) is Box and any(it.definition.name in names for it in instance.cls.clearers(str(attribute))):
             value.releases.append(run.place(arguments.call))
 
 

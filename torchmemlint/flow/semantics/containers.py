@@ -52,7 +52,7 @@ def is_snapshot(data: Data) -> bool:
 
 
 def is_a_state_dict(value: Value) -> bool:
-    return isinstance(value, Data) and ir.called_name(value.made.node) == "state_dict"
+    return type(value) is Data and ir.called_name(value.made.node) == "state_dict"
 
 
 def _is_of_a_step(data: Data) -> bool:
@@ -74,25 +74,20 @@ class _Tapping:
     def __call__(self, value: Value) -> Value:
         if value not in self._done:
             self._done[value] = value  # Ends a cycle.
-            self._done[value] = self._tensor(value) if isinstance(value, Data) else self._compound(value)
+            self._done[value] = self._tensor(value) if type(value) is Data else self._compound(value)
         return self._done[value]
 
     def _compound(self, value: Value) -> Value:
         iterations = self._place.iterations
-        if isinstance(value, Either):
+        if type(value) is Either:
             return Either(tuple(map(self, value.options)), varies=value.varies)
-        if isinstance(value, Partial):
+        if type(value) is Partial:
             return Partial(
                 value.callee,
                 list(map(self, value.positional)),
                 {key: self(given) for key, given in value.keywords.items()},
             )
-        if (
-            isinstance(value, Func)
-            and value.closure is not None
-            and iterations
-            and iterations[-1] in value.closure.born
-        ):
+        if type(value) is Func and value.closure is not None and iterations and iterations[-1] in value.closure.born:
             # A closure keeps the variables of a call that was made in this iteration.
             captured = (data for each in value.captured() for data in contents(each))
             self.kept += [Kept(data, data.node) for data in captured if data.forward]
@@ -103,7 +98,7 @@ class _Tapping:
                 return value
             # What a new record merely refers to, such as the trainer, is not added to by storing the record.
             is_older = (
-                isinstance(value, Instance)
+                type(value) is Instance
                 and len(self._done) > 1
                 and bool(iterations)
                 and value.time < iterations[0].began
@@ -136,7 +131,7 @@ class _Tapping:
 def _replaces_an_entry(whole: Data, item: Value) -> bool:
     """As `out["loss"] = out["loss"].detach()` does, and `out["input"] = x` does not."""
     is_added = whole.forward is not None and getattr(item, "forward", None) is None
-    return isinstance(item, Data) and item.owner is not whole and not is_added
+    return type(item) is Data and item.owner is not whole and not is_added
 
 
 def keep(
@@ -162,7 +157,7 @@ def keep(
 
 def _keep_with_record(run: Run, record: Holder, value: Value, place: Place, source: ir.Expr | None) -> Value | None:
     """After `rows.append(row)`, what goes into `row` is added to `rows`. None for any other container."""
-    if not isinstance(record, Box) or record.listed_in is None or record.born != place.iterations:
+    if type(record) is not Box or record.listed_in is None or record.born != place.iterations:
         return None
     container, target = record.listed_in
     return keep(run, container, value, place, place.loops_outlived_by(container.born), target, source)
@@ -182,17 +177,17 @@ def append(
     stored = _keep_with_record(run, container, value, place, source) or keep(
         run, container, value, place, outlived, target, source
     )
-    if isinstance(value, Box) and stored is value and outlived and value.born == place.iterations:
+    if type(value) is Box and stored is value and outlived and value.born == place.iterations:
         value.listed_in = container, target
     if isinstance(stored, Holder) and stored.owner is None:
         stored.owner = container
-    is_positional = isinstance(at, ir.Comprehension) and not loose and is_exact(container)
+    is_positional = type(at) is ir.Comprehension and not loose and is_exact(container)
     if is_positional and all(loop.is_unrolled for loop in outlived):
         run.heap.write(container, (ITEM, len(items_of(container))), stored)
         return
     is_certain = not stack.guards or stack.guards[-1].loop_depth < len(stack.iterations)
     container.last = stored if is_certain and ir.called_name(at) == "append" else None
-    if isinstance(container, Box):
+    if type(container) is Box:
         container.varies |= frozenset(outlived) & value.varies
         is_few = all(loop.kind is LoopKind.FIXED for loop in outlived)
         container.is_fixed = is_few and (container.is_fixed or not container.fields)
@@ -208,18 +203,18 @@ def extend(
         append(run, container, element, at, target, source)
         return True
 
-    if isinstance(source, ir.Display) and len(source.items) == 1:
+    if type(source) is ir.Display and len(source.items) == 1:
         source = source.items[0]
     if is_lazy(value):
         run.iterate(value, at, add)
     else:
-        is_batch = isinstance(value, Data) and value.forward is not None
-        add(tensors.view(run, value, at) if is_batch and isinstance(value, Data) else items.any_element(run, value, at))
+        is_batch = type(value) is Data and value.forward is not None
+        add(tensors.view(run, value, at) if is_batch and type(value) is Data else items.any_element(run, value, at))
 
 
 def is_lazy(value: Value | None) -> bool:
     """Whether its elements are made as they are asked for: a generator, or one inside `zip` or `enumerate`."""
-    return isinstance(value, Generator) or (isinstance(value, Zipped) and any(map(is_lazy, value.parts)))
+    return type(value) is Generator or (type(value) is Zipped and any(map(is_lazy, value.parts)))
 
 
 def collect(run: Run, iterable: Value, at: ir.Node, kind: str = "list") -> Box:
@@ -233,11 +228,11 @@ def write_item(
     run: Run, container: Value, key: Value, value: Value, at: ir.Node, target: ir.Expr | None, source: ir.Expr | None
 ) -> None:
     for holder in options_of(container):
-        if isinstance(holder, Instance) and holder.cls.method("__setitem__"):
+        if type(holder) is Instance and holder.cls.method("__setitem__"):
             run.call_method(holder, "__setitem__", Arguments(at, [key, value], sources=[(source, value)]))
-        elif isinstance(holder, Data) and (items.indexes_tensor(holder, at) or items.slices(at)):
+        elif type(holder) is Data and (items.indexes_tensor(holder, at) or items.slices(at)):
             tensors.update_in_place(run, holder, [value], Link.SUM, at, target, source)
-        elif isinstance(holder, Box) and items.slices(at):
+        elif type(holder) is Box and items.slices(at):
             _write_slice(run, holder, value, at, target, source)
         elif isinstance(holder, Holder) and holder.last is not None and getattr(key, "value", None) == -1:
             _replace_last(run, holder, value, at, target, source)
@@ -258,8 +253,8 @@ def _replace_last(
 
 
 def _write_slice(run: Run, box: Box, value: Value, at: ir.Node, target: ir.Expr | None, source: ir.Expr | None) -> None:
-    bounds = at.indices[0] if isinstance(at, ir.Subscript) else None
-    if isinstance(bounds, ir.Slice) and bounds.upper is None and ir.called_name(bounds.lower) == "len":
+    bounds = at.indices[0] if type(at) is ir.Subscript else None
+    if type(bounds) is ir.Slice and bounds.upper is None and ir.called_name(bounds.lower) == "len":
         extend(run, box, value, at, target, source)
     else:
         release(run, box, at)
@@ -270,29 +265,29 @@ def write_keyed(
     run: Run, holder: Holder, key: Value, value: Value, at: ir.Node, target: ir.Expr | None, source: ir.Expr | None
 ) -> None:
     place = run.place(at)
-    if isinstance(key, Plain) and key.key_of is holder and any(loop.kind is LoopKind.FIXED for loop in place.loops):
+    if type(key) is Plain and key.key_of is holder and any(loop.kind is LoopKind.FIXED for loop in place.loops):
         # A loop over its own keys replaces every item.
         for old in [old for old in holder.fields if isinstance(old, tuple)]:
             run.heap.write(holder, old, None)
-    is_ring = isinstance(key, Plain) and key.is_remainder
+    is_ring = type(key) is Plain and key.is_remainder
     growing = [loop for loop in place.loops_outlived_by(holder.born) if loop in key.varies and not is_ring]
     # Something unknown that is indexed by something unknown is as likely a preallocated tensor as a dict.
-    if growing and not (isinstance(holder, Data) and isinstance(key, Data)):
+    if growing and not (type(holder) is Data and type(key) is Data):
         value = keep(run, holder, value, place, growing, target, source, is_keyed=True)
-        if isinstance(holder, Box):
+        if type(holder) is Box:
             holder.is_grown |= any(loop.is_long and _is_over_batches(loop) for loop in growing)
-        if isinstance(key, Box) and key.kind == "future":
+        if type(key) is Box and key.kind == "future":
             keep(run, holder, key, place, growing, target, None)
     elif place.hook is not None and place.loops_outlived_by(holder.born):
         value = keep(run, holder, value, place, [], target, source, is_keyed=True)
-    elif isinstance(holder, Box) and holder.listed_in is not None:
+    elif type(holder) is Box and holder.listed_in is not None:
         _forget_stores_of(run, holder.fields.get(slot_for(key, at)))
         value = _keep_with_record(run, holder, value, place, source) or value
-    if isinstance(value, Holder) and value.owner is None and not isinstance(value, Data):
+    if isinstance(value, Holder) and value.owner is None and type(value) is not Data:
         value.owner = holder
-    if isinstance(value, Box) and run.stack.is_initialising and not value.fields:
+    if type(value) is Box and run.stack.is_initialising and not value.fields:
         value.born = holder.born
-    if isinstance(holder, Box) and isinstance(at, ir.Comprehension) and isinstance(key, Data):
+    if type(holder) is Box and type(at) is ir.Comprehension and type(key) is Data:
         holder.keys = {slot_for(key, at): key}  # Made from the data, as a sample's id is.
     slots.write_slot(run, holder, slot_for(key, at), value, at if isinstance(at, ir.Expr) else None, source)
 
@@ -325,7 +320,7 @@ def call_method(run: Run, container: Holder, name: str, arguments: Arguments) ->
         value = arguments.get(1 if name == "insert" else 0, "item") or NONE
         add = extend if name.startswith("extend") else append
         add(run, container, value, at, target, arguments.source_of(value))
-        if isinstance(container, Box) and container.consumer is not None:
+        if type(container) is Box and container.consumer is not None:
             waiting.resume(run, container.consumer, at)
         return NONE
     if name in ("items", "values", "keys"):
@@ -339,7 +334,7 @@ def call_method(run: Run, container: Holder, name: str, arguments: Arguments) ->
         return _take(run, container, name, arguments)
     if name in REMOVING:
         release(run, container, at, everything=name == "clear")
-    elif name == "copy" and isinstance(container, Box):
+    elif name == "copy" and type(container) is Box:
         return items.copy_of(run, container)
     elif name not in ("index", "count", "sort", "reverse", "qsize", "empty", "full", "task_done", "join", "done"):
         run.escape([container, *arguments.values])
@@ -351,9 +346,9 @@ def _update_from(run: Run, container: Holder, arguments: Arguments) -> None:
     at, target = arguments.call, arguments.receiver
     named = run.box("dict", fields={(ITEM, keyword): value for keyword, value in arguments.keywords.items()})
     for other in (*arguments.positional, *arguments.spread, *([named] if named.fields else [])):
-        if isinstance(container, Box) and container.is_counter:
+        if type(container) is Box and container.is_counter:
             meters.count(run, container, other, target, None)
-        elif isinstance(container, Instance) and _updates_item_by_item(container):
+        elif type(container) is Instance and _updates_item_by_item(container):
             pairs = Zipped([other], "items")
             for pair in items.exact_elements(run, pairs) or [items.any_element(run, pairs, at)]:
                 key, value = (items.read_item(run, pair, Const(half), at) for half in (0, 1))
@@ -379,21 +374,21 @@ def _set_default(run: Run, container: Holder, arguments: Arguments) -> Value:
 def _take(run: Run, container: Holder, name: str, arguments: Arguments) -> Value:
     key, default = arguments.get(0), arguments.get(1)
     item = items.read_item(run, container, key or PLAIN, arguments.call)
-    if isinstance(container, Box) and container.kind == "list" and name in ("get", "get_nowait"):
+    if type(container) is Box and container.kind == "list" and name in ("get", "get_nowait"):
         container.consumer = container.consumer or waiting.waiter_in(run.stack.frame, run.stack.iterations)
     if name != "result" and (name != "get" or key is None):
         release(run, container, arguments.call)
-        if isinstance(key, Const) and isinstance(key.value, str):
+        if type(key) is Const and isinstance(key.value, str):
             run.heap.write(container, (ITEM, key.value), None)
-    is_sure = isinstance(key, Const) and item is container.fields.get((ITEM, key.value))
+    is_sure = type(key) is Const and item is container.fields.get((ITEM, key.value))
     return item if default is None or is_sure else run.join([item, default])
 
 
 def update(run: Run, container: Holder, other: Value, at: ir.Node, target: ir.Expr | None) -> None:
     """`container.update(other)` and `container |= other`."""
-    if isinstance(container, Box) and container.kind == "set":
+    if type(container) is Box and container.kind == "set":
         extend(run, container, other, at, target, None)
-    elif isinstance(other, Box) and other.kind == "dict":
+    elif type(other) is Box and other.kind == "dict":
         for slot, value in list(other.fields.items()):
             if other.keys and slot in other.keys:
                 source = slot[1] if isinstance(slot, tuple) and isinstance(slot[1], ir.Expr) else None
@@ -404,7 +399,7 @@ def update(run: Run, container: Holder, other: Value, at: ir.Node, target: ir.Ex
         for pair in items.exact_elements(run, other) or [items.any_element(run, other, at)]:
             key, value = (items.read_item(run, pair, Const(half), at) for half in (0, 1))
             write_keyed(run, container, key, value, at, target, None)
-    elif isinstance(container, Box):
+    elif type(container) is Box:
         items.copy_items(run, container, other, at)
     elif is_a_state_dict(container):
         run.heap.write(container, (LOOSE, at), other)

@@ -42,7 +42,7 @@ _MOST_UNROLLED = {"dict": 32, "other": 4}
 
 def copy_items(run: Run, box: Box, source: Value, token: Hashable) -> None:
     for position, option in enumerate(options_of(source)):
-        if isinstance(option, Box) and box.kind == option.kind == "dict":
+        if type(option) is Box and box.kind == option.kind == "dict":
             box.is_open |= option.is_open
             box.is_grown |= option.is_grown
             for key, value in list(option.fields.items()):
@@ -50,7 +50,7 @@ def copy_items(run: Run, box: Box, source: Value, token: Hashable) -> None:
         elif box.kind == "dict":
             box.is_open = True
             run.heap.write(box, (LOOSE, (token, position)), read_item(run, option, PLAIN, run.stack.statement))
-        elif not isinstance(option, (Const, Plain)) and (not isinstance(option, Box) or option.fields):
+        elif not isinstance(option, (Const, Plain)) and (type(option) is not Box or option.fields):
             run.heap.write(box, (LOOSE, (token, position)), any_element(run, option, run.stack.statement))
 
 
@@ -61,33 +61,33 @@ def copy_of(run: Run, box: Box, kind: str | None = None) -> Box:
 
 
 def slices(at: ir.Node) -> bool:
-    return isinstance(at, ir.Subscript) and any(isinstance(index, ir.Slice) for index in at.indices)
+    return type(at) is ir.Subscript and any(type(index) is ir.Slice for index in at.indices)
 
 
 def indexes_tensor(data: Data, at: ir.Node) -> bool:
-    has_axes = isinstance(at, ir.Subscript) and len(at.indices) > 1
+    has_axes = type(at) is ir.Subscript and len(at.indices) > 1
     return data.is_tensor or data.role is Role.ARRAY or has_axes or (slices(at) and bool(data.forward))
 
 
 def read_item(run: Run, container: Value, key: Value, at: ir.Node) -> Value:
-    if isinstance(container, Either):
-        present = [option for option in container.options if not isinstance(option, Const)]
+    if type(container) is Either:
+        present = [option for option in container.options if type(option) is not Const]
         return run.join([read_item(run, option, key, at) for option in present] or [NOTHING])
     if isinstance(container, (Const, Plain)):
         return Plain(varies=varying([container, key]))
-    if isinstance(container, Instance) and container.cls.method("__getitem__") and not container.is_module:
+    if type(container) is Instance and container.cls.method("__getitem__") and not container.is_module:
         return run.call_method(container, "__getitem__", Arguments(at, [key]))
-    if isinstance(container, Data) and (container.is_module or container.role is Role.LAYERS):
+    if type(container) is Data and (container.is_module or container.role is Role.LAYERS):
         return run.data(
             run.place(at), is_module=True, owner=container, is_foreign=container.is_foreign, varies=key.varies
         )
-    if isinstance(container, Data) and indexes_tensor(container, at):
+    if type(container) is Data and indexes_tensor(container, at):
         return tensors.index(run, container, key, at)
-    if isinstance(container, Box) and slices(at):
+    if type(container) is Box and slices(at):
         return _slice_of(run, container, key, at)
     if isinstance(container, Holder):
         return _stored_item(run, container, key, at)
-    is_of_a_request = isinstance(container, External) and container.name.startswith("flask.request.")
+    is_of_a_request = type(container) is External and container.name.startswith("flask.request.")
     return Plain(varies=run.stack.loops) if is_of_a_request else run.unknown(at, varies=key.varies)
 
 
@@ -105,29 +105,29 @@ def _slice_of(run: Run, box: Box, key: Value, at: ir.Node) -> Box:
 
 
 def _literal_bounds(at: ir.Node) -> slice | None:
-    index = at.indices[0] if isinstance(at, ir.Subscript) else None
-    if not isinstance(index, ir.Slice) or index.step is not None:
+    index = at.indices[0] if type(at) is ir.Subscript else None
+    if type(index) is not ir.Slice or index.step is not None:
         return None
-    bounds = [bound.value if isinstance(bound, ir.Literal) else bound for bound in (index.lower, index.upper)]
+    bounds = [bound.value if type(bound) is ir.Literal else bound for bound in (index.lower, index.upper)]
     return slice(*bounds) if all(bound is None or isinstance(bound, int) for bound in bounds) else None
 
 
 def _stored_item(run: Run, container: Holder, key: Value, at: ir.Node) -> Value:
-    if isinstance(key, Const) and key.value == -1 and container.last is not None:
+    if type(key) is Const and key.value == -1 and container.last is not None:
         return container.last
-    if isinstance(key, Const) and isinstance(key.value, int) and key.value < 0 and is_exact(container):
+    if type(key) is Const and isinstance(key.value, int) and key.value < 0 and is_exact(container):
         key = Const(len(items_of(container)) + key.value)
     slot = slot_for(key, None)
-    if isinstance(key, Const) and slot in container.fields:
+    if type(key) is Const and slot in container.fields:
         return container.fields[slot]
-    is_keyed = isinstance(key, Const) and (isinstance(container, Data) or getattr(container, "kind", "") == "dict")
+    is_keyed = type(key) is Const and (type(container) is Data or getattr(container, "kind", "") == "dict")
     stored = container.fields.items()
     found = [value for place, value in stored if isinstance(place, tuple) and (place[0] == LOOSE or not is_keyed)]
-    if isinstance(container, Box) and container.factory is not None and (is_keyed or not found):
+    if type(container) is Box and container.factory is not None and (is_keyed or not found):
         return adopt(container, slot, run.call(container.factory, Arguments(at)))
-    if isinstance(container, Instance) and not found and container.cls.method("__missing__"):
+    if type(container) is Instance and not found and container.cls.method("__missing__"):
         return run.call_method(container, "__missing__", Arguments(at, [key]))
-    if isinstance(container, Data) and (is_keyed or not found):
+    if type(container) is Data and (is_keyed or not found):
         item = tensors.part(run, container, slot, at)
         item.varies |= key.varies
         return item
@@ -148,10 +148,10 @@ def adopt(container: Holder, slot: Hashable, item: Value) -> Value:
 
 def exact_elements(run: Run, iterable: Value) -> list[Value] | None:
     """Every element, where they are few and known one by one."""
-    if isinstance(iterable, Zipped) and iterable.kind in ("items", "values", "enumerate") and iterable.parts:
+    if type(iterable) is Zipped and iterable.kind in ("items", "values", "enumerate") and iterable.parts:
         source = iterable.parts[0]
         elements = exact_elements(run, source)
-        if elements is None or not isinstance(source, Box):
+        if elements is None or type(source) is not Box:
             return None
         if iterable.kind == "enumerate":
             return [run.sequence([Const(index), element]) for index, element in enumerate(elements)]
@@ -159,7 +159,7 @@ def exact_elements(run: Run, iterable: Value) -> list[Value] | None:
         return (
             values if iterable.kind == "values" else [run.sequence(pair) for pair in zip(elements, values, strict=True)]
         )
-    if not isinstance(iterable, Box) or not is_exact(iterable):
+    if type(iterable) is not Box or not is_exact(iterable):
         return None
     keys = [key[1] for key in iterable.fields if isinstance(key, tuple)]
     if not 0 < len(keys) <= _MOST_UNROLLED.get(iterable.kind, _MOST_UNROLLED["other"]):
@@ -176,24 +176,24 @@ def _new_in(loop: Loop | None) -> frozenset[Loop]:
 
 
 def _element(run: Run, iterable: Value, at: ir.Node, loop: Loop | None) -> Value:
-    if isinstance(iterable, Instance) and not iterable.is_module and iterable.cls.method("__iter__"):
+    if type(iterable) is Instance and not iterable.is_module and iterable.cls.method("__iter__"):
         iterator = run.call_method(iterable, "__iter__", Arguments(at))
         iterable = iterator if isinstance(iterator, (Generator, Instance)) else iterable
-    if isinstance(iterable, Instance) and iterable.cls.method("__next__"):
+    if type(iterable) is Instance and iterable.cls.method("__next__"):
         return _next_of(run, iterable, at, loop)
-    if isinstance(iterable, Generator):
+    if type(iterable) is Generator:
         return _varied(iterable.produce(at, loop), _new_in(loop))
-    if isinstance(iterable, Zipped):
+    if type(iterable) is Zipped:
         return _zipped_element(run, iterable, at, loop)
     if isinstance(iterable, (Const, Plain)):
         return Plain(varies=_new_in(loop))
-    if isinstance(iterable, Box):
+    if type(iterable) is Box:
         if iterable.kind == "dict":
             return Plain(key_of=iterable, varies=_new_in(loop))
         found = [_as_element(item, _new_in(loop)) for stored in items_of(iterable) for item in options_of(stored)]
         if any(contents(item) or isinstance(item, Holder) for item in found) or (found and not iterable.is_open):
             return run.join(found)
-    elif isinstance(iterable, Data):
+    elif type(iterable) is Data:
         if iterable.role in (Role.PARAMETERS, Role.LAYERS) or iterable.is_module:
             return _member(run, iterable, at)
         if _is_result_of_a_step(iterable, loop):
@@ -215,7 +215,7 @@ def _zipped_element(run: Run, zipped: Zipped, at: ir.Node, loop: Loop | None) ->
     if zipped.kind == "chain":
         return run.join([any_element(run, part, at, loop) for part in zipped.parts] or [NOTHING])
     source = zipped.parts[0]
-    is_checkpoint = isinstance(source, Data) and source.role is Role.CHECKPOINT
+    is_checkpoint = type(source) is Data and source.role is Role.CHECKPOINT
     key = Plain(
         key_of=source if isinstance(source, Holder) else None, varies=source.varies if is_checkpoint else _new_in(loop)
     )
@@ -227,9 +227,9 @@ def _zipped_element(run: Run, zipped: Zipped, at: ir.Node, loop: Loop | None) ->
 
 def _as_element(item: Value, varies: frozenset[Loop]) -> Value:
     """One stored value stands for all the items that its line stored, so it differs from iteration to iteration."""
-    if isinstance(item, Data) and varies and not (item.forward or item.is_module or item.hook or item.fields):
+    if type(item) is Data and varies and not (item.forward or item.is_module or item.hook or item.fields):
         return replace(item, varies=item.varies | varies, fields={})
-    if isinstance(item, Box) and varies and item.kind == "tuple":
+    if type(item) is Box and varies and item.kind == "tuple":
         fields = {key: _as_element(part, varies) for key, part in item.fields.items() if part is not item}
         return replace(item, fields=fields, varies=item.varies | varies)
     return Plain(varies=varies) if isinstance(item, (Const, Plain)) else item
@@ -237,9 +237,9 @@ def _as_element(item: Value, varies: frozenset[Loop]) -> Value:
 
 def _varied(value: Value, varies: frozenset[Loop]) -> Value:
     """The numbers that a generator yields are new on each of its consumer's iterations."""
-    if isinstance(value, Box) and value.kind == "tuple":
+    if type(value) is Box and value.kind == "tuple":
         value.fields = {key: _varied(item, varies) for key, item in value.fields.items()}
-    return Plain(varies=value.varies | varies) if isinstance(value, Plain) else value
+    return Plain(varies=value.varies | varies) if type(value) is Plain else value
 
 
 def _is_result_of_a_step(iterable: Data, loop: Loop | None) -> bool:
@@ -258,7 +258,7 @@ def _member(run: Run, collection: Data, at: ir.Node) -> Value:
         member.is_parameter_sized = True
     else:
         member = run.data(run.place(at), is_module=True, origin="layers")
-    if collection.is_module and (known := [item for item in items_of(collection) if isinstance(item, Instance)]):
+    if collection.is_module and (known := [item for item in items_of(collection) if type(item) is Instance]):
         return run.join(known)
     member.owner, member.born, member.is_foreign = owner, owner.born, owner.is_foreign
     is_named = collection.attribute is not None and collection.attribute.startswith("named_")
@@ -273,28 +273,28 @@ def length_of(iterable: Value) -> tuple[LoopKind, int | None]:
 
 
 def _length(iterable: Value) -> tuple[LoopKind, int | None]:
-    if isinstance(iterable, Generator) and iterable.over is not None:
+    if type(iterable) is Generator and iterable.over is not None:
         return length_of(iterable.over)
-    if isinstance(iterable, Zipped):
+    if type(iterable) is Zipped:
         parts = [length_of(part) for part in iterable.parts]
         if iterable.kind in ("zip", "enumerate", "chain"):
             order = [*LoopKind][:: -1 if iterable.kind == "chain" else 1]
             kind, count = min(parts, key=lambda part: order.index(part[0]), default=(LoopKind.UNKNOWN, None))
             return kind, None if iterable.kind == "chain" else count
         return parts[0] if isinstance(iterable.parts[0], Box) else (LoopKind.FIXED, None)
-    if isinstance(iterable, Box):
+    if type(iterable) is Box:
         is_short = not iterable.is_grown if iterable.kind == "dict" else iterable.is_fixed
         return LoopKind.FIXED if is_short else LoopKind.UNKNOWN, iterable.count
-    if isinstance(iterable, Plain) and iterable.is_range:
+    if type(iterable) is Plain and iterable.is_range:
         return LoopKind.FIXED if iterable.is_short else LoopKind.COUNT, iterable.count
     if is_loader(iterable):
         return LoopKind.LOADER, None
-    is_layers = isinstance(iterable, Data) and iterable.role in (Role.PARAMETERS, Role.LAYERS)
+    is_layers = type(iterable) is Data and iterable.role in (Role.PARAMETERS, Role.LAYERS)
     is_short = is_layers or (isinstance(iterable, Holder) and iterable.is_module)
-    return LoopKind.FIXED if is_short else LoopKind.UNKNOWN, iterable.count if isinstance(iterable, Plain) else None
+    return LoopKind.FIXED if is_short else LoopKind.UNKNOWN, iterable.count if type(iterable) is Plain else None
 
 
 def is_loader(value: Value) -> bool:
-    if isinstance(value, Instance):
+    if type(value) is Instance:
         return any(base.endswith("DataLoader") for base in value.cls.outside_bases)
-    return isinstance(value, Data) and value.role is Role.LOADER
+    return type(value) is Data and value.role is Role.LOADER

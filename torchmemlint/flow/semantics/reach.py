@@ -266,8 +266,9 @@ class Reach:
         if scope.name in ("forward", "__init__"):
             return scope.name == "forward" and bool(keeps or usage.commands)
         if f"self.{scope.name}" in cls.calls or "forward" in scope.name:
-            return keeps and f"self.{scope.name}" in cls.calls
-        return self.calls_model(site, (path for path in usage.calls if self.callee(site, path) is None))
+            return keeps
+        unresolved = (path for path in usage.calls if self.callee(site, path) is None)
+        return keeps_something(scope) or self.calls_model(site, unresolved)
 
     def _only_delegates(self, site: Site, path: str) -> bool:
         """Of a call outside loops: it names a function, whose own check covers it unless it is given code to call."""

@@ -34,11 +34,11 @@ def write_slot(
 ) -> None:
     old, iterations = holder.fields.get(key), run.stack.iterations
     run.heap.write(holder, key, value)
-    if isinstance(value, Data) and value.hook is not None and isinstance(key, tuple):
+    if type(value) is Data and value.hook is not None and isinstance(key, tuple):
         value.hook.handle_home = holder
     if holder.time < run.stack.frame.time:
-        run.events.effects += not (isinstance(old, Plain) and isinstance(value, Plain))
-    if isinstance(key, str) and isinstance(value, Data) and value.forward and not isinstance(holder, Frame):
+        run.events.effects += not (type(old) is Plain and type(value) is Plain)
+    if isinstance(key, str) and type(value) is Data and value.forward and type(holder) is not Frame:
         run.events.keepers.setdefault(key, []).append(value)
     if target is None:
         return
@@ -50,7 +50,7 @@ def write_slot(
     if iterations and iterations[-1] not in holder.born and not isinstance(value, (Const, Plain)):
         olds = (old, *options_of(old)) if old is not None else ()
         for option in options_of(value):
-            if isinstance(option, Data) and any(part in olds for part in option.joins):
+            if type(option) is Data and any(part in olds for part in option.joins):
                 run.events.concatenations.append(Concatenation(run.place(target), holder, target, option))
         is_record = isinstance(value, (Box, Instance))
         if not is_record or (getattr(value, "time", 0) > iterations[-1].began and source is not None):
@@ -58,9 +58,9 @@ def write_slot(
 
 
 def has_weights(value: Value) -> bool:
-    if isinstance(value, Data):
+    if type(value) is Data:
         return value.role is Role.WEIGHTS or (value.is_module and value.role not in (Role.FUNCTIONAL, Role.CRITERION))
-    return isinstance(value, Instance) and value.is_module
+    return type(value) is Instance and value.is_module
 
 
 def _note_replacement(run: Run, holder: Holder, key: Hashable, old: Value, new: Value, target: ir.Expr) -> None:
@@ -70,9 +70,9 @@ def _note_replacement(run: Run, holder: Holder, key: Hashable, old: Value, new: 
     place = run.place(target)
     for option in olds:
         if all(
-            isinstance(fresh, Const)
+            type(fresh) is Const
             or (isinstance(fresh, (Box, Instance)) and fresh.time > option.time)
-            or (isinstance(fresh, Data) and fresh.role is Role.CHECKPOINT and fresh.owner is None)
+            or (type(fresh) is Data and fresh.role is Role.CHECKPOINT and fresh.owner is None)
             for fresh in options_of(new)
         ):
             option.releases.append(place)

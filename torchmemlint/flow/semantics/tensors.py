@@ -93,11 +93,11 @@ def _whole(data: Data) -> Data:
 
 def arithmetic(run: Run, operator: str, operands: list[Value], at: ir.Node) -> Value:
     options = [option for operand in operands for option in options_of(operand)]
-    if any(isinstance(option, Instance) for option in options):
+    if any(type(option) is Instance for option in options):
         run.escape(operands)
         return run.unknown(at, varies=varying(operands))
-    is_text = any(isinstance(option, Plain) and option.is_text for option in options)
-    if is_text or not any(isinstance(option, Data) for option in options):
+    is_text = any(type(option) is Plain and option.is_text for option in options)
+    if is_text or not any(type(option) is Data for option in options):
         return Plain(varies=varying(operands), is_text=is_text)
     if operator == "MatrixMultiply" and any(map(is_computed, options)):
         return product(run, operands, at)
@@ -115,13 +115,13 @@ def arithmetic(run: Run, operator: str, operands: list[Value], at: ir.Node) -> V
 
 
 def _is_weighty(value: Value) -> bool:
-    return isinstance(value, Data) and value.size is not Size.SCALAR and is_computed(value)
+    return type(value) is Data and value.size is not Size.SCALAR and is_computed(value)
 
 
 def compared(run: Run, operands: list[Value], at: ir.Node) -> Value:
     if any(map(is_computed, operands)):
         return integer(run, operands, at)
-    is_about_device = any(isinstance(operand, Plain) and operand.is_about_device for operand in operands)
+    is_about_device = any(type(operand) is Plain and operand.is_about_device for operand in operands)
     return Plain(varies=varying(operands), is_about_device=is_about_device)
 
 
@@ -151,36 +151,36 @@ def index(run: Run, data: Data, key: Value, at: ir.Node) -> Data:
     result.varies |= key.varies
     result.role = Role.NONE if result.role is Role.GRADIENT else result.role
     result.is_parameter_sized = False
-    if not isinstance(at, ir.Subscript):
+    if type(at) is not ir.Subscript:
         return result
     indices = [(item, run.events.last_value(item) or key) for item in at.indices]
-    if any(isinstance(value, Box) or is_computed(value) or _is_several(item) for item, value in indices):
+    if any(type(value) is Box or is_computed(value) or _is_several(item) for item, value in indices):
         result.shares, result.sliced = None, None  # Indexing by a tensor or a list copies.
         result.size = min(result.size, Size.UNKNOWN)
     elif any(_picks_few(item, value) for item, value in indices):
         made = data.made.node
-        result.sliced = made if isinstance(made, ir.Call) and ir.called_name(made) in operations.SPLITS else at
+        result.sliced = made if type(made) is ir.Call and ir.called_name(made) in operations.SPLITS else at
         result.size = min(result.size, Size.SMALL)
     return result
 
 
 def _is_several(item: ir.Expr) -> bool:
     """`order[:10]` is no single number, whatever `order` is."""
-    return isinstance(item, ir.Subscript) and any(isinstance(each, (ir.Slice, ir.Display)) for each in item.indices)
+    return type(item) is ir.Subscript and any(isinstance(each, (ir.Slice, ir.Display)) for each in item.indices)
 
 
 def _picks_few(item: ir.Expr, value: Value) -> bool:
-    if isinstance(item, ir.Slice):
+    if type(item) is ir.Slice:
         bound = item.upper if item.lower is None else item.lower if item.upper is None else None
-        count = bound.value if isinstance(bound, ir.Literal) else None
+        count = bound.value if type(bound) is ir.Literal else None
         return isinstance(count, int) and 0 < (count if item.lower is None else -count) <= _FEW_ROWS
-    return isinstance(value, Plain) or (isinstance(value, Const) and isinstance(value.value, int))
+    return type(value) is Plain or (type(value) is Const and isinstance(value.value, int))
 
 
 def part(run: Run, data: Data, key: Hashable, at: ir.Node, unpacked: bool = False) -> Data:
     """An attribute or item of something unknown; the same one each time that it is asked for."""
     known = data.fields.get(key)
-    if isinstance(known, Data):
+    if type(known) is Data:
         return known
     place = run.place(at)
     name = key[1] if isinstance(key, tuple) else key
@@ -243,7 +243,7 @@ def _is_for_some_only(run: Run, loops: int = 1) -> bool:
 def freeze(run: Run, model: Holder, frozen: bool, loops: int = 1) -> None:
     """What so many `loops` do to each layer, with no test in them, they do to the model."""
     model.frozen = frozen
-    is_each_layer = isinstance(model, Data) and model.origin == "layers" and not _is_for_some_only(run, loops)
+    is_each_layer = type(model) is Data and model.origin == "layers" and not _is_for_some_only(run, loops)
     if is_each_layer and model.owner is not None:
         model.owner.frozen = frozen
 

@@ -15,6 +15,6 @@ def call_unknown(run: Run, arguments: Arguments, receiver: Value | None = None, 
     values = arguments.values
     run.escape(values, is_likely_pure=(is_function or bool(run.stack.models)) and not is_for_effect)
     place = run.place(arguments.call)
-    parents = nodes_in([*values, receiver] if isinstance(receiver, Data) and receiver.forward else values)
+    parents = nodes_in([*values, receiver] if type(receiver) is Data and receiver.forward else values)
     varies = varying([*values, receiver or NONE])
     return run.data(place, node=run.heap.recorded(Link.UNKNOWN, parents, place, Certainty.MAYBE), varies=varies)

@@ -54,7 +54,7 @@ class Heap:
     @property
     def grad(self) -> bool | None:
         mode = self.modes.fields["grad"]
-        return mode.enabled if isinstance(mode, GradMode) else None
+        return mode.enabled if type(mode) is GradMode else None
 
     def set_grad(self, enabled: bool | None) -> None:
         self.write(self.modes, "grad", GradMode(enabled))

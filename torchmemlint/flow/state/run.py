@@ -161,9 +161,9 @@ class Run(ABC):
             for option in options_of(value):
                 if isinstance(option, Holder):
                     option.escaped = True
-                elif isinstance(option, Func):
+                elif type(option) is Func:
                     for captured in option.captured():
-                        if isinstance(captured, Box):
+                        if type(captured) is Box:
                             captured.is_foreign = True
             for data in contents(value):
                 if data.node is not None:
@@ -186,7 +186,7 @@ class Run(ABC):
 
     def _narrowed(self, options: list[Value]) -> list[Value]:
         plain = [option for option in options if isinstance(option, (Const, Plain))]
-        data = [option for option in options if isinstance(option, Data) and not option.is_module and not option.hook]
+        data = [option for option in options if type(option) is Data and not option.is_module and not option.hook]
         others = [option for option in options if option not in plain and option not in data]
         # What is dropped can no longer be followed.
         self.escape(others[:-_MOST_OPTIONS])

@@ -1,10 +1,15 @@
-"""The facts that stand in for values."""
+"""The facts that stand in for values.
+
+Code that runs for every expression tests their kinds with `type(value) is Data`. On these classes an `isinstance` that
+fails takes six times as long.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from enum import Enum, IntEnum, auto
 from pathlib import Path
+from typing import final
 
 from msgspec import Struct, field
 
@@ -22,6 +27,7 @@ LOOSE = "*"
 """`fields[LOOSE, token]` is an item whose key or position is not known."""
 
 
+@final
 class Plain(Value):
     """Known to hold no tensor: a number, a string, a NumPy array."""
 
@@ -38,6 +44,7 @@ class Plain(Value):
     """It tells which device there is, as `torch.cuda.is_available()` does."""
 
 
+@final
 class Const(Value):
     value: object
     is_setting: bool = False
@@ -116,6 +123,7 @@ class Role(Enum):
     """A NumPy array of a tensor's values."""
 
 
+@final
 class Data(Holder, kw_only=True):
     """A tensor, or something unknown that may turn out to be one."""
 
@@ -150,6 +158,7 @@ class Data(Holder, kw_only=True):
     """It has a number for each of a model's weights."""
 
 
+@final
 class Box(Holder, kw_only=True):
     """A list, tuple, set, dict or future."""
 
@@ -174,6 +183,7 @@ class Box(Holder, kw_only=True):
     """Of a queue: the loop that takes from it."""
 
 
+@final
 class Instance(Holder, kw_only=True):
     cls: ClassInfo
     initialised: bool = False
@@ -182,6 +192,7 @@ class Instance(Holder, kw_only=True):
     """Nothing shows its class but that no other has the methods that are asked of it."""
 
 
+@final
 class Frame(Holder, kw_only=True):
     module: Module
     function: Definition | None = None
@@ -205,6 +216,7 @@ class Waiter(Struct, eq=False):
     loop: ir.While
 
 
+@final
 class Func(Value):
     module: Module
     source: Definition | ir.Function
@@ -220,10 +232,11 @@ class Func(Value):
             names = {steps_of(path)[0] for scope in self.source.with_inner() for path in scope.usage.paths()}
         else:
             defaults = [parameter.default for parameter in self.source.parameters]
-            names = {node.id for node in ir.walk([*defaults, *self.source.body]) if isinstance(node, ir.Name)}
+            names = {node.id for node in ir.walk([*defaults, *self.source.body]) if type(node) is ir.Name}
         return [value for name, value in self.closure.fields.items() if name in names]
 
 
+@final
 class Partial(Value):
     callee: Value
     positional: list[Value]
@@ -232,31 +245,37 @@ class Partial(Value):
     """From `partialmethod`."""
 
 
+@final
 class ClassRef(Value):
     cls: ClassInfo
 
 
+@final
 class Super(Value):
     receiver: Instance
     after: Definition
 
 
+@final
 class Package(Value):
     """A module or package of the project, by its path without `.py`."""
 
     stem: Path
 
 
+@final
 class External(Value):
     """Something from outside the project, by its dotted name."""
 
     name: str
 
 
+@final
 class GradMode(Value):
     enabled: bool | None
 
 
+@final
 class Zipped(Value):
     """What `zip`, `enumerate`, `chain` or `.items()` returns."""
 
@@ -264,6 +283,7 @@ class Zipped(Value):
     kind: str
 
 
+@final
 class Generator(Value):
     """A generator's body runs where it is consumed, in that place's loops and grad mode."""
 
@@ -274,6 +294,7 @@ class Generator(Value):
     send: Callable[[Value, ir.Node], Value] | None = None
 
 
+@final
 class Either(Value):
     options: tuple[Value, ...]
 
@@ -287,7 +308,7 @@ NOTHING = Either(())
 
 
 def options_of(value: Value) -> tuple[Value, ...]:
-    return value.options if isinstance(value, Either) else (value,)
+    return value.options if type(value) is Either else (value,)
 
 
 def varying(values: Iterable[Value]) -> frozenset[Loop]:
@@ -304,13 +325,13 @@ def items_of(holder: Holder) -> list[Value]:
 
 def parts_of(value: Value) -> Iterable[Value]:
     """What a container or a plain object holds. A model is not looked into."""
-    if isinstance(value, Box) or (isinstance(value, Instance) and not value.is_module and not value.is_foreign):
+    if type(value) is Box or (type(value) is Instance and not value.is_module and not value.is_foreign):
         return value.fields.values()
-    if isinstance(value, Either):
+    if type(value) is Either:
         return value.options
-    if isinstance(value, Partial):
+    if type(value) is Partial:
         return [*value.positional, *value.keywords.values()]
-    return value.parts if isinstance(value, Zipped) else ()
+    return value.parts if type(value) is Zipped else ()
 
 
 _COMPOUND = frozenset({Box, Instance, Either, Zipped, Partial})
@@ -336,34 +357,34 @@ def contents(value: Value) -> list[Data]:
 
 def is_computed(value: Value | None) -> bool:
     """Whether it is a tensor, or whatever a model returned."""
-    return isinstance(value, Data) and (value.is_tensor or value.forward is not None)
+    return type(value) is Data and (value.is_tensor or value.forward is not None)
 
 
 def is_none(value: Value) -> bool:
-    return isinstance(value, Const) and value.value is None
+    return type(value) is Const and value.value is None
 
 
 def is_exact(box: Holder) -> bool:
     """Whether each item is known, with its key or position."""
-    is_open = not isinstance(box, Box) or box.is_open
+    is_open = type(box) is not Box or box.is_open
     return not is_open and not any(isinstance(key, tuple) and key[0] == LOOSE for key in box.fields)
 
 
 def slot_for(key: Value, token: Hashable) -> tuple[str, Hashable]:
-    return (ITEM, key.value) if isinstance(key, Const) else (LOOSE, token)
+    return (ITEM, key.value) if type(key) is Const else (LOOSE, token)
 
 
 def named_attribute(holder: Holder) -> tuple[Instance, str] | None:
     """The object and the attribute through which a container is reached."""
     for found in holder.lineage():
-        if found.attribute and isinstance(found.owner, Instance):
+        if found.attribute and type(found.owner) is Instance:
             return found.owner, found.attribute
     return None
 
 
 def outlives(value: Holder, user: Holder) -> bool:
     """A list from outside a loop is only lent to an object that each iteration makes, and does not go with it."""
-    return len(value.born) < len(user.born) and not value.is_module and not isinstance(value, Data)
+    return len(value.born) < len(user.born) and not value.is_module and type(value) is not Data
 
 
 def lineage_of(value: Value) -> list[Holder]:
@@ -380,9 +401,9 @@ def nodes_in(values: Iterable[Value]) -> list[Node]:
 
 
 def truth(value: Value) -> bool | None:
-    if isinstance(value, Const) and not value.is_setting:
+    if type(value) is Const and not value.is_setting:
         return bool(value.value)
-    return True if isinstance(value, GradMode) else None
+    return True if type(value) is GradMode else None
 
 
 class Arguments(Struct, eq=False):
@@ -409,12 +430,12 @@ class Arguments(Struct, eq=False):
         return next((source for source, given in self.sources if given is value), None)
 
     def written(self, keyword: str, position: int = -1) -> ir.Argument | None:
-        arguments = self.call.arguments if isinstance(self.call, ir.Call) else []
+        arguments = self.call.arguments if type(self.call) is ir.Call else []
         named = (argument for argument in arguments if argument.keyword == keyword)
         return next(named, arguments[position] if 0 <= position < len(self.positional) <= len(arguments) else None)
 
     @property
     def receiver(self) -> ir.Expr | None:
         """What a method is called on, as written."""
-        func = self.call.func if isinstance(self.call, ir.Call) else None
-        return func.value if isinstance(func, ir.Attribute) else None
+        func = self.call.func if type(self.call) is ir.Call else None
+        return func.value if type(func) is ir.Attribute else None
