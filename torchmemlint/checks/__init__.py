@@ -12,6 +12,7 @@ from torchmemlint.flow.semantics.reach import packages_of
 from torchmemlint.flow.state.run import Run
 from torchmemlint.index.project import Index
 
+_GROWING_GRAPHS = ("TML101", "TML102", "TML103")
 _NO_GROWTH = ("TML104", "TML305", "TML308", "TML310", "TML401")
 _TEST_CLASSES = ("test", "tests", "tester", "testcase")
 
@@ -28,8 +29,10 @@ def check_run(run: Run) -> Iterator[Verdict]:
     is_test_suite = not packages_of(module).isdisjoint(("unittest", "pytest")) or (
         module.path.name.startswith("test_") and "tests" in module.path.parent.parts[-3:]
     )
-    for check in _functions("check"):
-        for verdict in check(run):
+    verdicts = [verdict for check in _functions("check") for verdict in check(run)]
+    has_growth = any(isinstance(each, Candidate) and each.finding.code in _GROWING_GRAPHS for each in verdicts)
+    for first in verdicts:
+        for verdict in (not has_growth and isinstance(first, Dismissed) and first.otherwise) or [first]:
             yield _in_a_test(run, verdict) if is_test_suite else verdict
 
 

@@ -40,6 +40,8 @@ class Dismissed:
     """A caller could yet show that something is wrong."""
     graph_is_needed: bool = False
     """On this route the site is correct code, and detaching there would change training."""
+    otherwise: Sequence[Verdict] = ()
+    """It gives way to a rule about growth. These stand if none of those has a finding in the run."""
 
     @property
     def site(self) -> ir.Node:

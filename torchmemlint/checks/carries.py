@@ -15,6 +15,7 @@ from torchmemlint.flow.state.places import LoopKind
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     ITEM,
+    Data,
     Instance,
     lineage_of,
 )
@@ -57,16 +58,28 @@ def is_reset(run: Run, carry: Carry) -> bool:
         under_way = {frame.function for frame in frames_of(carry.place)}
         is_written = any(method not in under_way for _, method in writers)
         return bool(resets) or is_written or (isinstance(name, str) and _is_dropped_from_outside(run, name))
-    return any(reset.within(carry.loop) for reset in resets) or _is_handed_to_a_reset(run, carry)
+    return any(reset.within(carry.loop) for reset in resets) or _may_be_reset_out_of_sight(run, carry)
 
 
-def _is_handed_to_a_reset(run: Run, carry: Carry) -> bool:
-    """The layer has a `reset` that assigns it, and the loop gives the model to a library's `reset_net`."""
+def _may_be_reset_out_of_sight(run: Run, carry: Carry) -> bool:
+    """The loop walks the model's layers to reset them, itself, with `apply` or through a library's `reset_net`."""
     layer = carry.holder
-    if not isinstance(layer, Instance) or not layer.cls.writers(str(carry.key), in_setup=False)[1:]:
+    if not isinstance(layer, Instance) or not layer.is_module:
         return False
-    calls = (call for call in run.events.outside_calls if "reset" in call.name and call.place.within(carry.loop))
-    return any(call.arguments.get(0) in lineage_of(layer) for call in calls)
+    resetting = {method.name for _, method in layer.cls.writers(str(carry.key), in_setup=False)} - {"forward"}
+    models = lineage_of(layer)
+    others = (
+        each for each in run.events.attribute_writes if each.holder is not layer and each.target.name == carry.key
+    )
+    if any(isinstance(write.holder, Data) and write.place.within(carry.loop) for write in others):
+        return True
+    return any(
+        call.name in resetting
+        or (call.name == "apply" and call.receiver in models)
+        or (resetting and "reset" in call.name and call.arguments.get(0) in models)
+        for call in run.events.outside_calls
+        if call.place.within(carry.loop)
+    )
 
 
 def _is_dropped_from_outside(run: Run, attribute: str) -> bool:

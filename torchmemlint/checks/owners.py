@@ -35,7 +35,13 @@ def callers_turn_grad_off(index: Index, module: Module, function: Definition) ->
     sites = list(index.callers(module, function))
     # A class body may wrap its method, as in `sample = torch.no_grad()(_sample)`.
     wrapper = function.parent if function.parent and function.name in function.parent.usage.reads else None
-    return [_is_off_around(*site, function.name) for site in sites] or [_names_grad_off(module, wrapper)]
+    # `getattr(self, f"{mode}_epoch")()` may call any method.
+    siblings = function.parent.children if function.parent else []
+    dispatchers = (each.usage.calls for each in siblings if "getattr()" in each.usage.calls)
+    is_dispatched = any(last_name(path) in (*GRAD_OFF, "set_grad_enabled") for calls in dispatchers for path in calls)
+    return [_is_off_around(*site, function.name) for site in sites] or [
+        is_dispatched or _names_grad_off(module, wrapper)
+    ]
 
 
 def _is_off_around(module: Module, scope: Definition | None, name: str) -> bool:

@@ -216,7 +216,8 @@ def check(run: Run) -> Iterator[Verdict]:
         elif _is_kept(run, group, nodes):
             # A caller may switch the store off, and leave the graph.
             reason = "its graph is kept across iterations, which is reported instead"
-            yield Dismissed("TML104", forward.place, reason, ask_callers=assumes_grad(run))
+            own = _report(run, forward, loop, "warning" if level == "warning" else "note", set(reported))
+            yield Dismissed("TML104", forward.place, reason, ask_callers=assumes_grad(run), otherwise=list(own))
         else:
             yield from _report(run, forward, loop, "warning" if level == "warning" else "note", reported)
 

@@ -104,11 +104,19 @@ def _severity(candidate: Candidate) -> int:
     return SEVERITY[candidate.finding.level]
 
 
+def _lasts_one_forward_pass(run: Run, store: Store, loops: list[Loop]) -> bool:
+    """It is made anew for each input, which gets several backward passes, as for the maps of its likeliest classes."""
+    is_renewed = bool(store.container.born or releases_of(store.container)) and all(loop.start for loop in loops)
+    return is_renewed and not any(forward.place.within(loop) for forward in run.events.forwards for loop in loops)
+
+
 def _judge(run: Run, store: Store) -> Iterator[Candidate]:
     place = store.place
     skipped = {GuardKind.ABSENT, GuardKind.LIMIT}
     loops = [loop for loop in growing_loops(store) if loop.is_long and not place.guards_within(loop) & skipped]
     loops = [loop for loop in loops if loop.start is None or loop.start.hook is None]
+    if _lasts_one_forward_pass(run, store, loops):
+        loops = []
     holder = quoted(place, store.target) if store.target else "a container"
     for kept in store.kept:
         if kept.data.forward is None:

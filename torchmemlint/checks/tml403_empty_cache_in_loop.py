@@ -40,12 +40,19 @@ def _goes_with_the_step(run: Run, place: Place) -> bool:
     return bool(place.guards) and any(stepped.guards == place.guards for stepped, _ in run.events.optimizer_steps)
 
 
-def _follows_a_threshold(place: Place) -> bool:
-    """`if free > enough: return`, earlier in a helper."""
-    is_in_a_helper = place.function is not None and not place.function.usage.has_loop
-    earlier = (each for each in place.module.body(place.function) if is_in_a_helper and each.end <= place.node.start)
+def _follows_a_threshold(place: Place, loop: Loop) -> bool:
+    """`if waited < patience: continue`, or the same with `return` in a helper."""
+    is_in_the_loop = loop.start is not None and loop.call_depth == len(place.calls)
+    block = (
+        getattr(loop.start.statement, "body", [])
+        if loop.start and is_in_the_loop
+        else place.module.body(place.function)
+    )
+    earlier = (each for each in block if isinstance(each, ir.If) and each.end <= place.node.start)
     exits = (
-        each.test for each in earlier if isinstance(each, ir.If) and any(isinstance(it, ir.Return) for it in each.body)
+        each.test
+        for each in earlier
+        if any(isinstance(it, ir.Return) or getattr(it, "kind", "") == "continue" for it in each.body)
     )
     return any(getattr(test, "operator", "").startswith(("Less", "Greater")) for test in exits)
 
@@ -64,7 +71,7 @@ def _batch_loop(run: Run, place: Place) -> Loop | None:
         return None
     if any(isinstance(test, ir.Compare) and test.operator == "In" for test in tests_around(place)):
         return None  # As under `if step in milestones:`.
-    if _follows_a_threshold(place) or _measures_memory(run, loop):
+    if _follows_a_threshold(place, loop) or _measures_memory(run, loop):
         return None
     if loop.kind is LoopKind.STEP and run.start.step is not None and run.start.step.serves:
         return None  # A request takes far longer, and other processes may want the memory between two.

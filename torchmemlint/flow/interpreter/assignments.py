@@ -51,6 +51,8 @@ def execute_assign(run: Run, statement: ir.Assign) -> bool:
 
 def _additions(target: ir.Expr, source: ir.Expr) -> tuple[ir.Expr, ir.Expr] | None:
     """`kept` and `[new]` in `kept = kept + [new]` or `kept = [*kept, new]`; likewise for dicts."""
+    if type(source) is ir.Call and source.arguments and ir.dotted(source.func) in ("sorted", "list", "tuple"):
+        return _additions(target, source.arguments[0].value)
     if isinstance(source, ir.Binary) and source.operator in ("Add", "BitOr"):
         for own, added in ((source.left, source.right), (source.right, source.left)):
             if ir.is_same(own, target) and isinstance(added, ir.Display | ir.DictDisplay):

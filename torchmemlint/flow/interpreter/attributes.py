@@ -4,8 +4,19 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from torchmemlint.flow.interpreter import names, namespaces
-from torchmemlint.flow.semantics import evidence, guessing, kinds, models, operations, records, slots, tensors
+from torchmemlint.flow.interpreter import names, namespaces, screening
+from torchmemlint.flow.semantics import (
+    containers,
+    evidence,
+    guessing,
+    items,
+    kinds,
+    models,
+    operations,
+    records,
+    slots,
+    tensors,
+)
 from torchmemlint.flow.state.events import AttributeWrite, GradientReset
 from torchmemlint.flow.state.graph import Link
 from torchmemlint.flow.state.run import Run
@@ -62,10 +73,12 @@ def read(run: Run, value: Value, name: str, at: ir.Node) -> Value:
     if (found := _of_namespace(run, value, name, at)) is not None:
         return found
     run.escape([value], is_likely_pure=True)
-    return run.unknown(at)
+    return run.unknown(at, varies=value.varies)
 
 
 def _of_namespace(run: Run, value: Value, name: str, at: ir.Node) -> Value | None:
+    if type(value) is Box and value.has_items_as_attributes and name not in containers.METHODS:
+        return items.read_item(run, value, Const(name), at)
     if type(value) is Box and name in ADDING:
         return Partial(External(f"builtins.list.{name}"), [value], {})
     if type(value) is Box and name in ("__class__", "__dict__"):
@@ -255,6 +268,8 @@ def write(run: Run, receiver: Value, target: ir.Attribute, value: Value, source:
     for holder in options_of(receiver):
         if type(holder) is Data and holder.acts_as is not None and not holder.is_module:
             _write(run, holder.acts_as, target, value, source)
+        elif type(holder) is Box and holder.has_items_as_attributes:
+            containers.write_item(run, holder, Const(target.name), value, target, target.value, source)
         elif isinstance(holder, Holder):
             if not (type(holder) is Instance and _is_intercepted(run, holder, target, value, source)):
                 _write(run, holder, target, value, source)
@@ -273,6 +288,9 @@ def _is_intercepted(run: Run, instance: Instance, target: ir.Attribute, value: V
     cls, sources = instance.cls, [(source, value)]
     if setter := cls.setter(target.name):
         run.call(kinds.bound(setter, instance), Arguments(target, [value], sources=sources))
+        return True
+    if (hook := cls.method("__setattr__")) and screening.cuts_graphs(hook.definition):
+        _write(run, instance, target, screening.in_doubt(run, value, target), source)
         return True
     is_declared = any(map(is_computed, contents(value))) and target.name in cls.fields and not cls.is_dataclass
     descriptor = namespaces.of_class(run, cls, target.name) if is_declared else None
@@ -303,6 +321,8 @@ def _write(run: Run, holder: Holder, target: ir.Attribute, value: Value, source:
         if is_none(value):
             run.events.gradient_resets.append(GradientReset(place, holder, to_none=True, by_hand=True))
     elif not (type(holder) is Data and name == "data"):
+        if name == "weight" and type(holder) is Data and type(value) is Data and value.role is Role.PARAMETER:
+            holder.frozen = value.node is None  # A fixed kernel, as for a blur.
         for option in options_of(stored):
             if isinstance(option, Holder):
                 _attach(option, holder, name)

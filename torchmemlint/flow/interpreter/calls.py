@@ -25,6 +25,7 @@ from torchmemlint.flow.state.graph import Link
 from torchmemlint.flow.state.places import LoopKind
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
+    ITEM,
     NONE,
     NOTHING,
     Arguments,
@@ -197,7 +198,7 @@ def call_method(run: Run, receiver: Value, name: str, arguments: Arguments) -> V
         return _recorded(run, name, receiver, arguments, methods.of_data(run, receiver, name, arguments))
     if isinstance(receiver, (Const, Plain)):
         return threads.of_a_table(run, receiver, name, arguments) or _of_plain(receiver, name, arguments)
-    if type(receiver) is Box and name not in receiver.fields:
+    if type(receiver) is Box and name not in receiver.fields and not _is_an_item(receiver, name):
         as_a_record = records.call_method(run, receiver, name, arguments)
         return as_a_record or containers.call_method(run, receiver, name, arguments)
     if type(receiver) is Generator and receiver.send and name == "send":
@@ -205,6 +206,10 @@ def call_method(run: Run, receiver: Value, name: str, arguments: Arguments) -> V
     if isinstance(receiver, (ClassRef, Super, Instance)) and (result := _inherited(run, receiver, name, arguments)):
         return result
     return run.call(attributes.read(run, receiver, name, at), arguments)
+
+
+def _is_an_item(box: Box, name: str) -> bool:
+    return box.has_items_as_attributes and (ITEM, name) in box.fields
 
 
 def _of_plain(receiver: Const | Plain, name: str, arguments: Arguments) -> Value:

@@ -136,11 +136,6 @@ def _forget_absent_model(run: Run, test: ir.Expr, holds: bool) -> None:
         run.heap.write(holder, key, NONE)
 
 
-def assume_no_tensor(run: Run, name: ir.Name) -> None:
-    if (scope := names.scope_holding(run, name.id)) is not None:
-        run.heap.write(scope, name.id, run.data(run.place(name), varies=scope.fields[name.id].varies))
-
-
 def assume(run: Run, statement: ir.Assert) -> bool:
     """`assert not value.requires_grad` is the one assertion that tells anything."""
     test = statement.test

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from torchmemlint.flow.interpreter import assignments, attributes, calls, conditions, loops, names, operators
+from torchmemlint.flow.interpreter import assignments, attributes, calls, conditions, loops, names, operators, screening
 from torchmemlint.flow.semantics import containers, hooks, items, tensors
 from torchmemlint.flow.state.places import LoopKind
 from torchmemlint.flow.state.run import Run
@@ -91,21 +91,16 @@ def _unary(run: Run, expr: ir.Unary) -> Value:
     return value if expr.operator == "Await" else tensors.arithmetic(run, expr.operator, [value], expr)
 
 
-def _converted(node: ir.Node) -> ir.Expr | None:
-    """`x` in `x.item()` and `x.detach()`."""
-    func = node.func if type(node) is ir.Call else None
-    return func.value if type(func) is ir.Attribute and func.name in ("item", "detach") else None
-
-
 def _conditional(run: Run, expr: ir.Conditional) -> Value:
     results: list[Value] = []
 
     def arm(chosen: ir.Expr, other: ir.Expr) -> bool:
         value = evaluate(run, chosen)
         # In `x.item() if c else x`, the test tells whether x is a tensor, however it is spelled.
-        plain = [option for option in options_of(value) if isinstance(option, (Const, Plain))]
-        is_converted = any(ir.is_same(_converted(node), chosen) for node in ir.walk(other)) if plain else False
-        results.append(run.join(plain) if plain and is_converted else value)
+        is_cut = ir.is_same(screening.cut_from(other), chosen)
+        plain = [option for option in options_of(value) if isinstance(option, (Const, Plain))] if is_cut else []
+        is_screened = is_cut and ir.contains(expr.test, chosen)
+        results.append(run.join(plain) if plain else screening.in_doubt(run, value, chosen) if is_screened else value)
         return True
 
     conditions.branch(run, expr.test, lambda: arm(expr.body, expr.orelse), lambda: arm(expr.orelse, expr.body))

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from functools import partial
 
-from torchmemlint.flow.interpreter import dispatch, grad_modes, unfollowed
+from torchmemlint.flow.interpreter import dispatch, grad_modes, names, screening, unfollowed
 from torchmemlint.flow.interpreter.following import Following, has_results, is_of_interest, is_work
 from torchmemlint.flow.semantics import evidence, guessing, items, kinds, waiting
 from torchmemlint.flow.semantics.frameworks import framework_of
 from torchmemlint.flow.semantics.unseen import call_unknown
 from torchmemlint.flow.state.budget import SETUP_CALL, USUAL
+from torchmemlint.flow.state.graph import Certainty
 from torchmemlint.flow.state.heap import Junction
 from torchmemlint.flow.state.places import Invocation, Loop, LoopKind
 from torchmemlint.flow.state.run import Run
@@ -38,6 +39,7 @@ from torchmemlint.flow.state.values import (
     varying,
 )
 from torchmemlint.index.classes import ClassInfo
+from torchmemlint.index.symbols import Defined, Outside
 from torchmemlint.model.options import UnanalysableSource
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
@@ -55,6 +57,11 @@ def invoke(run: Run, following: Following, function: Func, arguments: Arguments)
         if not decorators.isdisjoint(_CACHES) and not varying(arguments.values):
             key = source, function.receiver, *(getattr(value, "value", None) for value in arguments.values)
             return _made_once(run, function.module, key, partial(_invoke, run, following, function, arguments))
+        if screening.has_a_cutting_decorator(run.index, function.module, source):
+            result = call_unknown(run, arguments, function.receiver)
+            if result.node is not None:
+                result.node.own = Certainty.NONE
+            return result
         if not decorators.isdisjoint(dispatch.DECORATORS):
             overload = dispatch.overload_for(function, source, arguments)
             return _invoke(run, following, overload, arguments) if overload else call_unknown(run, arguments)
@@ -345,6 +352,10 @@ def _not_given(run: Run, function: Func, parameter: ir.Parameter, arguments: Arg
     if type(parameter.default) is ir.Literal and not arguments.spread:
         return Const(parameter.default.value)
     definition = function.source if isinstance(function.source, Definition) else None
+    if definition and parameter.default and not arguments.spread and (name := ir.dotted(parameter.default)):
+        default = run.index.symbols.resolve(function.module, name, definition.parent)
+        if isinstance(default, Defined) or (isinstance(default, Outside) and default.name == "torch.is_tensor"):
+            return names.value_of(run, default, parameter.default)
     value = evidence.unknown_parameter(run, function.module, definition, parameter.name, body_of(function))
     if isinstance(parameter.default, ir.Display | ir.DictDisplay) and isinstance(value, Holder):
         if not parameter.default.items and not arguments.spread:
@@ -385,11 +396,11 @@ def _construct(run: Run, following: Following, cls: ClassInfo, arguments: Argume
 
 def _fill_record(run: Run, instance: Instance, arguments: Arguments) -> None:
     """A dataclass or a named tuple, or a class whose constructor is outside the project."""
-    cls, names = instance.cls, instance.cls.fields
+    cls, order = instance.cls, instance.cls.fields
     if any(base.startswith("pydantic.") for base in cls.outside_bases):
         run.escape(arguments.values, is_likely_pure=True)  # It converts a tensor that is given for a number.
         return
-    given = {**dict(zip(names, arguments.positional, strict=False)), **arguments.keywords}
+    given = {**dict(zip(order, arguments.positional, strict=False)), **arguments.keywords}
     for name, value in given.items():
         instance.fields[name] = value
         if isinstance(value, Holder) and any(base.endswith(("Dict", "dict")) for base in cls.outside_bases):
@@ -397,8 +408,8 @@ def _fill_record(run: Run, instance: Instance, arguments: Arguments) -> None:
         for option in options_of(value):
             if isinstance(option, Holder) and option.owner is None and not outlives(option, instance):
                 option.owner, option.attribute = instance, name
-    if any(base.endswith("NamedTuple") for base in cls.outside_bases) and set(names) == set(given):
-        instance.fields.update({(ITEM, position): given[name] for position, name in enumerate(names)})
-    run.escape([*arguments.positional[len(names) :], *arguments.spread])
+    if any(base.endswith("NamedTuple") for base in cls.outside_bases) and set(order) == set(given):
+        instance.fields.update({(ITEM, position): given[name] for position, name in enumerate(order)})
+    run.escape([*arguments.positional[len(order) :], *arguments.spread])
     if cls.method("__post_init__"):
         run.call_method(instance, "__post_init__", Arguments(arguments.call))

@@ -34,8 +34,9 @@ def combine(run: Run, operator: str, left: Value, right: Value, at: ir.Node) -> 
         for position, side in enumerate((left, right) if operator != "Multiply" else boxes):
             items.copy_items(run, joined, side, (at, position))
         return joined
-    if type(left) is Instance and (method := _METHODS.get(operator)) and left.cls.method(method):
-        return run.call_method(left, method, Arguments(at, [right]))
+    method, owners = _METHODS.get(operator), options_of(left)
+    if method and owners and all(type(each) is Instance and each.cls.method(method) for each in owners):
+        return run.join([run.call_method(each, method, Arguments(at, [right])) for each in owners[-2:]])
     result = tensors.arithmetic(run, operator, [left, right], at)
     if operator == "Modulo" and not is_computed(result) and not getattr(left, "is_text", False):
         return Plain(varies=result.varies, is_remainder=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torchmemlint.flow.interpreter import assignments, conditions, decorators, grad_modes, loops, names
+from torchmemlint.flow.interpreter import assignments, conditions, decorators, grad_modes, loops, names, screening
 from torchmemlint.flow.semantics import hooks, operations
 from torchmemlint.flow.semantics.frameworks import EVERY_BATCH
 from torchmemlint.flow.state.events import Attempt
@@ -27,8 +27,6 @@ from torchmemlint.flow.state.values import (
 from torchmemlint.index.symbols import Defined
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import Definition
-
-_CONVERSIONS = ("item", "detach", "cpu", "tolist", "numpy")
 
 
 def execute(run: Run, block: list[ir.Stmt]) -> bool:
@@ -82,7 +80,15 @@ def _return(run: Run, statement: ir.Return) -> bool:
             if found.loop.start and found.loop.call_depth == len(run.stack.calls)
         ],
     )
-    run.stack.frame.results.append(run.evaluate(statement.value) if statement.value else NONE)
+    frame, source = run.stack.frame, statement.value
+    if (
+        type(source) is ir.Name
+        and frame.function
+        and source.id in frame.function.parameters
+        and source.id in screening.screened_parameters(frame.module, frame.function)
+    ):
+        _doubt(run, source)
+    frame.results.append(run.evaluate(source) if source else NONE)
     junction = run.stack.junctions.get("return")
     if junction is not None and junction.fork_depth == run.heap.fork_depth and not junction.paths:
         junction.only_path = True
@@ -141,6 +147,8 @@ def _define(run: Run, statement: ir.Define) -> bool:
 
 def _if(run: Run, statement: ir.If) -> bool:
     if_true, if_false = partial(execute, run, statement.body), partial(execute, run, statement.orelse)
+    if (name := screening.rebound_by(statement)) is not None:
+        if_false = partial(_doubt, run, name)
     return conditions.branch(run, statement.test, if_true, if_false, conditions.settles_itself(statement))
 
 
@@ -193,17 +201,11 @@ def _with(run: Run, statement: ir.With) -> bool:
     return carries_on
 
 
-def _only_converted(statement: ir.Try) -> ir.Name | None:
-    """`value` in `try: return value.item()`, which is a way to ask whether it is a tensor."""
-    call = getattr(statement.body[0], "value", None) if len(statement.body) == 1 else None
-    subject = (
-        call.arguments[0].value
-        if ir.called_name(call) == "float" and type(call) is ir.Call and call.arguments
-        else call
-    )
-    while type(subject) is ir.Call and type(subject.func) is ir.Attribute and subject.func.name in _CONVERSIONS:
-        subject = subject.func.value
-    return subject if type(subject) is ir.Name and subject is not call else None
+def _doubt(run: Run, name: ir.Expr | None) -> bool:
+    scope = names.scope_holding(run, name.id) if type(name) is ir.Name else None
+    if scope is not None and type(name) is ir.Name:
+        run.heap.write(scope, name.id, screening.in_doubt(run, scope.fields[name.id], name))
+    return True
 
 
 def _try(run: Run, statement: ir.Try) -> bool:
@@ -223,8 +225,8 @@ def _try(run: Run, statement: ir.Try) -> bool:
         exception = run.data(place, role=Role.EXCEPTION)
         if handler.name:
             run.heap.write(run.stack.frame, handler.name, exception)
-        if (subject := _only_converted(statement)) is not None:
-            conditions.assume_no_tensor(run, subject)
+        if len(statement.body) == 1:
+            _doubt(run, screening.cut_from(getattr(statement.body[0], "value", None)))  # `try: return x.item()`
         outer = run.stack.guards
         run.stack.guards = run.stack.guarded(GuardKind.HANDLER)
         carries_on = execute(run, handler.body)

@@ -265,10 +265,10 @@ def write_keyed(
     run: Run, holder: Holder, key: Value, value: Value, at: ir.Node, target: ir.Expr | None, source: ir.Expr | None
 ) -> None:
     place = run.place(at)
-    if type(key) is Plain and key.key_of is holder and any(loop.kind is LoopKind.FIXED for loop in place.loops):
-        # A loop over its own keys replaces every item.
+    if type(key) is Plain and key.key_of is holder and _replaces_every_item(key, place, source):
         for old in [old for old in holder.fields if isinstance(old, tuple)]:
             run.heap.write(holder, old, None)
+    _forget_the_same_entry(run, holder, place)
     is_ring = type(key) is Plain and key.is_remainder
     growing = [loop for loop in place.loops_outlived_by(holder.born) if loop in key.varies and not is_ring]
     # Something unknown that is indexed by something unknown is as likely a preallocated tensor as a dict.
@@ -290,6 +290,26 @@ def write_keyed(
     if type(holder) is Box and type(at) is ir.Comprehension and type(key) is Data:
         holder.keys = {slot_for(key, at): key}  # Made from the data, as a sample's id is.
     slots.write_slot(run, holder, slot_for(key, at), value, at if isinstance(at, ir.Expr) else None, source)
+
+
+def _replaces_every_item(key: Plain, place: Place, source: ir.Expr | None) -> bool:
+    """In a loop over a dict's own keys, or with `items[i] = f(items[i])` at each position."""
+    if key.is_position:
+        return source is not None and ir.contains(source, place.node)
+    return any(loop.kind is LoopKind.FIXED for loop in place.loops)
+
+
+def _forget_the_same_entry(run: Run, holder: Holder, place: Place) -> None:
+    """`rows[step] = rows[step].item()`, right after `rows[step] = loss`."""
+    last = run.events.stores[-1] if run.events.stores else None
+    if last is None or last.container is not holder or last.place.iterations != place.iterations:
+        return
+    if (
+        last.place.node is not place.node
+        and last.place.guards == place.guards
+        and ir.is_same(last.place.node, place.node)
+    ):
+        run.events.stores.pop()
 
 
 def _forget_stores_of(run: Run, replaced: Value | None) -> None:

@@ -211,7 +211,9 @@ def unknown_parameter(run: Run, module: Module, function: Definition | None, nam
     return data
 
 
-def fitting_instance(run: Run, data: Data, receiver: ir.Expr, method: str) -> Instance | None:
+def fitting_instance(
+    run: Run, data: Data, receiver: ir.Expr, method: str, is_any_kind: bool = False
+) -> Instance | None:
     """An object of the project's one class that has the method, and all else that the code asks of this unknown."""
     frame, path = run.stack.frame, ir.path_of(receiver)
     scope = scope_of(run.index, frame.module, frame.function, path)
@@ -219,7 +221,9 @@ def fitting_instance(run: Run, data: Data, receiver: ir.Expr, method: str) -> In
     if data.is_module:
         asked = {method}  # The rest may be torch's own.
     classes = run.index.classes_fitting(method, asked)
-    fitting = list(islice((found for found in classes if kinds.is_model_class(found) == data.is_module), 2))
+    fitting = list(
+        islice((found for found in classes if is_any_kind or kinds.is_model_class(found) == data.is_module), 2)
+    )
     if len(fitting) != 1:
         return None
     instance = kinds.foreign_instance(fitting[0])

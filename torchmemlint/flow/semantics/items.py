@@ -178,7 +178,7 @@ def _new_in(loop: Loop | None) -> frozenset[Loop]:
 def _element(run: Run, iterable: Value, at: ir.Node, loop: Loop | None) -> Value:
     if type(iterable) is Instance and not iterable.is_module and iterable.cls.method("__iter__"):
         iterator = run.call_method(iterable, "__iter__", Arguments(at))
-        iterable = iterator if isinstance(iterator, (Generator, Instance)) else iterable
+        iterable = iterator if isinstance(iterator, (Generator, Instance, Box)) else iterable
     if type(iterable) is Instance and iterable.cls.method("__next__"):
         return _next_of(run, iterable, at, loop)
     if type(iterable) is Generator:
@@ -186,7 +186,12 @@ def _element(run: Run, iterable: Value, at: ir.Node, loop: Loop | None) -> Value
     if type(iterable) is Zipped:
         return _zipped_element(run, iterable, at, loop)
     if isinstance(iterable, (Const, Plain)):
-        return Plain(varies=_new_in(loop))
+        is_position = type(iterable) is Plain and iterable.is_range and iterable.key_of is not None
+        return Plain(
+            varies=_new_in(loop),
+            key_of=getattr(iterable, "key_of", None) if is_position else None,
+            is_position=is_position,
+        )
     if type(iterable) is Box:
         if iterable.kind == "dict":
             return Plain(key_of=iterable, varies=_new_in(loop))

@@ -4,7 +4,17 @@ from __future__ import annotations
 
 import sys
 
-from torchmemlint.flow.semantics import backward, kinds, meters, metrics, operations, standard, tensors, torch_calls
+from torchmemlint.flow.semantics import (
+    backward,
+    kinds,
+    meters,
+    metrics,
+    nests,
+    operations,
+    standard,
+    tensors,
+    torch_calls,
+)
 from torchmemlint.flow.semantics.frameworks import DETACHING_CALLS, STEP_CALLBACKS
 from torchmemlint.flow.semantics.unseen import call_unknown
 from torchmemlint.flow.state.graph import Link
@@ -14,6 +24,7 @@ from torchmemlint.flow.state.values import (
     LOOSE,
     NONE,
     Arguments,
+    Box,
     Const,
     Data,
     Func,
@@ -40,6 +51,7 @@ _FREEZING = (
     ".convert_fx",
     "PeftModel.from_pretrained",
 )
+_ATTRIBUTE_DICTS = ("easydict.EasyDict", "munch.Munch", "attrdict.AttrDict")
 _ARRAY_COPIES = frozenset({"numpy.concatenate", "numpy.stack", "numpy.hstack", "numpy.array", "numpy.asarray"})
 
 
@@ -51,6 +63,8 @@ def call(run: Run, dotted: str, arguments: Arguments) -> Value:
         return result
     if dotted.endswith(_FREEZING) and isinstance(model := arguments.get(0), Holder):
         return _frozen(run, dotted, model, arguments)
+    if last_name(dotted) in nests.MAPPERS and (mapped := nests.map_over(run, last_name(dotted), arguments)):
+        return mapped
     if package == "torch":
         return torch_calls.call(run, dotted, arguments)
     if package in sys.stdlib_module_names:
@@ -85,6 +99,10 @@ def _of_data(run: Run, dotted: str, arguments: Arguments) -> Value | None:
             if name == "pack"
             else run.box("list", is_fixed=True, fields={(LOOSE, None): packed})
         )
+    if dotted in _ATTRIBUTE_DICTS and all(type(each) is Box for each in (*arguments.positional, *arguments.spread)):
+        box = standard.mapping(run, name, arguments)
+        box.has_items_as_attributes = True
+        return box
     if name in operations.LOOP_WRAPPERS:
         return arguments.get(0, "iterable")
     if dotted in meters.AVERAGE_METERS:

@@ -18,7 +18,7 @@ from torchmemlint.flow.semantics import (
     threads,
     torch_calls,
 )
-from torchmemlint.flow.semantics.frameworks import BACKWARD_METHODS, DETACHING_CALLS
+from torchmemlint.flow.semantics.frameworks import BACKWARD_METHODS, DETACHING_CALLS, has_backward
 from torchmemlint.flow.semantics.unseen import call_unknown
 from torchmemlint.flow.state.events import GradientReset
 from torchmemlint.flow.state.graph import Link
@@ -118,6 +118,10 @@ def _of_project_class(run: Run, data: Data, name: str, arguments: Arguments) -> 
                 if data.is_module
                 else run.call_method(data.acts_as, name, arguments)
             )
+    if not (is_at_stake or is_ordinary or data.origin or data.is_module) and _adopts_a_class(
+        run, data, name, arguments
+    ):
+        return of_data(run, data, name, arguments)
     sought = next((each for each in run.start.sought if each.definition.name == name), None)
     if sought is not None and _takes_keywords(sought, arguments):
         run.events.guessed = True
@@ -126,6 +130,24 @@ def _of_project_class(run: Run, data: Data, name: str, arguments: Arguments) -> 
             function.receiver.owner = data
         return run.call(function, arguments)
     return None
+
+
+def _adopts_a_class(run: Run, data: Data, name: str, arguments: Arguments) -> bool:
+    """A loop that has no model in sight calls `step(batch)` on what a registry made, and one class fits that."""
+    iteration = run.stack.iterations[-1] if run.stack.iterations else None
+    if iteration is None or data.acts_as or iteration in data.born or arguments.receiver is None:
+        return False
+    if not iteration.loop.is_long or iteration.loop.runs_model or run.stack.models:
+        return False
+    instance = evidence.fitting_instance(run, data, arguments.receiver, name, is_any_kind=True)
+    method = instance and instance.cls.method(name)
+    if instance is None or method is None:
+        return False
+    calls = method.definition.usage.calls
+    runs_itself = instance.is_module and not calls.isdisjoint(("self", "self.forward"))
+    if runs_itself or has_backward(calls):
+        data.acts_as = instance
+    return data.acts_as is not None
 
 
 def _takes_keywords(method: Defined, arguments: Arguments) -> bool:

@@ -60,7 +60,7 @@ def _is_a_pass(model: Holder, method: str) -> bool:
 
 def forward(run: Run, model: Holder, arguments: Arguments, method: str = "forward") -> Value:
     """`method` is another one where its code may or may not run the model."""
-    if isinstance(model, Data) and model.role in (Role.FUNCTIONAL, Role.CRITERION):
+    if isinstance(model, Data) and (model.role is Role.CRITERION or kinds.is_functional(model)):
         size = model.size if model.role is Role.CRITERION else None
         return tensors.derive(run, arguments.values, Link.SAVING, arguments.call, size, is_tensor=True)
     place, outer, is_direct = run.place(arguments.call), run.stack.models, _is_a_pass(model, method)

@@ -168,9 +168,9 @@ TENSOR_FREE_PACKAGES = OTHER_ARRAY_PACKAGES | _names(
 """These neither backpropagate nor return tensors."""
 TORCH_PACKAGES = _names(
     "torch torchvision torchaudio torchmetrics torch_geometric transformers diffusers peft trl timm accelerate "
-    "lightning pytorch_lightning ignite deepspeed safetensors"
+    "lightning pytorch_lightning ignite deepspeed safetensors clip open_clip"
 )
-TRANSFORMS = ("torchvision.transforms.", "torchaudio.transforms.")
+TRANSFORMS = ("torchvision.transforms.", "torchaudio.transforms.", "pytorch_msssim.")
 """These classes have no parameters."""
 CONSUMING_PACKAGES = _names("torchvision torchaudio")
 """A function of theirs that is called for its effect only saves or shows its arguments."""

@@ -318,7 +318,7 @@ class Reach:
         if name in _PASSES:
             return True
         if receiver and name in _ORDINARY_METHODS and receiver not in ("self", "super()"):
-            return False
+            return name == "train" and self._is_method_that_runs_model(site, name)
         if (callee := self.callee(site, path)) is not None:
             return self.runs_model(*callee) or any(self.runs_model(*each) for each in self._filling_in(callee))
         if (method := _method_around(site.scope, steps_of(path)[0])) is not None:

@@ -108,7 +108,7 @@ def _sequence(run: Run, name: str, arguments: Arguments) -> Value:
     return box
 
 
-def _mapping(run: Run, name: str, arguments: Arguments) -> Value:
+def mapping(run: Run, name: str, arguments: Arguments) -> Box:
     box, at = run.box("dict", is_counter=name == "Counter"), arguments.call
     sources = [*arguments.positional, *arguments.spread]
     if name == "defaultdict" and sources:
@@ -125,6 +125,7 @@ def _mapping(run: Run, name: str, arguments: Arguments) -> Value:
         else:
             items.copy_items(run, box, source, position)
     box.fields.update({(ITEM, keyword): value for keyword, value in arguments.keywords.items()})
+    box.varies = varying(arguments.values)
     return box
 
 
@@ -142,6 +143,12 @@ def _super(run: Run, name: str, arguments: Arguments) -> Value | None:
     return Super(receiver, method.parent) if isinstance(receiver, Instance) and method and method.parent else None
 
 
+def _locals(run: Run, name: str, arguments: Arguments) -> Value | None:
+    """In a loop, as for a callback. Elsewhere it mostly gathers a constructor's settings."""
+    variables = run.stack.frame.fields.items()
+    return run.box("dict", fields={(ITEM, key): value for key, value in variables}) if run.stack.iterations else None
+
+
 def _field(run: Run, name: str, arguments: Arguments) -> Value | None:
     factory = arguments.keywords.get("default_factory")
     return factory and run.call(factory, Arguments(arguments.call))
@@ -154,7 +161,8 @@ def range_of(run: Run, name: str, arguments: Arguments) -> Value:
     is_written_out = all(isinstance(value, Const) and not value.is_setting for value in arguments.positional)
     is_over_few = len(bounds) == 1 and any(isinstance(each, Plain) and each.is_short for each in arguments.positional)
     is_short = is_over_few or (is_written_out and count is not None and count <= _SHORT_RANGE)
-    return Plain(is_range=True, count=count, is_short=is_short)
+    sized = getattr(arguments.get(0), "key_of", None) if len(bounds) == 1 else None
+    return Plain(is_range=True, count=count, is_short=is_short, key_of=sized)
 
 
 def _number(value: Value) -> int | None:
@@ -166,11 +174,13 @@ def _length(run: Run, name: str, arguments: Arguments) -> Value:
     sized = arguments.get(0) or NONE
     if isinstance(sized, Box) and not sized.is_fixed and sized.kind != "tuple":
         return Plain(
-            count=sized.count, varies=frozenset(each.loop for each in run.stack.iterations if each not in sized.born)
+            key_of=sized,
+            count=sized.count,
+            varies=frozenset(each.loop for each in run.stack.iterations if each not in sized.born),
         )
     count = len(items_of(sized)) if isinstance(sized, Box) and is_exact(sized) else items.length_of(sized)[1]
     is_layers = isinstance(sized, Holder) and (sized.is_module or any(data.is_module for data in contents(sized)))
-    return Plain(count=count, is_short=is_layers)
+    return Plain(count=count, is_short=is_layers, key_of=sized if isinstance(sized, Box) else None)
 
 
 def _zip(run: Run, name: str, arguments: Arguments) -> Value | None:
@@ -350,13 +360,14 @@ def _table(*rows: tuple[str, _Handler]) -> dict[str, _Handler]:
 
 _HANDLERS = _table(
     ("list tuple set frozenset sorted collections.deque queue.Queue queue.SimpleQueue asyncio.Queue", _sequence),
-    ("dict collections.OrderedDict collections.defaultdict collections.Counter", _mapping),
+    ("dict collections.OrderedDict collections.defaultdict collections.Counter", mapping),
     (
         "types.SimpleNamespace argparse.Namespace",
         lambda run, name, given: record(run, given) if given.keywords else None,
     ),
     ("collections.namedtuple", _named_tuple),
     ("super", _super),
+    ("locals", _locals),
     ("dataclasses.field", _field),
     ("range itertools.count", range_of),
     ("len", _length),

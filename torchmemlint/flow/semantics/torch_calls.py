@@ -211,7 +211,7 @@ def _layer(run: Run, dotted: str, arguments: Arguments) -> Value:
     is_chain_of_functions = name == "Sequential" and bool(children) and all(map(kinds.is_functional, children))
     if name.endswith("Loss"):
         layer.role, layer.size = Role.CRITERION, _loss_size(name, arguments)
-    elif name.startswith(operations.FUNCTIONAL_LAYERS) or is_chain_of_functions:
+    elif name.startswith(operations.FUNCTIONAL_LAYERS) or is_chain_of_functions or _is_a_plain_norm(name, arguments):
         layer.role = Role.FUNCTIONAL
     elif name in operations.RECURRENT_LAYERS:
         layer.role = Role.RECURRENT
@@ -234,6 +234,12 @@ def _layer(run: Run, dotted: str, arguments: Arguments) -> Value:
             child.owner = child.owner or layer
             layer.fields[LOOSE, child.cls] = child
     return layer
+
+
+def _is_a_plain_norm(name: str, arguments: Arguments) -> bool:
+    """One without a learnt scale and shift."""
+    affine = arguments.keywords.get("affine") or arguments.keywords.get("elementwise_affine")
+    return "Norm" in name and (name.startswith("InstanceNorm") if affine is None else truth(affine) is False)
 
 
 def _loss_size(name: str, arguments: Arguments) -> Size:

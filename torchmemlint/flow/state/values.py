@@ -32,6 +32,9 @@ class Plain(Value):
     """Known to hold no tensor: a number, a string, a NumPy array."""
 
     key_of: Holder | None = None
+    """The container whose keys or positions it goes through."""
+    is_position: bool = False
+    """`i` in `for i in range(len(items))`."""
     is_range: bool = False
     count: int | None = None
     """The length of a range or a list, or the value of a number, where the code says it."""
@@ -173,6 +176,8 @@ class Box(Holder, kw_only=True):
     """How many, where the code says so."""
     is_grown: bool = False
     """Of a dict: a long loop gave it a new key on each iteration."""
+    has_items_as_attributes: bool = False
+    """Of a dict: it is an `EasyDict` or one of its relatives."""
     is_counter: bool = False
     """Of a dict: `update` adds to its values."""
     listed_in: tuple[Holder, ir.Expr | None] | None = None
