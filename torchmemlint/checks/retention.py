@@ -179,6 +179,7 @@ def _sized(run: Run, place: Place, retention: Retention, loops: list[Loop]) -> R
     if is_limited or (cost is Cost.NODES and (GuardKind.PERIODIC in guards or _is_epoch(loop))):
         level = "note"
     is_for_one_step = any(outer.steps_optimizer for outer in around) and _builds_the_graph_of_a_step(run, loop)
+    is_for_one_step |= any(outer.trains and outer.feeds_model for outer in around) and _counts_items(loop)
     if is_for_one_step or loop.may_lack_a_model or _only_runs_frozen_models(run, loop):
         level = "note"
     elif count is not None and count <= _FEW and not loop.steps_optimizer:
@@ -191,6 +192,12 @@ def _builds_the_graph_of_a_step(run: Run, loop: Loop) -> bool:
     """Its passes are backpropagated after it, as in a rollout, so it has to keep a graph for each iteration anyway."""
     passes = (forward for forward in run.events.forwards if forward.place.within(loop))
     return not loop.trains and any(node.backwards for forward in passes for node in forward.nodes)
+
+
+def _counts_items(loop: Loop) -> bool:
+    """`for i in range(len(batch)):`."""
+    measures = {getattr(node, "name", ir.called_name(node)) for node in ir.walk([loop.header])}
+    return ir.called_name(loop.header) == "range" and not measures.isdisjoint(("len", "size", "shape"))
 
 
 def _only_runs_frozen_models(run: Run, loop: Loop) -> bool:

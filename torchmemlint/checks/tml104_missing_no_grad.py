@@ -196,6 +196,9 @@ def check(run: Run) -> Iterator[Verdict]:
         if _is_for_another_framework(forward.place):
             yield Dismissed("TML104", forward.place, "this branch is for another framework's model")
             continue
+        if getattr(forward.model, "origin", "") == "torch.nn.Embedding":
+            yield Dismissed("TML104", forward.place, "an embedding's graph keeps nothing but the indices")
+            continue
         if not graphless.isdisjoint(nodes):
             yield Dismissed("TML104", forward.place, "its result goes to `.numpy()`, which would raise on a graph")
             continue

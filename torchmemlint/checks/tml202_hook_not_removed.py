@@ -50,6 +50,11 @@ def _repeating_loop(hook: Hook) -> Loop | None:
     return None
 
 
+def _is_undone(run: Run, hook: Hook) -> bool:
+    cls = run.index.class_of(hook.place.module, hook.place.function)
+    return bool(hook.removals) or (cls is not None and any(path.endswith(".remove") for path in cls.calls))
+
+
 def _clears_hooks_by_hand(hook: Hook) -> bool:
     """`layer._forward_hooks.clear()`."""
     usage = hook.place.module.outline.usage_of(hook.place.function)
@@ -68,7 +73,7 @@ def check(run: Run) -> Iterator[Verdict]:
                 f"removed at {where(removals[0])}" if removals else "its handle goes to code that may remove it",
             )
             continue
-        if hook.removals and any(isinstance(frame.statement, ir.With) for frame in frames_of(hook.place)):
+        if any(isinstance(frame.statement, ir.With) for frame in frames_of(hook.place)) and _is_undone(run, hook):
             yield Dismissed("TML202", hook.place, "the context manager that registers these hooks also removes them")
             continue
         if _clears_hooks_by_hand(hook):

@@ -49,12 +49,12 @@ def _follows_a_threshold(place: Place, loop: Loop) -> bool:
         else place.module.body(place.function)
     )
     earlier = (each for each in block if isinstance(each, ir.If) and each.end <= place.node.start)
-    exits = (
-        each.test
-        for each in earlier
-        if any(isinstance(it, ir.Return) or getattr(it, "kind", "") == "continue" for it in each.body)
-    )
+    exits = (each.test for each in earlier if len(each.body) == 1 and _only_skips(each.body[0]))
     return any(getattr(test, "operator", "").startswith(("Less", "Greater")) for test in exits)
+
+
+def _only_skips(statement: ir.Stmt) -> bool:
+    return statement.value is None if isinstance(statement, ir.Return) else getattr(statement, "kind", "") == "continue"
 
 
 def _measures_memory(run: Run, loop: Loop) -> bool:

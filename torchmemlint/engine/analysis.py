@@ -236,9 +236,9 @@ def _refuted(run: Run, verdict: Verdict) -> Dismissed:
 
 
 def _may_have_a_model(run: Run) -> bool:
-    """After a first look: it ran one, or one may be behind a call that it did not follow."""
+    """After a first look: it ran or restored one, or one may be behind a call that it did not follow."""
     events, budget = run.events, run.budget
-    if events.forwards or events.backwards or events.hooks:
+    if events.forwards or events.backwards or events.hooks or any(load.restored for load in events.loads):
         return True
     unfollowed = {place.node for place in budget.unfollowed}
     in_loops = (call for call in events.outside_calls if call.name == "__call__" and call.place.iterations)

@@ -33,7 +33,7 @@ _FREE_LOOP_DEPTH = 3
 def evaluate(run: Run, expr: ir.Expr) -> Value:
     stack = run.stack
     # The root's own statements are free, however many; a nest of loops is not, as each level multiplies the passes.
-    if stack.calls or len(stack.iterations) > _FREE_LOOP_DEPTH:
+    if len(stack.calls) > stack.own_calls or len(stack.iterations) > _FREE_LOOP_DEPTH:
         run.budget.spent += 1
     # Four in five expressions are of these kinds, and this is the interpreter's hottest function.
     if type(expr) is ir.Name:

@@ -116,7 +116,10 @@ def follow(run: Run, following: Following, function: Func, arguments: Arguments)
         return _as_a_loop(run, function, arguments, share)
     if isinstance(source, Definition) and following.is_main(run, function):
         run.events.completed.add(source)
-        return run_body(run, function, arguments)
+        run.stack.own_calls = 1
+        result = run_body(run, function, arguments, share)
+        run.stack.own_calls = 0
+        return result
     before = run.events.count(), run.heap.grad, len(run.budget.unfollowed)
     result = run_body(run, function, arguments, share)
     if before == (run.events.count(), run.heap.grad, len(run.budget.unfollowed)) and isinstance(source, Definition):
@@ -161,7 +164,7 @@ def _is_covered(run: Run, function: Func, arguments: Arguments, share: float) ->
     if budget.covers(share, size) or run.start.seeks(source):
         return True
     if share != SETUP_CALL and is_work(run, arguments):
-        if budget.share >= USUAL and not run.stack.calls:
+        if budget.share >= USUAL and len(run.stack.calls) == run.stack.own_calls:
             return True
         takes_results = not run.stack.models and any(map(has_results, arguments.values))
         has_passes = bool(run.events.forwards or run.events.backwards)
@@ -350,7 +353,9 @@ def _with_spread(run: Run, box: Box, arguments: Arguments) -> Box:
 
 def _not_given(run: Run, function: Func, parameter: ir.Parameter, arguments: Arguments) -> Value:
     if type(parameter.default) is ir.Literal and not arguments.spread:
-        return Const(parameter.default.value)
+        # Under `@gin.configurable` or `@click.command`, a call with no arguments gets them from elsewhere.
+        is_configured = bool(body_of(function).decorators) and not arguments.values and not function.receiver
+        return Const(parameter.default.value, is_setting=is_configured)
     definition = function.source if isinstance(function.source, Definition) else None
     if definition and parameter.default and not arguments.spread and (name := ir.dotted(parameter.default)):
         default = run.index.symbols.resolve(function.module, name, definition.parent)

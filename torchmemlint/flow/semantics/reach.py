@@ -172,7 +172,7 @@ class Reach:
 
     def only_hands_on(self, site: Site) -> bool:
         """It gives settings to one function of its file that loops over no model, as a model zoo's entries do."""
-        if site.scope is None or self._acts_itself(site):
+        if site.scope is None or site.scope.receiver or self._acts_itself(site):
             return False
         resolved = (self.index.symbols.resolve(site.module, path, site.scope) for path in site.scope.usage.calls)
         if any(_makes_objects(symbol) for symbol in resolved):
@@ -225,7 +225,10 @@ class Reach:
             return True
         if cls is not None and scope is not None and not kinds.is_model_class(cls) and _takes_in(scope):
             return True
-        if any(path.endswith(".data") for path in usage.writes) or self._hands_on_itself(site):
+        changes_storage = (
+            path.endswith(".data") or (path.endswith("[]") and f"{path}.to" in usage.calls) for path in usage.writes
+        )
+        if any(changes_storage) or self._hands_on_itself(site):
             return True
         names = (self.index.symbols.outside_name(module, path, scope) for path in usage.calls)
         return any(name.partition(".")[0] in _MODELLED_PACKAGES and not _only_makes_values(name) for name in names)

@@ -19,6 +19,8 @@ class Stack:
     """Those of the callers."""
     statement: ir.Node = field(default_factory=lambda: ir.Node(0, 0))
     calls: tuple[Invocation, ...] = ()
+    own_calls: int = 0
+    """So many of the calls count as the root's own work: one in a script's `main`, and else none."""
     iterations: tuple[Iteration, ...] = ()
     guards: tuple[Guard, ...] = ()
     hook: Hook | None = None
