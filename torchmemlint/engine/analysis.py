@@ -71,7 +71,9 @@ class _FileCheck:
         verdicts = list(checks.check_outline(self._index))
         done: set[Definition] = set()
         for start in self._starts.own():
-            if start.root in done and not self._may_get_grad_elsewhere(start.root):
+            # A handler's call for a warm-up shows only one request.
+            is_a_handler = start.step is not None and start.step.serves
+            if start.root in done and not is_a_handler and not self._may_get_grad_elsewhere(start.root):
                 continue
             if drafts and (completed := drafts.completed_in_silence(start.root)) is not None:
                 done |= completed
