@@ -34,6 +34,131 @@ gradio.Interface(switch)
 
 # The code, the program with a gap, the cure, and what stands in the gap without it.
 CURES = {
+    **{
+        f"a conversion under `{test}`": (
+            "TML101",
+            f"def plain(value):\n    return value.{{}}() if {test} else value\nrows = []\n"
+            f"{STEP}    rows.append(plain(loss / 2))\n",
+            "item",
+            "cpu",
+        )
+        for test in ("value.grad_fn is not None", "callable(getattr(value, 'item', None))", "not numpy.isscalar(value)")
+    },
+    "a conversion in a match": (
+        "TML101",
+        "def plain(value):\n    match value:\n        case torch.Tensor():\n            return value.{}()\n"
+        "    return value\nrows = []\n" + STEP + "    rows.append(plain(loss))\n",
+        "item",
+        "cpu",
+    ),
+    "a conversion in place, under any test": (
+        "TML102",
+        "total = 0\n" + STEP + "    if has_a_graph(loss):\n        loss = loss.{}()\n    total += loss\n",
+        "detach",
+        "cpu",
+    ),
+    "a decorator that detaches": (
+        "TML102",
+        """
+        def cut(function):
+            return lambda x: function(x).{}()
+        @cut
+        def score(x):
+            return net(x).sum()
+        total = 0
+        for x in loader:
+            total += score(x)
+        print(total.item())
+        """,
+        "detach",
+        "cpu",
+    ),
+    "a __setattr__ that detaches": (
+        "TML102",
+        "class State:\n    total = 0\n    def __setattr__(self, name, value):\n"
+        "        self.__dict__[name] = value.{}()\nstate = State()\n" + STEP + "    state.total = state.total + loss\n",
+        "detach",
+        "cpu",
+    ),
+    "a list that is converted by index": (
+        "TML101",
+        "rows = []\n" + STEP + "    row = [loss, loss / 2]\n    for i in range(len(row)):\n"
+        "        row[i] = row[i].{}()\n    rows.append(row)\n",
+        "item",
+        "cpu",
+    ),
+    "an entry that is converted at once": (
+        "TML101",
+        "rows = dict()\n" + STEP.replace("x in loader", "step, x in enumerate(loader)") + "    rows[step] = loss\n"
+        "    rows[{0}] = rows[{0}].item()\n",
+        "step",
+        "0",
+    ),
+    "a norm without weights": ("TML102", "net = nn.InstanceNorm2d(3{})\n" + SUM, "", ", affine=True"),
+    "a fixed kernel": ("TML102", "net.weight = nn.Parameter(kernel, requires_grad={})\n" + SUM, "False", "True"),
+    "a model around a transform": (
+        "TML102",
+        """
+        import torchaudio
+        class Features(nn.Module):
+            def __init__(self):
+                self.layer = {}
+            def forward(self, x):
+                return self.layer(x).log()
+        net, total = Features(), 0
+        for x in loader:
+            total += net(x).sum()
+        """,
+        "torchaudio.transforms.MelSpectrogram()",
+        "nn.Conv1d(1, 1, 1)",
+    ),
+    "state that a walk over the layers resets": (
+        "TML103",
+        """
+        class Cell(nn.Module):
+            def __init__(self):
+                self.cell, self.state = nn.GRUCell(2, 2), None
+            def forget(self):
+                self.state = None
+            def forward(self, x):
+                self.state = self.cell(x, self.state)
+                return self.state
+        net = nn.Sequential(Cell())
+        for x in loader:
+            net(x).sum().backward()
+            for layer in net.modules():
+                layer.{}()
+        """,
+        "forget",
+        "zero_grad",
+    ),
+    "a path that exits with the checkpoint": (
+        "TML305",
+        "import sys\nsaved = torch.load(path, 'cuda')\ntry:\n    net.load_state_dict(saved)\n    del saved\n"
+        "except KeyError:\n    {}(1)\n" + TRAIN,
+        "sys.exit",
+        "print",
+    ),
+    "a metric for one evaluation": (
+        "TML309",
+        """
+        import torchmetrics
+        shared = torchmetrics.AUROC(task="binary")
+        for epoch in range(epochs):
+            metric = {}
+            for x, y in loader:
+                metric.update(net(x), y)
+            print(metric.compute())
+        """,
+        "torchmetrics.AUROC(task='binary')",
+        "shared",
+    ),
+    "a collection that waits for its time": (
+        "TML403",
+        "import gc\n" + TRAIN + "    if {}:\n        continue\n    gc.collect()\n",
+        "waited() < 600",
+        "is_skipped",
+    ),
     "freezing through apply": (
         "TML102",
         "def freeze(layer):\n    for weight in layer.parameters():\n        weight.requires_grad = False\n{}\n" + SUM,

@@ -31,6 +31,21 @@ LISTENER = "rows = []\n@bus.listen\ndef remember(row):\n    rows.append(row)\n"
 
 # What comes before the loop, what the loop does with `value`, and any other files.
 ROUTES = {
+    "an EasyDict": (
+        "import easydict\ntotals = easydict.EasyDict(loss=0)",
+        "parts = easydict.EasyDict()\nparts.loss = value\ntotals['loss'] += parts['loss']",
+    ),
+    "a list that is sorted anew": ("rows = []", "rows = sorted([*rows, value])"),
+    "locals": ("rows = []\ndef note(variables):\n    rows.append(variables['value'])", "note(locals())"),
+    "tree_map": (
+        "from torch.utils._pytree import tree_map\nrows = []",
+        "rows.append(tree_map(lambda each: each / 2, {'loss': value}))",
+    ),
+    "__iter__": (
+        LOG + "class Logs:\n    def __init__(self):\n        self.logs = [Log()]\n    def __iter__(self):\n"
+        "        return iter(self.logs)\nlogs = Logs()",
+        "for log in logs:\n    log.write(value)",
+    ),
     "a class attribute": ("class Totals:\n    loss = 0", "Totals.loss += value"),
     "a class method": (
         "class Totals:\n    loss = 0\n    @classmethod\n    def add(cls, more):\n        cls.loss += more",
@@ -207,6 +222,18 @@ ROUTES = {
 STEP = "    loss = net(x).sum()\n    loss.backward()\n    optimizer.step()\n"
 # Programs that bring their own loop, with a gap for what is handed on.
 PROGRAMS = {
+    "an object that is picked by its name": (
+        "class Learner:\n    def learn(self, x):\n"
+        + indent(STEP, "    ")
+        + "        return {}\nlearner, rows = globals()[name](), []\nfor x in loader:\n"
+        "    rows.append(learner.learn(x))\n"
+    ),
+    "a trainer that is built and started at once": (
+        "class Base:\n    def train(self):\n        for x in loader:\n            self.step(x)\n"
+        "class Trainer(Base):\n    rows = []\n    def step(self, x):\n"
+        + indent(STEP, "    ")
+        + "        self.rows.append({})\nTrainer().train()\n"
+    ),
     "__next__": (
         "class Steps:\n    def __iter__(self):\n        return self\n    def __next__(self):\n"
         + indent("    x = next(batches)\n" + STEP, "    ")
@@ -241,7 +268,7 @@ def test_a_loss_that_is_kept_is_found_by_each_route(workspace, route, value, cou
 
 @pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
 @pytest.mark.parametrize(("value", "count"), [("loss", 1), ("loss.item()", 0)])
-def test_a_loss_that_an_iterator_hands_on_is_followed(workspace, program, value, count):
+def test_a_loss_that_other_code_computes_is_followed(workspace, program, value, count):
     workspace.write("train.py", SETUP + program.format(value))
     assert len(growth(workspace)) == count
 

@@ -126,3 +126,36 @@ def test_a_constructor_has_no_gradients_to_free(workspace, method, count):
     workspace.write("requirements.txt", "torch==1.9")
     workspace.write("train.py", f"{SETUP}class Trainer:\n    def {method}(self):\n        self.optimizer.zero_grad()\n")
     assert len(findings(workspace, "TML401")) == count
+
+
+@pytest.mark.parametrize(("package", "level"), [("gymnasium", "note"), ("numpy", "warning")])
+def test_an_agent_for_a_game_has_a_small_checkpoint(workspace, package, level):
+    workspace.write("world.py", f"import {package}\n")
+    load = "import world\nsaved = torch.load(path)\nnet.load_state_dict(saved)\n"
+    workspace.write("train.py", f"{SETUP}{SCRIPT}{load}for x in loader:\n    net(x).sum().backward()\n")
+    assert [each["level"] for each in findings(workspace, "TML305")] == [level]
+
+
+@pytest.mark.parametrize(("layer", "level"), [("Conv2d(3, 3, 1)", "note"), ("Embedding(words, 8)", "warning")])
+def test_scores_are_a_vocabularys_only_in_an_application_that_embeds_words(workspace, layer, level):
+    loop = "for x, y in loader:\n    scores = net(x)\n    loss = nn.functional.cross_entropy(scores.flatten(0, 1), y)\n"
+    workspace.write("train.py", f"{SETUP}{SCRIPT}first = nn.{layer}\n{loop}    loss.backward()\n")
+    assert [each["level"] for each in findings(workspace, "TML308")] == [level]
+
+
+def test_a_helper_in_another_file_that_retains_the_graph_is_judged_by_its_caller(workspace):
+    workspace.write(
+        "tools.py", "def update(loss, optimizer):\n    loss.backward(retain_graph=True)\n    optimizer.step()\n"
+    )
+    workspace.write("train.py", f"{SETUP}import tools\nfor x in loader:\n    tools.update(net(x).sum(), optimizer)\n")
+    assert [(each["path"], each["level"]) for each in findings(workspace, "TML105")] == [("tools.py", "warning")]
+
+
+def test_a_cache_on_a_mixin_keeps_the_models_that_it_is_mixed_into(workspace):
+    mixin = "import functools\nclass Positions:\n    @functools.cache\n    def positions(self, n):\n        return n\n"
+    workspace.write("mixins.py", mixin)
+    assert findings(workspace, "TML307") == []
+    workspace.write(
+        "model.py", f"{SETUP}from mixins import Positions\nclass Encoder(Positions, nn.Module):\n    pass\n"
+    )
+    assert len(findings(workspace, "TML307")) == 1

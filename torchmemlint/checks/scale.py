@@ -18,6 +18,7 @@ SPREADS_OVER_DEVICES = ("DistributedDataParallel", "FullyShardedDataParallel", "
 _FOR_LARGE_MODELS = frozenset({*SPREADS_OVER_DEVICES, "fully_shard", "from_pretrained", "autocast", "GradScaler"})
 _BACKBONES = frozenset({"DataParallel", "create_model", "resnet50", "resnet101", "vgg16", "vgg19"})
 _TINY_DATA_SETS = frozenset({"MNIST", "FashionMNIST", "KMNIST", "EMNIST", "CIFAR10", "CIFAR100", "SVHN", "USPS"})
+_FOR_SMALL_MODELS = ("dgl", "torch_geometric", "gym", "gymnasium", "dm_control")
 _WIDE = 1024
 
 
@@ -44,8 +45,11 @@ def runs_nothing_large(run: Run) -> bool:
 
 
 def has_few_weights(run: Run) -> bool:
-    """A graph network has a few megabytes of them, however large its graphs are."""
-    return not packages_of(run.index.checked).isdisjoint(("dgl", "torch_geometric")) and not looks_large(run)
+    """A graph network has a few megabytes of them, however large its graphs are, and so has an agent for a game."""
+    is_of_that_kind = not packages_of(run.index.checked).isdisjoint(_FOR_SMALL_MODELS) or (
+        is_an_application(run) and any(map(run.index.is_named_elsewhere, _FOR_SMALL_MODELS))
+    )
+    return is_of_that_kind and not looks_large(run)
 
 
 def acts_on_one_observation(run: Run, loop: Loop) -> bool:

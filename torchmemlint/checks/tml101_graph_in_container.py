@@ -78,7 +78,8 @@ def _level(run: Run, store: Store, retention: Retention) -> Level:
     sums = {
         carry.node
         for carry in run.events.carries
-        if not carry.through_model and not carry.through_unknown and carry.loop.is_long and not carry.node.backwards
+        if not (carry.through_model or carry.through_unknown or carry.node.backwards)
+        if carry.loop.is_long and carry.loop.runs_model
     }
     if sums and not sums.isdisjoint(ancestors([retention.node], retention.origin.place.time)):
         return "note"  # The sum that it stores is the cause, and is reported itself.

@@ -42,6 +42,7 @@ from torchmemlint.index.project import Index
 from torchmemlint.syntax import ir
 
 _LANGUAGE_HEADS = ("CausalLM", "LMHead", "MaskedLM", "Seq2SeqLM", "ConditionalGeneration")
+_SIGNS_OF_LANGUAGE = ("Embedding", "from_pretrained")
 _FEW_CLASSES = 256
 _SCORES_COST = (
     "The scores of every position stay while their gradient is made, which is where a language model's memory peaks."
@@ -208,16 +209,23 @@ def _takes_scores(call: OutsideCall) -> bool:
     )
 
 
-def _has_few_classes(run: Run, loss: OutsideCall) -> bool:
-    """The last layer that is built is narrow, or `logits.view(-1, num_labels)`: that is no vocabulary's worth."""
-    built = (call for call in run.events.outside_calls if call.name == "torch.nn.Linear")
-    layers = [call.arguments for call in built if call.place.in_constructor]
-    outputs = layers[-1].get(1, "out_features") if layers else None
-    if isinstance(outputs, Const) and isinstance(outputs.value, int) and not outputs.is_setting:
-        return 0 < outputs.value <= _FEW_CLASSES
+def _scores_a_vocabulary(run: Run, loss: OutsideCall) -> bool:
+    """Unlike a tagger's or a classifier's few classes. The last layer shows it, or `logits.view(-1, num_labels)`."""
+    layers = [call for call in run.events.outside_calls if call.name == "torch.nn.Linear"]
+    outputs = layers[-1].arguments.get(1, "out_features") if layers else None
+    if (
+        isinstance(outputs, Const)
+        and isinstance(outputs.value, int)
+        and outputs.value > 0
+        and layers[-1].place.in_constructor
+    ):
+        return outputs.value > _FEW_CLASSES
     scores = loss.arguments.source_of(loss.arguments.get(0, "input"))
     width = scores.arguments[-1].value if isinstance(scores, ir.Call) and scores.arguments else None
-    return width is not None and ir.path_of(width).endswith(("labels", "classes", "choices"))
+    if width is not None and ir.path_of(width).endswith(("labels", "classes", "choices")):
+        return False
+    # An application's own code would show a language model.
+    return not is_an_application(run) or run.index.is_called_anywhere(_SIGNS_OF_LANGUAGE)
 
 
 def _bound_through_backward(run: Run, binding: Binding, loss: OutsideCall) -> Candidate:
@@ -225,7 +233,7 @@ def _bound_through_backward(run: Run, binding: Binding, loss: OutsideCall) -> Ca
     is_sure = loss.name != "__call__" or bool(getattr(loss.receiver, "origin", ""))
     found = finding(
         "TML308",
-        "warning" if is_sure and not _has_few_classes(run, loss) else "note",
+        "warning" if is_sure and _scores_a_vocabulary(run, loss) else "note",
         place.module,
         place.statement,
         f"`{binding.name}` is not read after the loss, but stays bound through this backward pass.",

@@ -70,7 +70,7 @@ def _excuse(run: Run, call: OutsideCall, metric: Data) -> str | None:
         return "it is handed to code that may reset it, as Lightning's `log` does"
     loops = [loop for loop in call.place.loops_outlived_by(metric.born) if loop.is_long]
     is_computed_once = any(
-        other.receiver is metric and other.name == "compute" and not other.place.iterations
+        other.receiver is metric and other.name == "compute" and other.place.iterations == metric.born
         for other in run.events.outside_calls
     )
     named = named_attribute(metric)

@@ -28,6 +28,8 @@ from torchmemlint.index.symbols import Defined
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import Definition
 
+_EXITS = ("sys.exit", "builtins.exit", "builtins.quit", "os._exit")
+
 
 def execute(run: Run, block: list[ir.Stmt]) -> bool:
     outer_statement, outer_guards = run.stack.statement, run.stack.guards
@@ -56,7 +58,9 @@ def _assigns_none(statement: ir.Stmt) -> bool:
 
 def _evaluate(run: Run, statement: ir.Evaluate) -> bool:
     run.evaluate(statement.value)
-    return True
+    calls = run.events.outside_calls
+    is_an_exit = bool(calls) and calls[-1].name in _EXITS and calls[-1].place.node is statement.value
+    return _jump(run, ir.Jump(statement.start, statement.end, "raise", None)) if is_an_exit else True
 
 
 def _end_loops(run: Run, ended: list[Loop]) -> None:
