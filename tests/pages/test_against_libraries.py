@@ -1,5 +1,6 @@
 """What `check` says of a line, against what the real library does with it."""
 
+import gc
 import inspect
 import weakref
 
@@ -226,3 +227,72 @@ def test_layers_that_put_an_activation_on_an_attribute_each_keep_one():
     kept, local = ATTENDING.format("self.weights"), ATTENDING.format("weights")
     assert [[each["code"] for each in check(source)] for source in (kept, local)] == [["TML101"], []]
     assert measure.cpu_peak(kept) - measure.cpu_peak(local) > 5 * 512 * 512 * 4
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "layer = nn.InstanceNorm1d(16)",
+        "layer = nn.InstanceNorm1d(16, affine=True)",
+        "layer = nn.LayerNorm(8, elementwise_affine=False)",
+        "layer = nn.GroupNorm(2, 16, affine=False)",
+        "layer = nn.Linear(8, 8)\nfor weight in layer.parameters():\n    weight.detach_()",
+        "layer = nn.Linear(8, 8)\nlayer.apply(lambda each: each.requires_grad_(False))",
+        "layer = nn.Linear(8, 8, bias=False)\nlayer.weight = nn.Parameter(torch.eye(8), requires_grad=False)",
+        "layer = nn.Linear(8, 8, bias=False)\nlayer.weight = nn.Parameter(torch.eye(8))",
+        "layer = torch.jit.freeze(torch.jit.script(nn.Linear(8, 8).eval()))",
+    ],
+)
+def test_a_layer_s_output_is_reported_exactly_where_it_has_a_graph(setup):
+    source, _, value = stored("layer(x)", setup)
+    assert bool(loud(source, "TML101")) == has_graph(value)
+
+
+@pytest.mark.parametrize("mode", ["no_grad", "enable_grad"])
+def test_a_generator_that_yields_with_grad_off_turns_it_off_for_its_consumer(mode):
+    source = f"""\
+import torch
+model, kept = torch.nn.Linear(8, 8), []
+def batches():
+    with torch.{mode}():
+        for x in torch.utils.data.DataLoader(torch.randn(4, 8)):
+            yield x
+for x in batches():
+    kept.append(model(x))
+"""
+    namespace, _ = measure.run(source)
+    assert bool(loud(source, "TML101")) == has_graph(namespace["kept"][-1])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "self.helper = Helper(self)",
+        "self.helper = Helper(weakref.proxy(self))",
+        "self.ending = weakref.finalize(self, self.close)",
+        "self.ending = weakref.finalize(self, int)",
+        "atexit.register(self.close)",
+    ],
+)
+def test_an_object_gets_a_note_exactly_where_dropping_it_does_not_free_it(line):
+    source = f"""\
+import atexit, weakref
+import torch
+class Helper:
+    def __init__(self, engine):
+        self.engine = engine
+class Engine:
+    def __init__(self):
+        self.model = torch.nn.Linear(8, 8)
+        {line}
+    def close(self):
+        pass
+"""
+    namespace = {}
+    exec(source, namespace)
+    gc.disable()
+    try:
+        is_kept = weakref.ref(namespace["Engine"]())() is not None
+    finally:
+        gc.enable()
+    assert any(each["code"] == "TML307" for each in check(source)) == is_kept

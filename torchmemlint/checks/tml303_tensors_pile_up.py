@@ -22,7 +22,7 @@ from torchmemlint.checks.retention import (
 from torchmemlint.checks.scale import acts_on_one_observation, looks_small
 from torchmemlint.checks.stores import graph_free, holder_name, lasts_one_pass, never_cleared, store_groups
 from torchmemlint.checks.wishes import tensor_parts, wish
-from torchmemlint.flow.semantics.containers import is_snapshot
+from torchmemlint.flow.semantics.keeping import is_snapshot
 from torchmemlint.flow.state.events import (
     OutsideCall,
     Store,

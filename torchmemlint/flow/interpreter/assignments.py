@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from torchmemlint.flow.interpreter import attributes, names, operators
-from torchmemlint.flow.semantics import containers, items, meters, slots, tensors
+from torchmemlint.flow.semantics import containers, items, keeping, meters, slots, tensors
 from torchmemlint.flow.state.events import Deletion
 from torchmemlint.flow.state.places import Place
 from torchmemlint.flow.state.run import Run
@@ -109,7 +109,7 @@ def _note_chain(run: Run, target: ir.Expr, value: Value, source: ir.Expr) -> Non
         scope, place = run.stack.frame, run.place(target)
         added = run.sequence([item for item in value.fields.values() if item is not earlier])
         chain = Holder(time=scope.time, born=scope.born)
-        stored = containers.keep(run, chain, added, place, place.loops_outlived_by(scope.born), target, source)
+        stored = keeping.keep(run, chain, added, place, place.loops_outlived_by(scope.born), target, source)
         value.fields.update({(LOOSE, target): stored} if type(value) is Instance else {})
 
 

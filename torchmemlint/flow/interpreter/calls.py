@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torchmemlint.flow.interpreter import attributes, functions, grad_modes
+from torchmemlint.flow.interpreter import attributes, grad_modes, invoking
 from torchmemlint.flow.interpreter.following import Following
 from torchmemlint.flow.semantics import (
     backward,
@@ -120,11 +120,11 @@ def call(run: Run, following: Following, callee: Value, arguments: Arguments) ->
     if type(callee) is External:
         return _recorded(run, callee.name, None, arguments, library.call(run, callee.name, arguments))
     if type(callee) is Func:
-        return functions.invoke(run, following, callee, arguments)
+        return invoking.invoke(run, following, callee, arguments)
     if type(callee) is Either:
         return run.join([run.call(option, arguments) for option in callee.options] or [NOTHING])
     if type(callee) is ClassRef:
-        return functions.construct(run, following, callee.cls, arguments)
+        return invoking.construct(run, following, callee.cls, arguments)
     if type(callee) is Partial:
         positional, keywords = [*callee.positional, *arguments.positional], {**callee.keywords, **arguments.keywords}
         return run.call(

@@ -6,7 +6,7 @@ from functools import partial
 
 from torchmemlint.flow.interpreter import functions, loops
 from torchmemlint.flow.interpreter.interpreter import Interpreter
-from torchmemlint.flow.semantics import backward, containers, evidence, items, kinds, models
+from torchmemlint.flow.semantics import backward, evidence, items, keeping, kinds, models
 from torchmemlint.flow.semantics.frameworks import framework_of
 from torchmemlint.flow.semantics.reach import Reach
 from torchmemlint.flow.state import graph
@@ -160,7 +160,7 @@ def _keep_for_the_epoch(run: Run, step: Func, result: Value, outputs: Box) -> No
         place.module, place.statement = step.module, returns[-1]
         place.function = step.source if isinstance(step.source, Definition) else None
         outputs.attribute = "training_epoch_end"
-        containers.keep(run, outputs, rest, place, place.loops, None, returns[-1].value)
+        keeping.keep(run, outputs, rest, place, place.loops, None, returns[-1].value)
 
 
 def _loss_in(run: Run, result: Value) -> Value:

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache
 
-from torchmemlint.flow.semantics import containers, items, kinds, records, slots, tensors, threads
+from torchmemlint.flow.semantics import containers, items, kinds, records, reflection, slots, tensors, threads
 from torchmemlint.flow.semantics.unseen import call_unknown
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     ITEM,
     LOOSE,
     NONE,
-    PLAIN,
     Arguments,
     Box,
     Const,
@@ -141,12 +139,6 @@ def _super(run: Run, name: str, arguments: Arguments) -> Value | None:
     while method is not None and not (method.parent and method.parent.is_class):
         method = method.parent
     return Super(receiver, method.parent) if isinstance(receiver, Instance) and method and method.parent else None
-
-
-def _locals(run: Run, name: str, arguments: Arguments) -> Value | None:
-    """In a loop, as for a callback. Elsewhere it mostly gathers a constructor's settings."""
-    variables = run.stack.frame.fields.items()
-    return run.box("dict", fields={(ITEM, key): value for key, value in variables}) if run.stack.iterations else None
 
 
 def _field(run: Run, name: str, arguments: Arguments) -> Value | None:
@@ -282,54 +274,6 @@ def _copy(run: Run, name: str, first: Value, arguments: Arguments) -> Value:
     return first if isinstance(first, (Const, Plain)) else run.unknown(arguments.call)
 
 
-def _get_attribute(run: Run, name: str, first: Value, arguments: Arguments) -> Value:
-    attribute, at = arguments.get(1), arguments.call
-    if isinstance(attribute, Const) and isinstance(attribute.value, str):
-        return run.join([run.read_attribute(first, attribute.value, at), *arguments.positional[2:]])
-    run.escape([first])
-    if isinstance(first, Data) and first.is_module:
-        return items.read_item(run, first, PLAIN, at)
-    fields = first.fields.items() if isinstance(first, Holder) else ()
-    set_by_name = [value for key, value in fields if isinstance(key, tuple) and _may_name_the_same(at, key[1])]
-    return run.join([*set_by_name, run.unknown(at)])
-
-
-def _may_name_the_same(reading: ir.Node, writing: object) -> bool:
-    """`getattr(self, f"scale_{i}")` does not read what `setattr(self, f"bias_{i}", x)` wrote."""
-    one, other = _start_of_name(reading), _start_of_name(writing)
-    return one.startswith(other) or other.startswith(one)
-
-
-def _start_of_name(call: object) -> str:
-    name = call.arguments[1].value if isinstance(call, ir.Call) and call.arguments[1:] else None
-    first = name.parts[0] if isinstance(name, ir.Formatted) and name.parts else None
-    return str(first.value) if isinstance(first, ir.Literal) else ""
-
-
-def _set_attribute(run: Run, name: str, first: Value, arguments: Arguments) -> Value | None:
-    attribute, value = arguments.get(1), arguments.get(2)
-    if attribute is None or value is None:
-        return None
-    subject, source = arguments.source_of(first), arguments.source_of(value)
-    if isinstance(attribute, Const) and subject is not None:
-        run.write_attribute(first, _as_attribute(arguments.call, subject, str(attribute.value)), value, source)
-    elif isinstance(first, Holder):
-        containers.write_keyed(run, first, attribute, value, arguments.call, subject, source)
-    else:
-        return None
-    return NONE
-
-
-@lru_cache(maxsize=1024)
-def _as_attribute(call: ir.Node, subject: ir.Expr, name: str) -> ir.Attribute:
-    """The same node on every pass, since that is how a statement is told to take in its own past."""
-    return ir.Attribute(call.start, call.end, subject, name)
-
-
-def _type(run: Run, name: str, first: Value, arguments: Arguments) -> Value:
-    return records.type_of(first) or run.unknown(arguments.call)
-
-
 def _partial(run: Run, name: str, first: Value, arguments: Arguments) -> Value:
     return Partial(first, arguments.positional[1:], arguments.keywords, is_method=name == "partialmethod")
 
@@ -367,7 +311,7 @@ _HANDLERS = _table(
     ),
     ("collections.namedtuple", _named_tuple),
     ("super", _super),
-    ("locals", _locals),
+    ("locals", reflection.local_variables),
     ("dataclasses.field", _field),
     ("range itertools.count", range_of),
     ("len", _length),
@@ -384,8 +328,8 @@ _HANDLERS = _table(
     ("heapq.heappop", _with_first(_pop)),
     ("map itertools.starmap", _with_first(_map)),
     ("copy.copy copy.deepcopy", _with_first(_copy)),
-    ("getattr", _with_first(_get_attribute)),
-    ("setattr", _with_first(_set_attribute)),
+    ("getattr", _with_first(reflection.get_attribute)),
+    ("setattr", _with_first(reflection.set_attribute)),
     ("isinstance", _with_first(_is_instance)),
     ("functools.partial functools.partialmethod types.MethodType", _with_first(_partial)),
     (
@@ -402,7 +346,7 @@ _HANDLERS = _table(
         _with_first(lambda run, name, first, given: records.call_method(run, first, "_replace", given)),
     ),
     ("contextvars.ContextVar", lambda run, name, given: run.unknown(given.call, origin="contextvars.ContextVar")),
-    ("type", _with_first(_type)),
+    ("type", _with_first(reflection.type_of)),
     (
         "staticmethod iter aiter reversed itertools.islice itertools.cycle random.sample random.choices "
         "functools.update_wrapper asyncio.run asyncio.create_task asyncio.ensure_future asyncio.wait_for "
