@@ -319,6 +319,12 @@ CURES = {
     ),
     "an entry that is deleted": ("TML305", LOAD + "del saved[{!r}]\n" + TRAIN, "model", "epoch"),
     "an entry that is set to None": ("TML305", LOAD + "saved[{!r}] = None\n" + TRAIN, "model", "epoch"),
+    "an entry that is not put back": (
+        "TML305",
+        LOAD + "saved['model'] = {}\n" + TRAIN,
+        "None",
+        "dict(half=saved['model'])",
+    ),
     "a checkpoint that is cleared": ("TML305", LOAD + "saved.{}\n" + TRAIN, "clear()", "pop(key)"),
     "a checkpoint that is restored again": ("TML305", LOAD + TRAIN + "{}(saved)\n", "net.load_state_dict", "print"),
     "a checkpoint that a penalty reads": (

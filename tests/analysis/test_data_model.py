@@ -31,6 +31,29 @@ LISTENER = "rows = []\n@bus.listen\ndef remember(row):\n    rows.append(row)\n"
 
 # What comes before the loop, what the loop does with `value`, and any other files.
 ROUTES = {
+    "a method whose decorator only logs": (
+        "def logged(method):\n    def wrapper(self, row):\n        print(row.item())\n"
+        "        return method(self, row)\n    return wrapper\n"
+        + LOG.replace("    def write", "    @logged\n    def write")
+        + "log = Log()",
+        "log.write(value)",
+    ),
+    "a guard against outliers": ("rows = []", "if value > 100:\n    value = float(value)\nrows.append(value)"),
+    "an entry of each step's own dict": ("rows = collections.defaultdict(dict)", "rows[step]['loss'] = value"),
+    "a union": ("rows = frozenset()", "rows = rows.union({value})"),
+    "import_module": (
+        "import importlib\nlog = importlib.import_module('book').Log()",
+        "log.write(value)",
+        {"book.py": LOG},
+    ),
+    "__setattr__": (
+        "class Log:\n    rows = []\n    def __setattr__(self, name, new):\n        self.rows.append(new)\nlog = Log()",
+        "log.loss = value",
+    ),
+    "a function that a context manager yields": (
+        "import contextlib\nrows = []\n@contextlib.contextmanager\ndef recording():\n    yield rows.append",
+        "with recording() as record:\n    record(value)",
+    ),
     "an EasyDict": (
         "import easydict\ntotals = easydict.EasyDict(loss=0)",
         "parts = easydict.EasyDict()\nparts.loss = value\ntotals['loss'] += parts['loss']",
@@ -220,8 +243,21 @@ ROUTES = {
 }
 
 STEP = "    loss = net(x).sum()\n    loss.backward()\n    optimizer.step()\n"
+SCORE = "def score(x):\n    loss = net(x).sum()\n    return {}\n"
+JOBS = "class Job:\n    def __init__(self, x):\n        self.x = x\njobs = [Job(x) for x in loader]\n"
 # Programs that bring their own loop, with a gap for what is handed on.
 PROGRAMS = {
+    "an attribute of each element": SCORE + JOBS + "for job in jobs:\n    job.result = score(job.x)\n",
+    "objects as keys": SCORE + JOBS + "rows = dict()\nfor job in jobs:\n    rows[job] = score(job.x)\n",
+    "a cached function": "import functools\n@functools.cache\n" + SCORE + "for x in loader:\n    print(score(x))\n",
+    "a named function for reduce": "import functools\n"
+    + SCORE
+    + "def add(total, x):\n    return total + score(x)\nprint(functools.reduce(add, loader, 0))\n",
+    "a future's callback": SCORE + "rows = []\nfor x in loader:\n"
+    "    pool.submit(score, x).add_done_callback(lambda done: rows.append(done.result()))\n",
+    "a list of an iterator": SCORE
+    + "class Scores:\n    def __iter__(self):\n        for x in loader:\n            yield score(x)\n"
+    "rows = list(Scores())\n",
     "an object that is picked by its name": (
         "class Learner:\n    def learn(self, x):\n"
         + indent(STEP, "    ")
@@ -285,3 +321,56 @@ def test_an_overload_that_detaches_keeps_the_general_function_from_being_blamed(
     """
     workspace.write("train.py", f"{SETUP}{IMPORTS}{dedent(overloads)}\n{LOOP}    record(loss)\n")
     assert growth(workspace) == []
+
+
+@pytest.mark.parametrize("afterwards", ["job.result = job.result.item()", "job.result = None", "del job.result"])
+def test_a_result_that_an_element_lets_go_of_is_not_kept(workspace, afterwards):
+    workspace.write("train.py", SETUP + PROGRAMS["an attribute of each element"].format("loss") + f"    {afterwards}\n")
+    assert growth(workspace) == []
+
+
+def test_a_list_in_another_file_grows_where_nothing_could_backpropagate_it(workspace):
+    workspace.write("book.py", "rows = []\ndef write(row):\n    rows.append(row)\n")
+    workspace.write("train.py", f"{SETUP}import book\nfor x in loader:\n    book.write(net(x).sum())\n")
+    assert [each["level"] for each in growth(workspace)] == ["warning"]
+
+
+NEW = (
+    "class Log:\n    only, count = None, 0\n    def __new__(cls):\n{}    def __init__(self):\n        self.rows = []\n"
+)
+FRESH_EACH_TIME = {
+    "a __new__ that counts": (
+        NEW.format("        cls.count = cls.count + 1\n        return super().__new__(cls)\n"),
+        "Log().rows.append(loss)",
+    ),
+    "a singleton that is set up again": (
+        NEW.format("        cls.only = cls.only or super().__new__(cls)\n        return cls.only\n"),
+        "Log().rows.append(loss)",
+    ),
+    "a cache that is cleared": (
+        "@functools.cache\ndef rows():\n    return []",
+        "rows().append(loss)\nrows.cache_clear()",
+    ),
+    "a class attribute that is reset by name": (
+        "class Totals:\n    loss = 0",
+        "Totals.loss += loss\nsetattr(Totals, name, 0)",
+    ),
+    "a coroutine that starts afresh": (
+        "def adder():\n    while True:\n        total = 0\n        while more():\n            total += yield\n"
+        "sums = adder()",
+        "sums.send(loss)",
+    ),
+}
+
+
+@pytest.mark.parametrize(("before", "inside"), FRESH_EACH_TIME.values(), ids=FRESH_EACH_TIME)
+def test_what_only_looks_lasting_gets_no_warning(workspace, before, inside):
+    workspace.write("train.py", f"{SETUP}{IMPORTS}{before}\n{LOOP}{indent(inside, '    ')}\n")
+    assert growth(workspace) == []
+
+
+@pytest.mark.parametrize(("use", "count"), [("backward", 0), ("item", 1)])
+def test_a_modules_sum_may_be_for_a_function_that_no_run_reaches(workspace, use, count):
+    workspace.write("state.py", f"total = 0\ndef finish():\n    total.{use}()\n")
+    workspace.write("train.py", f"{SETUP}import state\nfor x in loader:\n    state.total += net(x).sum()\n")
+    assert len(growth(workspace)) == count

@@ -16,9 +16,11 @@ from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     ITEM,
     Data,
+    Frame,
     Instance,
     lineage_of,
 )
+from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import last_name
 
 
@@ -89,4 +91,9 @@ def _is_dropped_from_outside(run: Run, attribute: str) -> bool:
 
 
 def attribute_of(carry: Carry) -> str | None:
-    return carry.key if isinstance(carry.holder, Instance) and isinstance(carry.key, str) else None
+    is_set_from_outside = isinstance(carry.holder, Frame) and not isinstance(carry.target, ir.Name)
+    return (
+        carry.key
+        if (is_set_from_outside or isinstance(carry.holder, Instance)) and isinstance(carry.key, str)
+        else None
+    )

@@ -16,7 +16,7 @@ from torchmemlint.checks.candidates import (
 from torchmemlint.checks.owners import callers_turn_grad_off, runs_without_grad
 from torchmemlint.checks.wishes import passed_in
 from torchmemlint.flow.semantics.evidence import builds_nothing_to_train
-from torchmemlint.flow.semantics.frameworks import SIGNS_OF_BACKWARD
+from torchmemlint.flow.semantics.frameworks import SIGNS_OF_BACKWARD, has_backward
 from torchmemlint.flow.state.events import (
     Store,
 )
@@ -36,6 +36,7 @@ from torchmemlint.flow.state.values import (
     Box,
     Const,
     Data,
+    Frame,
     Holder,
     Instance,
     named_attribute,
@@ -43,6 +44,7 @@ from torchmemlint.flow.state.values import (
 from torchmemlint.index.project import Site
 from torchmemlint.model.findings import FlowStep, Level
 from torchmemlint.syntax import ir
+from torchmemlint.syntax.outline import last_name, steps_of
 
 SMALL_CAPACITY = 32
 _HANDFUL = 4
@@ -240,6 +242,8 @@ def _unless_needed(
     if holder is None:
         return lowered
     # The graph is whole, so whoever gets hold of it may yet backpropagate it.
+    if isinstance(holder, Frame) and attribute and _has_a_backward_pass_waiting(run, holder, attribute):
+        return Excuse("a function that no run reaches backpropagates it")
     named = named_attribute(holder)
     name = attribute or (named[1] if named else holder.attribute)
     is_shared = any(found.is_foreign for found in holder.lineage()) and (name is None or has_unseen_users(run, name))
@@ -249,12 +253,21 @@ def _unless_needed(
         return lowered if node.returned else retention
     if node.returned and not is_shared and is_too_long_to_backpropagate(run, loop, not isinstance(holder, (Box, Data))):
         return replace(retention, level="note")
+    if is_shared and run.start.root is None and not run.index.is_called_anywhere(SIGNS_OF_BACKWARD):
+        return lowered
     if node.returned or is_shared:
         who = "the caller" if node.returned else "other code that can reach it"
         return Excuse(f"{who} may backpropagate it", retention.ask_callers and loop.over_data)
     if loop.over_data and not run.index.is_called_anywhere(SIGNS_OF_BACKWARD):
         return lowered
     return replace(retention, level="note") if loop.over_data else Excuse("it goes to code that may backpropagate it")
+
+
+def _has_a_backward_pass_waiting(run: Run, scope: Frame, variable: str) -> bool:
+    """For a module's variable, or a class's, which goes by "Class.name"."""
+    functions = scope.module.outline.definitions if scope.function is None else []
+    unreached = (each.usage for each in functions if each not in run.events.visited and has_backward(each.usage.calls))
+    return any(last_name(variable) in steps_of(path) for usage in unreached for path in usage.paths())
 
 
 def is_too_long_to_backpropagate(run: Run, loop: Loop, may_be_a_loss: bool) -> bool:

@@ -92,17 +92,23 @@ def _level(run: Run, store: Store, retention: Retention) -> Level:
     return at_most(level, "warning") if is_guessed else level
 
 
+def _is_summed(store: Place) -> bool:
+    """`sum(loss(x) for x in loader)`."""
+    is_lazy = getattr(store.node, "kind", "") == "generator"
+    calls = (node for node in ir.walk(store.statement) if is_lazy and ir.is_inside(store.node, node))
+    return "sum" in map(ir.called_name, (store.node, *calls))
+
+
 def _report(run: Run, place: Place, store: Store, retention: Retention, taps: list[Node]) -> Candidate:
     """No edit is offered without `taps`."""
     site = store.place.node
     holder = holder_name(store)
     value = quoted(store.place, store.source) if store.source else "a value"
-    is_sum = (isinstance(site, ir.Comprehension) and site.kind == "generator") or ir.called_name(site) == "sum"
     has = "its" if retention.node.certainty >= Certainty.LIKELY else "what may be its"
     is_inference = retention.cost is Cost.ACTIVATIONS and not retention.loop.trains
     retention = replace(retention, is_unbounded=False) if is_bounded(store) else retention
     found = finding(
-        "TML102" if is_sum else "TML101",
+        "TML102" if _is_summed(store.place) else "TML101",
         _level(run, store, retention),
         place.module,
         span_of(place),

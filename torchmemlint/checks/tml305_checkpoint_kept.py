@@ -35,6 +35,7 @@ from torchmemlint.flow.state.graph import Link
 from torchmemlint.flow.state.places import Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
+    Arguments,
     Box,
     Const,
     Data,
@@ -242,12 +243,17 @@ def _is_restored_again_and_again(run: Run, load: Load) -> bool:
 def _is_emptied(run: Run, load: Load) -> bool:
     """Each entry that restores a model is taken out. An optimizer's state is no second copy, taken out or not."""
     until = load.training.time if load.training else 0
-    taken = [each.node for each in load.checkpoint.releases if each.time < until]
-    keys = {key for node in taken for key in _keys_in(run, node)}
-    restoring = (call.arguments for call in _restorings(run))
-    entries = [(it.get(0), it.source_of(it.get(0))) for it in restoring if it.get(0) in load.restored]
-    are_gone = [not keys.isdisjoint(_keys_in(run, written)) or _is_set_to_none(value) for value, written in entries]
-    return "clear" in map(ir.called_name, taken) or (bool(are_gone) and all(are_gone))
+    taken = [each for each in load.checkpoint.releases if each.time < until]
+
+    def is_gone(given: Arguments) -> bool:
+        entry = given.get(0)
+        # What is put back under its key was made after it was taken out.
+        later = (each for each in taken if isinstance(entry, Data) and each.time > entry.made.time)
+        keys = {key for each in later for key in _keys_in(run, each.node)}
+        return not keys.isdisjoint(_keys_in(run, given.source_of(entry))) or _is_set_to_none(entry)
+
+    are_gone = [is_gone(call.arguments) for call in _restorings(run) if call.arguments.get(0) in load.restored]
+    return any(ir.called_name(each.node) == "clear" for each in taken) or (bool(are_gone) and all(are_gone))
 
 
 def _keys_in(run: Run, node: ir.Node | None) -> list[object]:
@@ -259,7 +265,10 @@ def _keys_in(run: Run, node: ir.Node | None) -> list[object]:
 def _is_set_to_none(entry: Value | None) -> bool:
     """`saved["model"] = None`."""
     releases = entry.releases if isinstance(entry, Data) and entry.owner is not None else []
-    return any(isinstance(each.node, ir.Subscript) and isinstance(each.statement, ir.Assign) for each in releases)
+    return any(
+        isinstance(each.node, ir.Subscript) and isinstance(getattr(each.statement, "value", None), ir.Literal)
+        for each in releases
+    )
 
 
 def _is_read_on_every_step(run: Run, load: Load) -> bool:

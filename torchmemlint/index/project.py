@@ -14,9 +14,10 @@ from torchmemlint.index.classes import ClassInfo, own_path
 from torchmemlint.index.listing import MAX_MODULES
 from torchmemlint.index.symbols import Defined, Outside, Symbols
 from torchmemlint.index.workspace import Workspace
-from torchmemlint.model.options import FileResult
+from torchmemlint.model.options import FileResult, UnanalysableSource
 from torchmemlint.sources.reading import read_optional
 from torchmemlint.sources.roots import search_root
+from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition, last_name, steps_of
 
@@ -66,7 +67,7 @@ class Index:
                 wrappers = (each for each in maker.children if not each.usage.calls.isdisjoint(maker.parameters))
                 makers += [Defined(module, each) for each in wrappers]
                 makers += [self.class_info(*found).method("__call__")] if name == definition.metaclass else []
-        return any(_remembers(maker.definition) for maker in makers if maker)
+        return any(_remembers(*maker) for maker in makers if maker)
 
     def subclasses(self, cls: ClassInfo) -> Iterator[ClassInfo]:
         """At any depth, the direct ones first."""
@@ -243,11 +244,16 @@ def _nearest_first(files: Collection[str], home: Path) -> list[Path]:
 _as_path = lru_cache(maxsize=MAX_MODULES)(Path)
 
 
-def _remembers(maker: Definition) -> bool:
-    """It assigns to something that outlives the call, and reads that too."""
+def _remembers(module: Module, maker: Definition) -> bool:
+    """It returns something that it assigns, and that outlives the call."""
     usage = maker.usage
     own = {path for path in usage.writes if path.isidentifier()} - usage.declared
-    return any(path in usage.reads and steps_of(path)[0] not in own for path in usage.writes)
+    lasting = [path for path in usage.writes if path in usage.reads and steps_of(path)[0] not in own]
+    try:
+        statements = ir.statements_in(module.body(maker) if lasting else [])
+    except UnanalysableSource:
+        return False
+    return any(isinstance(each, ir.Return) and each.value and ir.path_of(each.value) in lasting for each in statements)
 
 
 def _can_start(scope: Definition | None, callee: Definition) -> bool:

@@ -53,6 +53,9 @@ def _additions(target: ir.Expr, source: ir.Expr) -> tuple[ir.Expr, ir.Expr] | No
     """`kept` and `[new]` in `kept = kept + [new]` or `kept = [*kept, new]`; likewise for dicts."""
     if type(source) is ir.Call and source.arguments and ir.dotted(source.func) in ("sorted", "list", "tuple"):
         return _additions(target, source.arguments[0].value)
+    if ir.called_name(source) == "union" and type(source) is ir.Call and type(source.func) is ir.Attribute:
+        parts = [source.func.value, *(each.value for each in source.arguments)]
+        source = ir.Binary(source.start, source.end, "BitOr", parts[0], parts[-1])
     if isinstance(source, ir.Binary) and source.operator in ("Add", "BitOr"):
         for own, added in ((source.left, source.right), (source.right, source.left)):
             if ir.is_same(own, target) and isinstance(added, ir.Display | ir.DictDisplay):

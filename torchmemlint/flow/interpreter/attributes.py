@@ -10,6 +10,7 @@ from torchmemlint.flow.semantics import (
     evidence,
     guessing,
     items,
+    keeping,
     kinds,
     models,
     operations,
@@ -51,7 +52,7 @@ from torchmemlint.flow.state.values import (
     truth,
 )
 from torchmemlint.index import symbols
-from torchmemlint.index.classes import ADDING, ClassInfo
+from torchmemlint.index.classes import ADDING, ClassInfo, keeps_something
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import Definition
 
@@ -292,6 +293,8 @@ def _is_intercepted(run: Run, instance: Instance, target: ir.Attribute, value: V
     if (hook := cls.method("__setattr__")) and screening.cuts_graphs(hook.definition):
         _write(run, instance, target, screening.in_doubt(run, value, target), source)
         return True
+    if hook and keeps_something(hook.definition) and run.stack.frame.function is not hook.definition:
+        run.call(kinds.bound(hook, instance), Arguments(target, [Const(target.name), value], sources=sources))
     is_declared = any(map(is_computed, contents(value))) and target.name in cls.fields and not cls.is_dataclass
     descriptor = namespaces.of_class(run, cls, target.name) if is_declared else None
     if type(descriptor) is Instance and descriptor.cls.method("__set__"):
@@ -309,6 +312,14 @@ def _depends_on_the_element(run: Run, flag: ir.Expr | None) -> bool:
 
 def _write(run: Run, holder: Holder, target: ir.Attribute, value: Value, source: ir.Expr | None) -> None:
     name, place = target.name, run.place(target)
+    if (
+        type(holder) is Instance
+        and run.stack.iterations
+        and not holder.is_module
+        and holder is not run.stack.frame.receiver
+    ):
+        keeping.forget_stores_of(run, holder.fields.get(name))
+        value = keeping.keep_in_an_element(run, holder, target.value, value, target, source)
     stored, tap = value, None
     if type(value) is Data and value.node and value.forward and not value.is_module:
         tap = run.heap.node(Link.SAME, [value.node], place)

@@ -1,9 +1,12 @@
-"""The project's own decorators. Only one that keeps something can make a difference to a run."""
+"""The project's own decorators. Only one that keeps or detaches something can make a difference to a run."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
+from torchmemlint.flow.interpreter.screening import cuts_graphs
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import Arguments, Func, Instance, Value
 from torchmemlint.index import symbols
@@ -23,7 +26,7 @@ def decorated(run: Run, function: Func) -> Value:
         decorators = module.function(source).decorators
     except UnanalysableSource:
         return function
-    result: Value = function
+    result: Value = replace(function, is_bare=True)
     outer, run.stack.frame = run.stack.frame, function.closure or run.heap.globals_of(module)
     for decorator in reversed(decorators):
         if _keeps(run, function, ir.dotted(decorator.func if type(decorator) is ir.Call else decorator) or ""):
@@ -34,13 +37,13 @@ def decorated(run: Run, function: Func) -> Value:
 
 
 def _keeps(run: Run, function: Func, decorator: str) -> bool:
-    """Its wrapper adds to a container, or it lists the function for a loop to call."""
+    """Its wrapper adds to a container or detaches, or it lists the function for a loop to call."""
     module, source = function.module, function.source
     scope = source.parent if isinstance(source, Definition) else None
     found = run.index.symbols.resolve(module, decorator, scope)
     if isinstance(found, symbols.Defined):
         is_a_registry_elsewhere = found.module is not module and not found.definition.is_class
-        return _adds(list(found.definition.with_inner())[is_a_registry_elsewhere:])
+        return _adds(list(found.definition.with_inner())[is_a_registry_elsewhere:]) or cuts_graphs(found.definition)
     variable, _, method = decorator.partition(".")
     owner = run.index.symbols.resolve(module, variable, scope)
     frame = run.heap.globals_of(owner.module) if isinstance(owner, symbols.Variable) else function.closure

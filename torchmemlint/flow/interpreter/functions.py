@@ -27,6 +27,7 @@ from torchmemlint.flow.state.values import (
     GradMode,
     Holder,
     Instance,
+    Partial,
     Plain,
     Role,
     Value,
@@ -145,8 +146,9 @@ def _generator(run: Run, function: Func, source: Definition, arguments: Argument
         run_body(run, function, arguments, share, frame)
         if grad_modes.turns_grad_off(source):
             return GradMode(False)
-        # All of its body has run before the `with` block does, so only a record that it lists can be handed on.
-        records = [value for value, _ in frame.yields if type(value) is Box and value.listed_in]
+        # All of its body has run before the `with` block does, so only a function or a listed record can be handed on.
+        yielded = (value for value, _ in frame.yields)
+        records = [each for each in yielded if isinstance(each, (Func, Partial)) or getattr(each, "listed_in", None)]
         return records[0] if records else run.unknown(arguments.call)
     send = partial(_send, run, function, arguments, share, _new_frame(run, function))
     return Generator(partial(_produce, run, function, arguments, share), send=send)

@@ -5,27 +5,31 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from functools import partial
 
-from torchmemlint.flow.interpreter import dispatch, screening
+from torchmemlint.flow.interpreter import decorators, dispatch
 from torchmemlint.flow.interpreter.following import Following, is_of_interest
-from torchmemlint.flow.interpreter.functions import follow
-from torchmemlint.flow.semantics import guessing, kinds
+from torchmemlint.flow.interpreter.functions import body_of, follow
+from torchmemlint.flow.semantics import guessing, keeping, kinds
 from torchmemlint.flow.semantics.unseen import call_unknown
-from torchmemlint.flow.state.graph import Certainty
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     ITEM,
+    PLAIN,
     Arguments,
     Box,
+    Const,
     Func,
     Holder,
     Instance,
+    Partial,
     Plain,
     Value,
+    contents,
     options_of,
     outlives,
     varying,
 )
 from torchmemlint.index.classes import ClassInfo
+from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition, last_name
 
@@ -35,26 +39,51 @@ _CACHES = ("cache", "lru_cache")
 def invoke(run: Run, following: Following, function: Func, arguments: Arguments) -> Value:
     source = function.source
     if isinstance(source, Definition) and source.decorators:
-        decorators = set(map(last_name, source.decorators))
-        if not decorators.isdisjoint(_CACHES) and not varying(arguments.values):
+        applied = set(map(last_name, source.decorators))
+        if not applied.isdisjoint(_CACHES) and not varying(arguments.values):
             key = source, function.receiver, *(getattr(value, "value", None) for value in arguments.values)
             return _made_once(run, function.module, key, partial(_invoke, run, following, function, arguments))
-        if screening.has_a_cutting_decorator(run.index, function.module, source):
-            result = call_unknown(run, arguments, function.receiver)
-            if result.node is not None:
-                result.node.own = Certainty.NONE
-            return result
-        if not decorators.isdisjoint(dispatch.DECORATORS):
+        if not applied.isdisjoint(_CACHES):
+            return _cached(run, function, arguments, _invoke(run, following, function, arguments))
+        if function.receiver and not function.is_bare and (wrapper := _wrapper_of_a_method(run, function)):
+            return run.call(Partial(wrapper, [function.receiver], {}), arguments)
+        if not applied.isdisjoint(dispatch.DECORATORS):
             overload = dispatch.overload_for(function, source, arguments)
             return _invoke(run, following, overload, arguments) if overload else call_unknown(run, arguments)
     return _invoke(run, following, function, arguments)
+
+
+def _wrapper_of_a_method(run: Run, method: Func) -> Func | None:
+    """A function's decorators are applied where it is defined. A method's are applied as it is first called."""
+    wrappers, key = run.heap.globals_of(method.module).fields, (method.source, "decorated")
+    if key not in wrappers:
+        wrappers[key] = decorators.decorated(run, Func(method.module, method.source))
+    wrapper = wrappers[key]
+    return wrapper if type(wrapper) is Func and wrapper.source is not method.source else None
+
+
+def _cached(run: Run, function: Func, arguments: Arguments, result: Value) -> Value:
+    """A cache that each iteration gives a new key keeps what the function computes."""
+    if not any(data.forward for data in contents(result)) or run.index.is_called_anywhere(["cache_clear"]):
+        return result
+    written = next(
+        each for each in body_of(function).decorators if last_name(ir.path_of(each).removesuffix("()")) in _CACHES
+    )
+    size = written.arguments[0].value if type(written) is ir.Call and written.arguments else None
+    is_endless = last_name(ir.path_of(written)) == "cache" or (type(size) is ir.Literal and size.value is None)
+    capacity = None if is_endless else Const(size.value) if type(size) is ir.Literal else PLAIN
+    cache = Box(time=-1, born=(), kind="dict", capacity=capacity)
+    place, keys = run.place(arguments.call), varying(arguments.values)
+    loops = [loop for loop in place.loops if loop in keys]
+    name = getattr(arguments.call, "func", None)
+    return keeping.keep(run, cache, result, place, loops, name, None, is_keyed=True) if loops else result
 
 
 def _made_once(run: Run, home: Module, key: Hashable, make: Callable[[], Value]) -> Value:
     """A cached function or a singleton gives the same object every time."""
     made = run.heap.globals_of(home).fields
     value = made.get(key) or make()
-    if isinstance(value, (Box, Instance)):
+    if isinstance(value, (Box, Instance)) and not run.index.is_called_anywhere(["cache_clear"]):
         made[key] = value
     return value
 
@@ -77,7 +106,11 @@ def _unfollowed(run: Run, following: Following, function: Func, arguments: Argum
 
 def construct(run: Run, following: Following, cls: ClassInfo, arguments: Arguments) -> Value:
     if run.index.is_singleton(cls):
-        return _made_once(run, cls.module, cls, partial(_construct, run, following, cls, arguments))
+        is_made = cls in run.heap.globals_of(cls.module).fields
+        only = _made_once(run, cls.module, cls, partial(_construct, run, following, cls, arguments))
+        if is_made and cls.method("__new__") and cls.method("__init__"):
+            run.call_method(only, "__init__", arguments)  # Python runs it on whatever `__new__` gives.
+        return only
     return _construct(run, following, cls, arguments)
 
 

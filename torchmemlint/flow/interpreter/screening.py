@@ -12,13 +12,12 @@ from typing import TypeGuard
 from torchmemlint.flow.state.graph import Link
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import Data, Value, options_of
-from torchmemlint.index.project import Index
-from torchmemlint.index.symbols import Defined
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition, last_name
 
 _CUTTING = ("item", "detach", "tolist", "numpy")
+_TESTS_OF_VALUES = ("isnan", "isinf", "isfinite")
 
 
 def cut_from(expr: ir.Node | None) -> ir.Expr | None:
@@ -46,9 +45,17 @@ def in_doubt(run: Run, value: Value, at: ir.Node) -> Value:
 
 def is_screened(subject: ir.Expr, tests: Iterable[ir.Expr], results: Iterable[ir.Node | None]) -> bool:
     """One of the tests looks at it, and one of the results is it without its graph."""
-    return any(ir.is_same(cut_from(each), subject) for each in results) and any(
-        ir.contains(test, subject) for test in tests
+    is_cut = any(ir.is_same(cut_from(each), subject) for each in results)
+    return is_cut and any(may_ask_its_type(test, subject) for test in tests)
+
+
+def may_ask_its_type(test: ir.Expr, subject: ir.Expr) -> bool:
+    """Unlike `loss > limit` and `loss.isnan()`, which ask for its value."""
+    asks_for_a_value = (
+        getattr(node, "operator", "").startswith(("Less", "Greater")) or ir.called_name(node) in _TESTS_OF_VALUES
+        for node in ir.walk(test)
     )
+    return ir.contains(test, subject) and not any(asks_for_a_value)
 
 
 @lru_cache(maxsize=4096)
@@ -73,14 +80,8 @@ def rebound_by(statement: ir.If) -> ir.Name | None:
     """`x` in `if test(x): x = x.detach()`."""
     only = statement.body[0] if len(statement.body) == 1 and not statement.orelse else None
     name = only.targets[0] if only is not None and _rebinds(only) else None
-    return name if type(name) is ir.Name and ir.contains(statement.test, name) else None
+    return name if type(name) is ir.Name and may_ask_its_type(statement.test, name) else None
 
 
 def cuts_graphs(function: Definition) -> bool:
     return any(last_name(path) in _CUTTING for scope in function.with_inner() for path in scope.usage.calls)
-
-
-def has_a_cutting_decorator(index: Index, module: Module, function: Definition) -> bool:
-    """One of the project's, which may detach the arguments or the result."""
-    found = (index.symbols.resolve(module, name, function.parent) for name in function.decorators)
-    return any(isinstance(each, Defined) and cuts_graphs(each.definition) for each in found)

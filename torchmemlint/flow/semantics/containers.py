@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from torchmemlint.flow.semantics import items, meters, slots, tensors, waiting
-from torchmemlint.flow.semantics.keeping import keep
+from torchmemlint.flow.semantics.keeping import forget_stores_of, keep, keep_in_an_element
 from torchmemlint.flow.state.graph import Link
 from torchmemlint.flow.state.places import Loop, LoopKind, Place
 from torchmemlint.flow.state.run import Run
@@ -25,7 +25,6 @@ from torchmemlint.flow.state.values import (
     contents,
     is_exact,
     items_of,
-    nodes_in,
     options_of,
     slot_for,
 )
@@ -98,7 +97,9 @@ def extend(
 
 
 def is_lazy(value: Value | None) -> bool:
-    """Whether its elements are made as they are asked for: a generator, or one inside `zip` or `enumerate`."""
+    """Whether its elements are made as they are asked for: an iterator, also inside `zip` or `enumerate`."""
+    if type(value) is Instance:
+        return not value.is_module and any(value.cls.method(name) for name in ("__iter__", "__next__"))
     return type(value) is Generator or (type(value) is Zipped and any(map(is_lazy, value.parts)))
 
 
@@ -155,7 +156,9 @@ def write_keyed(
             run.heap.write(holder, old, None)
     _forget_the_same_entry(run, holder, place)
     is_ring = type(key) is Plain and key.is_remainder
-    growing = [loop for loop in place.loops_outlived_by(holder.born) if loop in key.varies and not is_ring]
+    is_an_object = type(key) is Instance and not key.is_module
+    varies = {each.loop for each in place.iterations if each.element is key} if is_an_object else key.varies
+    growing = [loop for loop in place.loops_outlived_by(holder.born) if loop in varies and not is_ring]
     # Something unknown that is indexed by something unknown is as likely a preallocated tensor as a dict.
     if growing and not (type(holder) is Data and type(key) is Data):
         value = keep(run, holder, value, place, growing, target, source, is_keyed=True)
@@ -166,8 +169,11 @@ def write_keyed(
     elif place.hook is not None and place.loops_outlived_by(holder.born):
         value = keep(run, holder, value, place, [], target, source, is_keyed=True)
     elif type(holder) is Box and holder.listed_in is not None:
-        _forget_stores_of(run, holder.fields.get(slot_for(key, at)))
+        forget_stores_of(run, holder.fields.get(slot_for(key, at)))
         value = _keep_with_record(run, holder, value, place, source) or value
+    elif type(at) is ir.Subscript and type(holder) is Box and holder.kind == "dict" and run.stack.iterations:
+        forget_stores_of(run, holder.fields.get(slot_for(key, at)))
+        value = keep_in_an_element(run, holder, target, value, at, source)
     if isinstance(value, Holder) and value.owner is None and type(value) is not Data:
         value.owner = holder
     if type(value) is Box and run.stack.is_initialising and not value.fields:
@@ -195,14 +201,6 @@ def _forget_the_same_entry(run: Run, holder: Holder, place: Place) -> None:
         and ir.is_same(last.place.node, place.node)
     ):
         run.events.stores.pop()
-
-
-def _forget_stores_of(run: Run, replaced: Value | None) -> None:
-    """`row["loss"] = row["loss"].item()` takes back what the row was given before."""
-    if taps := nodes_in([replaced or NONE]):
-        run.events.stores[:] = [
-            store for store in run.events.stores if all(each.tap not in taps for each in store.kept)
-        ]
 
 
 def _is_over_batches(loop: Loop) -> bool:
@@ -233,6 +231,8 @@ def call_method(run: Run, container: Holder, name: str, arguments: Arguments) ->
     if name == "update":
         _update_from(run, container, arguments)
         return NONE
+    if name == "add_done_callback" and (callback := arguments.get(0)) is not None:
+        return run.call(callback, Arguments(at, [container]))
     if name == "setdefault":
         return _set_default(run, container, arguments)
     if name in ("get", "pop", "popleft", "get_nowait", "result"):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from msgspec.structs import replace
 
 from torchmemlint.flow.state.events import Kept, Store
@@ -9,6 +11,7 @@ from torchmemlint.flow.state.graph import Link
 from torchmemlint.flow.state.places import Loop, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
+    NONE,
     Box,
     Data,
     Device,
@@ -17,10 +20,13 @@ from torchmemlint.flow.state.values import (
     Holder,
     Instance,
     Partial,
+    Plain,
     Role,
     Value,
+    Zipped,
     contents,
     items_of,
+    nodes_in,
 )
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import steps_of
@@ -132,3 +138,44 @@ def keep(
             run.events.keepers.setdefault(steps_of(ir.path_of(target))[-1], []).append(stored)
         run.events.activity += any(each.data.forward or (each.tap and each.tap.from_call) for each in kept)
     return stored
+
+
+def keep_in_an_element(
+    run: Run, element: Value, written: ir.Expr | None, value: Value, at: ir.Expr, source: ir.Expr | None
+) -> Value:
+    """`job.result = value` or `rows[i]["loss"] = value` adds to the container that each iteration picks from."""
+    if not run.stack.iterations or not isinstance(element, (Box, Instance)) or element.is_module:
+        return value
+    if not any(data.forward for data in contents(value)):
+        return value
+    place = run.place(at)
+    if ir.path_of(at) in place.module.outline.usage_of(place.function).drops:
+        return value
+    for container, loop in _containers_of(run, element, written):
+        if loop.is_long and loop in place.loops_outlived_by(container.born):
+            return keep(run, container, value, place, [loop], written, source)
+    return value
+
+
+def _containers_of(run: Run, element: Value, written: ir.Expr | None) -> Iterator[tuple[Box, Loop]]:
+    """What it is picked from, each with the loop that picks it."""
+    if type(written) is ir.Subscript:
+        container, key = run.events.last_value(written.value), run.events.last_value(written.indices[0])
+        if type(container) is Box and type(key) is Plain and not key.is_remainder:
+            yield from ((container, each.loop) for each in run.stack.iterations if each.loop in key.varies)
+    elif type(written) is ir.Name:
+        for iteration in run.stack.iterations:
+            over = iteration.loop.over
+            for container in over.parts if type(over) is Zipped else [over]:
+                if type(container) is Box and element in container.fields.values():
+                    yield container, iteration.loop
+
+
+def forget_stores_of(run: Run, replaced: Value | None) -> None:
+    """`row["loss"] = row["loss"].item()` takes back what the row was given before."""
+    taps = [tap for tap in nodes_in([replaced or NONE]) if tap.place.iterations == run.stack.iterations]
+    taps += [parent for tap in taps if tap.link is Link.SAME for parent in tap.parents]
+    if taps:
+        run.events.stores[:] = [
+            store for store in run.events.stores if all(each.tap not in taps for each in store.kept)
+        ]

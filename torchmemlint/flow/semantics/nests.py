@@ -16,16 +16,16 @@ def map_over(run: Run, mapper: str, arguments: Arguments) -> Value | None:
     if function is None or type(nest) is not Box or len(arguments.values) > max(MAPPERS[mapper]) + 1:
         return None
 
-    def mapped(value: Value, outer: tuple[Box, ...]) -> Value:
-        if type(value) is Box and value not in outer:
-            copy = items.copy_of(run, value)
-            inner = (*outer, value)
-            copy.fields = {
-                key: run.join([mapped(each, inner) for each in options_of(item)] or [item])
-                for key, item in value.fields.items()
-            }
-            return copy
-        is_a_leaf = type(value) is Data and (mapper == "tree_map" or is_computed(value))
-        return run.call(function, Arguments(arguments.call, [value])) if is_a_leaf else value
+    copies: dict[Value, Box] = {}
 
-    return mapped(nest, ())
+    def mapped(value: Value) -> Value:
+        if type(value) is not Box:
+            is_a_leaf = type(value) is Data and (mapper == "tree_map" or is_computed(value))
+            return run.call(function, Arguments(arguments.call, [value])) if is_a_leaf else value
+        if value not in copies:
+            copies[value] = copy = items.copy_of(run, value)
+            for key, item in list(value.fields.items()):
+                copy.fields[key] = run.join(list(map(mapped, options_of(item))) or [item])
+        return copies[value]
+
+    return mapped(nest)

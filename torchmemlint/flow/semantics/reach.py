@@ -45,6 +45,8 @@ _CALLING = frozenset(
     {"map", "starmap", "imap", "imap_unordered", "submit", "apply_async", "run_in_executor", "to_thread", "Thread"}
     | {"progress_apply"}
 )
+_FOLDING = ("reduce", "functools.reduce")
+_IMPLICIT = ("__post_init__", "__iter__", "__next__", "__getitem__", "__missing__", "__init__")
 _MOVES = ("to", "cuda")
 _CALLS_OF_A_GETTER = 1
 """A function with no more costs next to nothing, and mostly hands on an object that does matter."""
@@ -331,11 +333,19 @@ class Reach:
             return self._is_own_model_call(cls, path)
         first = self.index.symbols.resolve(site.module, steps_of(path)[0], site.scope)
         if first is not None and not isinstance(first, Variable):
-            return False  # A library's function, or a class.
+            return self._runs_a_model_unasked(site, first)
         if not receiver:
             return name not in _BUILTINS  # A variable is called.
         is_given = site.scope is not None and evidence.is_model_parameter(self.index, site.module, site.scope, receiver)
         return is_given or receiver in evidence.models_in(*site) or self._is_method_that_runs_model(site, name)
+
+    def _runs_a_model_unasked(self, site: Site, built: Symbol) -> bool:
+        """A script builds one of its own classes, which runs a model as it is made, indexed or gone through."""
+        if site.scope is not None or not isinstance(built, Defined) or built.module is not site.module:
+            return False
+        cls = self.index.class_info(*built) if built.definition.is_class else None
+        methods = map(cls.method, _IMPLICIT) if cls and not kinds.is_model_class(cls) else ()
+        return any(self.runs_model(*method) for method in methods if method)
 
     def _filling_in(self, method: Defined) -> Iterator[Defined]:
         """What subclasses put in the place of an abstract method."""
@@ -382,7 +392,7 @@ def _makes_objects(callee: Symbol | None) -> bool:
 def _calls_for_it(site: Site) -> bool:
     """It hands a function to something that calls it."""
     calls = site.module.outline.usage_of(site.scope).calls
-    return any(last_name(path) in _CALLING or path.endswith("[].apply") for path in calls)
+    return any(last_name(path) in _CALLING or path.endswith("[].apply") or path in _FOLDING for path in calls)
 
 
 def _steps_with_a_closure(index: Index, site: Site) -> bool:

@@ -11,12 +11,16 @@ from torchmemlint.flow.state.values import (
     NONE,
     PLAIN,
     Arguments,
+    ClassRef,
     Const,
     Data,
     Holder,
+    Package,
     Value,
 )
+from torchmemlint.index import symbols
 from torchmemlint.syntax import ir
+from torchmemlint.syntax.outline import ImportedName
 
 
 def local_variables(run: Run, name: str, arguments: Arguments) -> Value | None:
@@ -56,6 +60,9 @@ def set_attribute(run: Run, name: str, first: Value, arguments: Arguments) -> Va
     subject, source = arguments.source_of(first), arguments.source_of(value)
     if isinstance(attribute, Const) and subject is not None:
         run.write_attribute(first, _as_attribute(arguments.call, subject, str(attribute.value)), value, source)
+    elif isinstance(first, ClassRef) and subject is not None and isinstance(value, Const):
+        for field in first.cls.fields:  # Any of them may be the one that is reset.
+            run.write_attribute(first, _as_attribute(arguments.call, subject, field), value, source)
     elif isinstance(first, Holder):
         containers.write_keyed(run, first, attribute, value, arguments.call, subject, source)
     else:
@@ -71,3 +78,11 @@ def _as_attribute(call: ir.Node, subject: ir.Expr, name: str) -> ir.Attribute:
 
 def type_of(run: Run, name: str, first: Value, arguments: Arguments) -> Value:
     return records.type_of(first) or run.unknown(arguments.call)
+
+
+def import_module(run: Run, name: str, first: Value, arguments: Arguments) -> Value | None:
+    dotted = first.value if isinstance(first, Const) and not first.is_setting else None
+    if not isinstance(dotted, str) or not all(map(str.isidentifier, dotted.split("."))):
+        return None
+    found = run.index.symbols.imported(run.stack.frame.module, ImportedName(dotted, dotted))
+    return Package(found.stem) if isinstance(found, symbols.Package) else None

@@ -241,6 +241,11 @@ def _next(run: Run, name: str, first: Value, arguments: Arguments) -> Value:
     return element
 
 
+def _iterator(run: Run, name: str, first: Value, arguments: Arguments) -> Value:
+    """`iter(function, last)` calls the function again and again."""
+    return Generator(lambda at, loop: run.call(first, Arguments(at))) if arguments.get(1) else first
+
+
 def _push(run: Run, name: str, first: Value, arguments: Arguments) -> Value | None:
     item = arguments.get(1)
     if not isinstance(first, Holder) or item is None:
@@ -311,6 +316,8 @@ _HANDLERS = _table(
     ),
     ("collections.namedtuple", _named_tuple),
     ("super", _super),
+    ("iter", _with_first(_iterator)),
+    ("importlib.import_module", _with_first(reflection.import_module)),
     ("locals", reflection.local_variables),
     ("dataclasses.field", _field),
     ("range itertools.count", range_of),
@@ -348,7 +355,7 @@ _HANDLERS = _table(
     ("contextvars.ContextVar", lambda run, name, given: run.unknown(given.call, origin="contextvars.ContextVar")),
     ("type", _with_first(reflection.type_of)),
     (
-        "staticmethod iter aiter reversed itertools.islice itertools.cycle random.sample random.choices "
+        "staticmethod aiter reversed itertools.islice itertools.cycle random.sample random.choices "
         "functools.update_wrapper asyncio.run asyncio.create_task asyncio.ensure_future asyncio.wait_for "
         "concurrent.futures.as_completed",
         lambda run, name, given: given.get(0),

@@ -9,10 +9,12 @@ from torchmemlint.syntax import ir
 
 
 def waiter_in(frame: Frame, iterations: tuple[Iteration, ...]) -> Waiter | None:
-    """The innermost loop, if it is a `while` of the frame's function."""
+    """The innermost loop, if it is a `while`, and the only one under way in the frame's function."""
     start = iterations[-1].loop.start if iterations else None
     if start is None or frame.function is None or start.function is not frame.function:
         return None
+    if any(each.loop.call_depth == len(start.calls) and each.loop.start for each in iterations[:-1]):
+        return None  # The loop around it may start it afresh.
     return Waiter(frame, start.statement) if isinstance(start.statement, ir.While) else None
 
 

@@ -228,6 +228,8 @@ class Func(Value):
     closure: Frame | None = None
     receiver: Value | None = None
     without_grad: bool = False
+    is_bare: bool = False
+    """It is what its decorators were given, and not what they made of it."""
 
     def captured(self) -> list[Value]:
         """What it refers to among the variables of the functions around it."""
