@@ -196,9 +196,6 @@ def check(run: Run) -> Iterator[Verdict]:
         if _is_for_another_framework(forward.place):
             yield Dismissed("TML104", forward.place, "this branch is for another framework's model")
             continue
-        if getattr(forward.model, "origin", "") == "torch.nn.Embedding":
-            yield Dismissed("TML104", forward.place, "an embedding's graph keeps nothing but the indices")
-            continue
         if not graphless.isdisjoint(nodes):
             yield Dismissed("TML104", forward.place, "its result goes to `.numpy()`, which would raise on a graph")
             continue
@@ -213,6 +210,8 @@ def check(run: Run) -> Iterator[Verdict]:
             or _may_differentiate_its_input(run, forward)
         ):
             level = "note"
+        if level == "warning" and getattr(forward.model, "origin", "") == "torch.nn.Embedding":
+            level = "an embedding's graph keeps nothing but the indices"
         if level not in ("warning", "note"):
             is_worth_asking = assumes_grad(run) and (forward.evaluating or (loop is not None and loop.over_data))
             yield Dismissed("TML104", forward.place, level, ask_callers=is_worth_asking and forward.is_direct)
