@@ -374,3 +374,18 @@ def test_a_modules_sum_may_be_for_a_function_that_no_run_reaches(workspace, use,
     workspace.write("state.py", f"total = 0\ndef finish():\n    total.{use}()\n")
     workspace.write("train.py", f"{SETUP}import state\nfor x in loader:\n    state.total += net(x).sum()\n")
     assert len(growth(workspace)) == count
+
+
+def test_a_consumer_keeps_its_own_grad_mode_when_it_is_handed_a_value(workspace):
+    program = """
+        inbox, rows = queue.Queue(maxsize=2), []
+        def serve():
+            while True:
+                rows.append(net(inbox.get()))
+        threading.Thread(target=serve).start()
+        with torch.no_grad():
+            for x in loader:
+                inbox.put(x)
+    """
+    workspace.write("train.py", SETUP + IMPORTS + dedent(program))
+    assert [each["code"] for each in findings(workspace, "TML101,TML303")] == ["TML101"]

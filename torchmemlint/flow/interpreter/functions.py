@@ -162,7 +162,7 @@ def _send(
         loops, run.stack.iterations = run.stack.iterations, frame.born
         run_body(run, generator, arguments, share, frame)
         run.stack.iterations = loops
-    waiter = waiting.waiter_in(frame, frame.yields[-1][1]) if frame.yields else None
+    waiter = waiting.waiter_in(frame, frame.yields[-1][1], run.heap.grad) if frame.yields else None
     if waiter is None:
         return call_unknown(run, Arguments(at, [sent]))
     known, frame.sent = len(frame.yields), sent

@@ -280,7 +280,9 @@ def _take(run: Run, container: Holder, name: str, arguments: Arguments) -> Value
     key, default = arguments.get(0), arguments.get(1)
     item = items.read_item(run, container, key or PLAIN, arguments.call)
     if type(container) is Box and container.kind == "list" and name in ("get", "get_nowait"):
-        container.consumer = container.consumer or waiting.waiter_in(run.stack.frame, run.stack.iterations)
+        container.consumer = container.consumer or waiting.waiter_in(
+            run.stack.frame, run.stack.iterations, run.heap.grad
+        )
     if name != "result" and (name != "get" or key is None):
         release(run, container, arguments.call)
         if type(key) is Const and isinstance(key.value, str):

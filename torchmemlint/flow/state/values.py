@@ -219,6 +219,8 @@ class Waiter(Struct, eq=False):
 
     frame: Frame
     loop: ir.While
+    grad: bool | None
+    """The mode that it waits in, which in a thread is not that of whoever hands the value over."""
 
 
 @final
