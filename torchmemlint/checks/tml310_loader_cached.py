@@ -46,13 +46,14 @@ def _is_loader(run: Run, call: OutsideCall, value: Value) -> bool:
         return any(map(items.is_loader, value.parts))
     if any(map(items.is_loader, options_of(value))):
         return True
+    if not isinstance(value, Data) or is_computed(value) or call.name != "itertools.cycle":
+        return False
     loops = {
         loop for forward in run.events.forwards for loop in forward.place.loops if loop.trains and loop.feeds_model
     }
-    is_unknown = isinstance(value, Data) and not is_computed(value) and call.name == "itertools.cycle"
     drawing = (each for each in run.events.outside_calls if each.name == "builtins.next" and each.place.iterations)
     sources = [loop.over for loop in loops] + [each.arguments.get(0) for each in drawing if _feeds(run, each, loops)]
-    return is_unknown and any(value in (source, *getattr(source, "parts", ())) for source in sources)
+    return any(value in (source, *getattr(source, "parts", ())) for source in sources)
 
 
 def _feeds(run: Run, draw: OutsideCall, training: set[Loop]) -> bool:
@@ -64,8 +65,7 @@ def _feeds(run: Run, draw: OutsideCall, training: set[Loop]) -> bool:
 
 def check(run: Run) -> Iterator[Verdict]:
     for call in run.events.outside_calls:
-        loader = call.arguments.get(0)
-        if call.name not in _ADVICE or loader is None or not is_here(run, call.place):
+        if call.name not in _ADVICE or (loader := call.arguments.get(0)) is None or not is_here(run, call.place):
             continue
         written = call.arguments.source_of(loader)
         if not _is_loader(run, call, loader):

@@ -46,12 +46,10 @@ _FEW = 20
 
 
 def check(run: Run) -> Iterator[Verdict]:
-    for group in by_route(run, run.events.outside_calls, lambda call: call.place):
-        call = group[-1]
-        if call.name in _OPEN_FIGURES and is_here(run, call.place):
-            yield _figure(run, call)
-        elif call.name in _PROFILERS and is_here(run, call.place):
-            yield _profiler(run, call)
+    calls = (call for call in run.events.outside_calls if call.name in _OPEN_FIGURES or call.name in _PROFILERS)
+    for *_, call in by_route(run, calls, lambda call: call.place):
+        if is_here(run, call.place):
+            yield _figure(run, call) if call.name in _OPEN_FIGURES else _profiler(run, call)
     yield from _arrays(run)
 
 

@@ -27,6 +27,10 @@ def analyse(
     if share and workers and len(tasks) > 1:
         from torchmemlint.engine.workers import run_in_workers
 
+        if workers == 1:
+            folder = workspace.store.folder if workspace.store and workspace.store.is_writable else None
+            yield from run_in_workers([task._replace(store=folder) for task in tasks], workers)
+            return
         with _shared_store(workspace) as store:
             # Listed once here, the project need not be listed by each worker.
             for path in {os.path.dirname(task.path): task.path for task in tasks}.values():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import cached_property
 
 from torchmemlint.index.symbols import Defined
@@ -42,11 +41,10 @@ class ClassInfo:
         self.outside_bases += base.outside_bases
 
     def method(self, name: str, after: Definition | None = None) -> Defined | None:
-        ancestors = self.lineage
-        if after is not None:
-            definitions = [ancestor.definition for ancestor in ancestors]
-            ancestors = ancestors[definitions.index(after) + 1 :] if after in definitions else []
-        for ancestor in ancestors:
+        if after is None:
+            return self._members.get(name)
+        definitions = [ancestor.definition for ancestor in self.lineage]
+        for ancestor in self.lineage[definitions.index(after) + 1 :] if after in definitions else ():
             if name in ancestor.definition.members:
                 return Defined(ancestor.module, ancestor.definition.members[name])
         return None
@@ -58,11 +56,16 @@ class ClassInfo:
         found = next((each for each in siblings if f"{name}.setter" in each.decorators), None)
         return Defined(getter.module, found) if getter and found else None
 
-    def methods(self) -> Iterator[Defined]:
-        for ancestor in self.lineage:
-            for member in ancestor.definition.members.values():
-                if not member.is_class:
-                    yield Defined(ancestor.module, member)
+    def methods(self) -> list[Defined]:
+        return [member for ancestor in self.lineage for member in ancestor._own if not member.definition.is_class]
+
+    @cached_property
+    def _own(self) -> list[Defined]:
+        return [Defined(self.module, member) for member in self.definition.members.values()]
+
+    @cached_property
+    def _members(self) -> dict[str, Defined]:
+        return {member.definition.name: member for ancestor in reversed(self.lineage) for member in ancestor._own}
 
     @cached_property
     def fields(self) -> list[str]:
@@ -79,7 +82,7 @@ class ClassInfo:
     def writers(self, attribute: str, in_setup: bool | None = None) -> list[Defined]:
         """The methods that assign an attribute: those that set an object up, the others, or all."""
         found = self._writers.get(attribute, [])
-        return [each for each in found if in_setup in (None, each.definition.name in SETUP_METHODS)]
+        return found if in_setup is None else [it for it in found if (it.definition.name in SETUP_METHODS) == in_setup]
 
     def users(self, attribute: str) -> list[Defined]:
         """The methods that do anything with an attribute."""

@@ -55,7 +55,9 @@ class Index:
 
     def class_of(self, module: Module, function: Definition | None) -> ClassInfo | None:
         parent = function and function.parent
-        return self.class_info(module, parent) if parent is not None and parent.is_class else None
+        if parent is None or not parent.is_class:
+            return None
+        return self._classes.get(parent) or self.class_info(module, parent)
 
     def is_singleton(self, cls: ClassInfo) -> bool:
         """Its `__new__`, its metaclass or a decorator remembers the object that it makes."""
@@ -159,15 +161,16 @@ class Index:
     def importers(self, home: Module) -> Iterator[Module]:
         name = home.path.parent.name if home.path.stem == "__init__" else home.path.stem
         for module in self._modules_with(name, home):
-            if module is not home and home in self.imported_modules(module):
+            if module is not home and home in self.imported_modules(module, name):
                 yield module
 
-    def imported_modules(self, module: Module) -> Iterator[Module]:
+    def imported_modules(self, module: Module, called: str = "") -> Iterator[Module]:
+        """`called` leaves out the imports that cannot lead to a module of that name."""
         for _, usage in module.outline.scopes():
             for name in usage.imports:
                 inner = f"{name.module.removesuffix('.')}.{name.member or name.submodule}"
                 for dotted in (name.module, inner):
-                    if (found := self.symbols.module_imported(module, dotted)) is not None:
+                    if dotted.endswith((called, ".")) and (found := self.symbols.module_imported(module, dotted)):
                         yield found
 
     def _function_callers(self, function: Defined) -> Iterator[Site]:
@@ -262,7 +265,8 @@ def _can_start(scope: Definition | None, callee: Definition) -> bool:
 
 def names_asked_of(path: str, paths: Collection[str]) -> set[str]:
     """The attributes that follow a path among others: `add` and `total` for "meter" in "meter.add", "meter.total"."""
-    return {steps_of(other[len(path) + 1 :])[0] for other in paths if other.startswith(f"{path}.")}
+    prefix = f"{path}."
+    return {steps_of(other[len(prefix) :])[0] for other in paths if other.startswith(prefix)}
 
 
 def callers_first(functions: list[Definition]) -> list[Definition]:

@@ -40,7 +40,7 @@ class ExpressionLowerer:
         """Moves past the next occurrence of the token outside comments, and returns where it starts."""
         text = self.text
         start = text.index(token, self.position)
-        while (comment := text.find("#", self.position, start)) >= 0:
+        while start > self.position + 1 and (comment := text.find("#", self.position, start)) >= 0:
             self.position = text.index("\n", comment)
             start = text.index(token, self.position)
         self.position = start + len(token)

@@ -40,10 +40,10 @@ class StatementLowerer(PatternLowerer):
         body = self._suite(node.body)
         return ir.Function(start, self.position, parameters, body, decorators)
 
-    def statements(self, nodes: Sequence[cst.CSTNode]) -> list[ir.Stmt]:
+    def statements(self, nodes: Sequence[Any]) -> list[ir.Stmt]:
         lowered: list[ir.Stmt] = []
         for node in nodes:
-            if isinstance(node, cst.SimpleStatementLine):
+            if node.__class__ is cst.SimpleStatementLine:
                 lowered += self.statements(node.body)
             elif statement := _LOWERERS[type(node).__name__.removeprefix("Lazy")](self, node, self._next_token()):
                 lowered.append(statement)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -67,7 +67,10 @@ class Module:
                 block = self.body(scope, self.outline.usage_of(scope).writes.get(path, []))
             except UnanalysableSource:
                 block = []
-            self._assigned[scope, path] = list(_assignments(block, path))
+            found = _assignments(block)
+            self._assigned[scope, path] = found.get(path, [])
+            # A function is lowered whole, so all of its paths are known now.
+            self._assigned.update({(scope, other): pairs for other, pairs in found.items()} if scope else {})
         return self._assigned[scope, path]
 
     def forget_ir(self) -> None:
@@ -103,15 +106,18 @@ class Module:
         return [0, *accumulate(len(line) + 1 for line in self._lines)]
 
 
-def _assignments(block: list[ir.Stmt], path: str) -> Iterator[tuple[ir.Assign, ir.Expr]]:
-    for statement in (found for found in ir.statements_in(block) if isinstance(found, ir.Assign)):
+def _assignments(block: list[ir.Stmt]) -> dict[str, list[tuple[ir.Assign, ir.Expr]]]:
+    found: dict[str, list[tuple[ir.Assign, ir.Expr]]] = {}
+    for statement in (each for each in ir.statements_in(block) if type(each) is ir.Assign):
         for target in statement.targets:
             pairs = [(target, statement.value)]
             if isinstance(target, ir.Display) and isinstance(statement.value, ir.Display):
                 pairs = list(zip(target.items, statement.value.items, strict=False))
             elif isinstance(target, ir.Display) and all(map(ir.dotted, target.items)):
                 pairs = [(item, _item_of(statement.value, number)) for number, item in enumerate(target.items)]
-            yield from ((statement, source) for item, source in pairs if ir.dotted(item) == path)
+            for item, source in pairs:
+                found.setdefault(ir.dotted(item) or "", []).append((statement, source))
+    return found
 
 
 def _item_of(whole: ir.Expr, position: int) -> ir.Expr:

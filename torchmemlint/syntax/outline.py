@@ -40,6 +40,8 @@ class Usage(msgspec.Struct, array_like=True):
     """The targets of `+=` and the like."""
     drops: set[str] = set()
     """What is deleted, or assigned None or an empty container."""
+    aliases: set[str] = set()
+    """The variables that are given something which was there before, as in `cache = self.cache`."""
     switched_off: set[str] = set()
     """What is assigned False or called with it. A loop's variable is spelled out: "net.parameters()[].trainable"."""
     commands: set[str] = set()
@@ -56,8 +58,12 @@ class Usage(msgspec.Struct, array_like=True):
     size: int = 0
     """The number of its calls, statements and operations, which is about what one pass over it costs."""
     has_loop: bool = False
+    has_open_loop: bool = False
+    """One that is not over layers, whose variable is called, nor over a list that the scope began."""
     has_handler: bool = False
+    """One that may catch an out-of-memory error."""
     has_del: bool = False
+    """Of a variable or an attribute."""
     has_lambda: bool = False
     is_generator: bool = False
 
@@ -88,12 +94,12 @@ class Definition:
     parent: Definition | None = None
     children: list[Definition] = field(default_factory=list)
     members: dict[str, Definition] = field(default_factory=dict)
+    receiver: str | None = field(init=False)
+    """What a method calls its object: `self`, nearly always."""
 
-    @property
-    def receiver(self) -> str | None:
-        """What a method calls its object: `self`, nearly always."""
+    def __post_init__(self) -> None:
         is_method = self.parent is not None and self.parent.is_class and "staticmethod" not in self.decorators
-        return next(iter(self.parameters), None) if is_method else None
+        self.receiver = next(iter(self.parameters), None) if is_method else None
 
     def with_inner(self) -> Iterator[Definition]:
         yield self

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import contextlib
 import warnings
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -16,6 +18,7 @@ from torchmemlint.syntax.outline import Definition, ImportedName, Outline, Usage
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _NO_EFFECT = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Pass)
 _PATH_CHANGES = ("sys.path.insert", "sys.path.append", "sys.path.extend")
+_MAY_BE_SHARED = frozenset({ast.Name, ast.Attribute, ast.Subscript, ast.IfExp, ast.BoolOp, ast.NamedExpr})
 _CHILDLESS = frozenset({"ctx", "op", "ops", "type_comment", "kind", "conversion", "arg", "is_async"})
 
 
@@ -118,12 +121,34 @@ def _is_false(node: ast.expr) -> bool:
     return type(node) is ast.Constant and node.value is False
 
 
+def _may_be_shared(value: ast.expr) -> bool:
+    if type(value) is ast.Call:
+        return _spelled(value.func).rpartition(".")[2] in ("get", "setdefault", "getattr")
+    return type(value) in _MAY_BE_SHARED
+
+
 def _is_empty(node: ast.expr) -> bool:
     if isinstance(node, ast.Constant):
         return node.value is None
     if isinstance(node, ast.Call):
         return _spelled(node.func) in ("list", "dict", "set") and not node.args and not node.keywords
     return (isinstance(node, ast.List | ast.Tuple) and not node.elts) or (isinstance(node, ast.Dict) and not node.keys)
+
+
+@dataclass(slots=True)
+class _Loop:
+    variable: str = "?"
+    source: str = "?"
+    """The path that the variable stands for."""
+    names: frozenset[str] = frozenset()
+    """All that its target binds."""
+    is_open: bool = True
+
+
+def _is_picked_by(callee: ast.expr, names: frozenset[str]) -> bool:
+    """`block` and `blocks[i]`."""
+    chosen = callee.slice if type(callee) is ast.Subscript else callee
+    return type(chosen) is ast.Name and chosen.id in names
 
 
 class _Walk:
@@ -133,8 +158,7 @@ class _Walk:
         self._text = text
         self._lines: list[str] = []
         self._scope: Definition | None = None
-        self._loops: list[tuple[str, str]] = []
-        """The variable of each loop around the present node, and the path that it stands for."""
+        self._loops: list[_Loop] = []
 
     def all(self, nodes: Iterable[Any], depth: int) -> None:
         for node in nodes:
@@ -184,6 +208,8 @@ class _Walk:
         self.usage.calls.add(path)
         if self._loops:
             self.usage.loop_calls.add(path)
+            for loop in self._loops:
+                loop.is_open = loop.is_open and not _is_picked_by(node.func, loop.names)
         arguments = node.args + [keyword.value for keyword in node.keywords] if node.keywords else node.args
         self.all(arguments, depth)
         if not arguments:
@@ -193,9 +219,9 @@ class _Walk:
         return path
 
     def _switch_off(self, path: str) -> None:
-        for variable, source in reversed(self._loops):
-            if path.startswith(f"{variable}."):
-                path = source + path[len(variable) :]
+        for loop in reversed(self._loops):
+            if path.startswith(f"{loop.variable}."):
+                path = loop.source + path[len(loop.variable) :]
         self.usage.switched_off.add(path)
 
     def _expression(self, node: ast.Expr, depth: int) -> None:
@@ -212,6 +238,8 @@ class _Walk:
             return
         path = self._path(target.value if isinstance(target, ast.Starred) else target, depth)
         self.usage.writes.setdefault(path, []).append(target.lineno)
+        if type(target) is ast.Name and (value is None or _may_be_shared(value)):
+            self.usage.aliases.add(path)
         if value is not None and _is_false(value):
             self._switch_off(path)
         elif value is not None and _is_empty(value):
@@ -227,7 +255,7 @@ class _Walk:
         self.visit(node.value, depth)
 
     def _delete(self, node: ast.Delete, depth: int) -> None:
-        self.usage.has_del = True
+        self.usage.has_del |= any(type(target) is not ast.Subscript for target in node.targets)
         self.usage.drops.update(self._path(target, depth) for target in node.targets)
 
     def _with_item(self, node: ast.withitem, depth: int) -> None:
@@ -241,26 +269,32 @@ class _Walk:
         self.usage.has_loop = True
         self._write(target, None, depth)
         variable = target.elts[-1] if isinstance(target, ast.Tuple) and target.elts else target
-        self._loops.append((_spelled(variable), source + "[]"))
+        names = frozenset(node.id for node in ast.walk(target) if type(node) is ast.Name)
+        is_own_list = source.isidentifier() and source in self.usage.drops
+        self._loops.append(_Loop(_spelled(variable), source + "[]", names, is_open=not is_own_list))
+
+    def _leave_loop(self) -> None:
+        self.usage.has_open_loop |= self._loops.pop().is_open
 
     def _for(self, node: ast.For, depth: int) -> None:
         self._enter_loop(node.target, node.iter, depth)
         self.all(node.body, depth)
-        self._loops.pop()
+        self._leave_loop()
         self.all(node.orelse, depth)
 
     def _while(self, node: ast.While, depth: int) -> None:
         self.usage.has_loop = True
-        self._loops.append(("?", "?"))
+        self._loops.append(_Loop())
         self._children(node, depth)
-        self._loops.pop()
+        self._leave_loop()
 
     def _comprehension(self, node: ast.ListComp | ast.DictComp, depth: int) -> None:
         for clause in node.generators:
             self._enter_loop(clause.target, clause.iter, depth)
             self.all(clause.ifs, depth)
         self.all([node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt], depth)
-        del self._loops[-len(node.generators) :]
+        for _ in node.generators:
+            self._leave_loop()
 
     def _chain(self, node: ast.BoolOp, depth: int) -> None:
         """libcst nests what Python's tree keeps in a list."""
@@ -273,7 +307,10 @@ class _Walk:
         self.visit(node.value, depth)
 
     def _handler(self, node: ast.ExceptHandler, depth: int) -> None:
-        self.usage.has_handler = True
+        caught = (
+            getattr(builtins, _spelled(each), Exception) for each in getattr(node.type, "elts", [node.type]) if each
+        )
+        self.usage.has_handler |= node.type is None or any(each in RuntimeError.__mro__ for each in caught)
         self._children(node, depth)
 
     def _lambda(self, node: ast.Lambda, depth: int) -> None:

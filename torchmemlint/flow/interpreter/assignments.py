@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from msgspec.structs import replace
 
 from torchmemlint.flow.interpreter import attributes, names, operators
@@ -44,11 +46,13 @@ def execute_assign(run: Run, statement: ir.Assign) -> bool:
     if type(value) is Const and run.stack.frame.function is None and not run.stack.iterations and not is_none(value):
         value = Const(value.value, is_setting=True)
     for target in statement.targets:
-        _note_chain(run, target, value, source)
+        if run.stack.iterations and (type(value) is Box or type(value) is Instance) and value.fields:
+            _note_chain(run, target, value, source)
         assign(run, target, value, source)
     return True
 
 
+@lru_cache(maxsize=8192)
 def _additions(target: ir.Expr, source: ir.Expr) -> tuple[ir.Expr, ir.Expr] | None:
     """`kept` and `[new]` in `kept = kept + [new]` or `kept = [*kept, new]`; likewise for dicts."""
     if type(source) is ir.Call and source.arguments and ir.dotted(source.func) in ("sorted", "list", "tuple"):
@@ -96,13 +100,9 @@ def _grow(run: Run, old: Value, added: Value, target: ir.Expr, source: ir.Expr) 
     return bool(holders)
 
 
-def _note_chain(run: Run, target: ir.Expr, value: Value, source: ir.Expr) -> None:
+def _note_chain(run: Run, target: ir.Expr, value: Box | Instance, source: ir.Expr) -> None:
     """`last = Record(loss, last)` keeps every record, as a list would."""
-    if (
-        not run.stack.iterations
-        or not isinstance(value, (Box, Instance))
-        or not isinstance(source, ir.Call | ir.Display | ir.DictDisplay)
-    ):
+    if not isinstance(source, ir.Call | ir.Display | ir.DictDisplay):
         return
     inside = [each.value for each in source.arguments] if type(source) is ir.Call else list(ir.walk(source))
     earlier = next(

@@ -41,6 +41,7 @@ from torchmemlint.flow.state.values import (
     Partial,
     Plain,
     Role,
+    Simple,
     Super,
     Value,
     contents,
@@ -69,7 +70,7 @@ def read(run: Run, value: Value, name: str, at: ir.Node) -> Value:
     if type(value) is Either:
         present = [option for option in value.options if not is_none(option)]
         return run.join([read(run, option, name, at) for option in present] or [NOTHING])
-    if isinstance(value, (Const, Plain)):
+    if isinstance(value, Simple):
         return Plain(varies=value.varies, is_about_device=type(value) is Plain and value.is_about_device)
     if (found := _of_namespace(run, value, name, at)) is not None:
         return found
@@ -280,7 +281,7 @@ def write(run: Run, receiver: Value, target: ir.Attribute, value: Value, source:
             if isinstance(value, Holder):
                 value.is_foreign |= not value.is_module and run.start.root is not None
             slots.write_slot(run, *slot, value, target, source)
-        elif not isinstance(holder, (Const, Plain)):
+        elif not isinstance(holder, Simple):
             run.escape([value])
 
 

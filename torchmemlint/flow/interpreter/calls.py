@@ -43,6 +43,7 @@ from torchmemlint.flow.state.values import (
     Partial,
     Plain,
     Role,
+    Simple,
     Super,
     Value,
     is_exact,
@@ -196,7 +197,7 @@ def call_method(run: Run, receiver: Value, name: str, arguments: Arguments) -> V
         _note_picked_layer(run, arguments.receiver)
     if type(receiver) is Data and name not in receiver.fields:
         return _recorded(run, name, receiver, arguments, methods.of_data(run, receiver, name, arguments))
-    if isinstance(receiver, (Const, Plain)):
+    if isinstance(receiver, Simple):
         return threads.of_a_table(run, receiver, name, arguments) or _of_plain(receiver, name, arguments)
     if type(receiver) is Box and name not in receiver.fields and not _is_an_item(receiver, name):
         as_a_record = records.call_method(run, receiver, name, arguments)
@@ -212,7 +213,7 @@ def _is_an_item(box: Box, name: str) -> bool:
     return box.has_items_as_attributes and (ITEM, name) in box.fields
 
 
-def _of_plain(receiver: Const | Plain, name: str, arguments: Arguments) -> Value:
+def _of_plain(receiver: Simple, name: str, arguments: Arguments) -> Value:
     text = receiver.value if type(receiver) is Const else None
     separators = [each.value for each in arguments.positional if type(each) is Const and isinstance(each.value, str)]
     if name == "split" and isinstance(text, str) and len(separators) == len(arguments.values) <= 1 and all(separators):

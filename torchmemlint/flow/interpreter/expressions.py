@@ -18,6 +18,7 @@ from torchmemlint.flow.state.values import (
     Generator,
     Partial,
     Plain,
+    Simple,
     Value,
     contents,
     options_of,
@@ -98,7 +99,7 @@ def _conditional(run: Run, expr: ir.Conditional) -> Value:
         value = evaluate(run, chosen)
         # In `x.item() if c else x`, the test tells whether x is a tensor, however it is spelled.
         is_cut = ir.is_same(screening.cut_from(other), chosen)
-        plain = [option for option in options_of(value) if isinstance(option, (Const, Plain))] if is_cut else []
+        plain = [option for option in options_of(value) if isinstance(option, Simple)] if is_cut else []
         is_screened = is_cut and screening.may_ask_its_type(expr.test, chosen)
         results.append(run.join(plain) if plain else screening.in_doubt(run, value, chosen) if is_screened else value)
         return True

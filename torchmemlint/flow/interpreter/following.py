@@ -16,10 +16,12 @@ from torchmemlint.flow.state.values import (
     Instance,
     Plain,
     Role,
+    Simple,
     Value,
     contents,
     options_of,
 )
+from torchmemlint.index.classes import ClassInfo
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import Definition
 
@@ -41,7 +43,7 @@ def is_work(run: Run, arguments: Arguments) -> bool:
 
 def is_of_interest(value: Value) -> bool:
     """Whether a value is, holds or may turn out to be a tensor of a step, a model or a callback."""
-    if isinstance(value, (Const, Plain)):
+    if isinstance(value, Simple):
         return False
     for option in options_of(value):
         if type(option) is Func or (isinstance(option, Holder) and option.is_module):
@@ -69,6 +71,9 @@ class Following:
 
         self.quiet: dict[tuple[ir.Node, object], Value] = {}
         """The calls in a loop that took, gave and changed nothing of a step's, with their results."""
+
+        self.costly: set[ClassInfo] = set()
+        """The classes whose constructor was run at length, and ran no model."""
 
     def kept_for(self, run: Run, function: Func) -> list[Value]:
         """What steps have put where the function may read it, as in `self.log_probs`."""
@@ -121,7 +126,7 @@ class Following:
         options = options_of(result)
         if is_of_interest(result) or not all(isinstance(option, (Data, Const, Plain)) for option in options):
             return
-        is_plain = all(isinstance(option, (Const, Plain)) for option in options)
+        is_plain = all(isinstance(option, Simple) for option in options)
         if is_idle and not any(type(each) is Const for each in arguments.values):
             self.inert[function] = NONE if options == (NONE,) else Plain() if is_plain else None
         elif (

@@ -30,6 +30,7 @@ from torchmemlint.flow.state.values import (
     Partial,
     Plain,
     Role,
+    Simple,
     Value,
     contents,
     is_computed,
@@ -51,7 +52,7 @@ def follow(run: Run, following: Following, function: Func, arguments: Arguments)
     if known is not None and not any(map(has_results, arguments.values)) and not following.kept_for(run, function):
         return (
             known
-            if isinstance(known, (Const, Plain))
+            if isinstance(known, Simple)
             else run.unknown(arguments.call, varies=known.varies | varying(arguments.values))
         )
     is_idle = following.is_idle(run, function, arguments)
@@ -81,6 +82,8 @@ def follow(run: Run, following: Following, function: Func, arguments: Arguments)
 def _recurses_in_vain(run: Run, function: Func, arguments: Arguments) -> bool:
     """Recursion is followed for as long as it takes a known container apart, down to the tensors in it."""
     source = function.source
+    if source not in run.events.visited and isinstance(source, Definition):
+        return False
     outer = [call for call in run.stack.calls if call.callee is source]
     depth = len(outer) + (run.start.root is source and not run.events.finished)
     if depth == 0 or depth > _DEEPEST_NEST:

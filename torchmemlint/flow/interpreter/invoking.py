@@ -17,6 +17,7 @@ from torchmemlint.flow.state.values import (
     Arguments,
     Box,
     Const,
+    Frame,
     Func,
     Holder,
     Instance,
@@ -34,6 +35,8 @@ from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition, last_name
 
 _CACHES = ("cache", "lru_cache")
+_COSTLY_CONSTRUCTOR = 150
+"""Expressions. Further objects of such a class have their attributes looked up as they are needed."""
 
 
 def invoke(run: Run, following: Following, function: Func, arguments: Arguments) -> Value:
@@ -121,13 +124,23 @@ def _construct(run: Run, following: Following, cls: ClassInfo, arguments: Argume
         _fill_record(run, instance, arguments)
         return instance
     # Layers of layers are many, and their attributes can be looked up when they are needed.
-    outer = run.stack.frame.receiver
-    is_sublayer = instance.is_module and type(outer) is Instance and outer.is_module
-    instance.initialised = not is_sublayer or any(map(is_of_interest, arguments.values))
+    owners = (frame.receiver for frame in (run.stack.frame, *run.stack.frames) if _sets_up(frame))
+    is_sublayer = instance.is_module and any(
+        type(owner) is Instance and owner.is_module for owner in (run.stack.frame.receiver, *owners)
+    )
+    is_lazy = is_sublayer or (cls in following.costly and not instance.is_module)
+    instance.initialised = not is_lazy or any(map(is_of_interest, arguments.values))
+    activity, spent = run.events.activity, run.budget.spent
     if not instance.initialised or follow(run, following, kinds.bound(initialiser, instance), arguments) is None:
         instance.initialised = False
         run.escape(arguments.values)
+    elif run.events.activity == activity and run.budget.spent - spent > _COSTLY_CONSTRUCTOR:
+        following.costly.add(cls)
     return instance
+
+
+def _sets_up(frame: Frame) -> bool:
+    return frame.function is not None and frame.function.name == "__init__"
 
 
 def _fill_record(run: Run, instance: Instance, arguments: Arguments) -> None:

@@ -20,6 +20,7 @@ from torchmemlint.flow.state.values import (
     Holder,
     Instance,
     Plain,
+    Simple,
     Value,
     Zipped,
     contents,
@@ -124,7 +125,7 @@ def write_item(
             _replace_last(run, holder, value, at, target, source)
         elif isinstance(holder, Holder):
             write_keyed(run, holder, key, value, at, target, source)
-        elif not isinstance(holder, (Const, Plain)):
+        elif not isinstance(holder, Simple):
             run.escape([value])
 
 

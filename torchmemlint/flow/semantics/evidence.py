@@ -178,8 +178,8 @@ def has_no_parameters(cls: ClassInfo, weightless: Collection[str] = ()) -> bool:
 
 
 def annotated_types(index: Index, module: Module, function: Definition, parameter: str) -> list[Symbol]:
-    resolved = (index.symbols.resolve(module, name) for name in function.parameters.get(parameter, ()))
-    return [found for found in resolved if found is not None]
+    names = function.parameters.get(parameter)
+    return [found for name in names if (found := index.symbols.resolve(module, name))] if names else []
 
 
 def is_model_type(index: Index, annotation: Symbol) -> bool:
@@ -189,8 +189,10 @@ def is_model_type(index: Index, annotation: Symbol) -> bool:
 
 
 def is_model_parameter(index: Index, module: Module, function: Definition, name: str) -> bool:
-    types = annotated_types(index, module, function, name)
-    return name in models_in(module, function) or any(is_model_type(index, found) for found in types)
+    for found in annotated_types(index, module, function, name):
+        if is_model_type(index, found):
+            return True
+    return name in models_in(module, function)
 
 
 def unknown_parameter(run: Run, module: Module, function: Definition | None, name: str, at: ir.Node) -> Value:
@@ -211,15 +213,19 @@ def unknown_parameter(run: Run, module: Module, function: Definition | None, nam
     return data
 
 
+@lru_cache(maxsize=4096)
+def _asked_of(module: Module, scope: Definition | None, path: str) -> set[str]:
+    return names_asked_of(path, {used for usage in usages(module, scope) for used in usage.paths()})
+
+
 def fitting_instance(
     run: Run, data: Data, receiver: ir.Expr, method: str, is_any_kind: bool = False
 ) -> Instance | None:
     """An object of the project's one class that has the method, and all else that the code asks of this unknown."""
     frame, path = run.stack.frame, ir.path_of(receiver)
     scope = scope_of(run.index, frame.module, frame.function, path)
-    asked = names_asked_of(path, {used for usage in usages(frame.module, scope) for used in usage.paths()})
-    if data.is_module:
-        asked = {method}  # The rest may be torch's own.
+    # The rest of what is asked of a model may be torch's own.
+    asked = {method} if data.is_module else _asked_of(frame.module, scope, path)
     classes = run.index.classes_fitting(method, asked)
     fitting = list(
         islice((found for found in classes if is_any_kind or kinds.is_model_class(found) == data.is_module), 2)

@@ -25,6 +25,7 @@ from torchmemlint.flow.state.values import (
     Instance,
     Plain,
     Role,
+    Simple,
     Value,
     Zipped,
     contents,
@@ -50,7 +51,7 @@ def copy_items(run: Run, box: Box, source: Value, token: Hashable) -> None:
         elif box.kind == "dict":
             box.is_open = True
             run.heap.write(box, (LOOSE, (token, position)), read_item(run, option, PLAIN, run.stack.statement))
-        elif not isinstance(option, (Const, Plain)) and (type(option) is not Box or option.fields):
+        elif not isinstance(option, Simple) and (type(option) is not Box or option.fields):
             run.heap.write(box, (LOOSE, (token, position)), any_element(run, option, run.stack.statement))
 
 
@@ -73,7 +74,7 @@ def read_item(run: Run, container: Value, key: Value, at: ir.Node) -> Value:
     if type(container) is Either:
         present = [option for option in container.options if type(option) is not Const]
         return run.join([read_item(run, option, key, at) for option in present] or [NOTHING])
-    if isinstance(container, (Const, Plain)):
+    if isinstance(container, Simple):
         return Plain(varies=varying([container, key]))
     if type(container) is Instance and container.cls.method("__getitem__") and not container.is_module:
         return run.call_method(container, "__getitem__", Arguments(at, [key]))
@@ -185,7 +186,7 @@ def _element(run: Run, iterable: Value, at: ir.Node, loop: Loop | None) -> Value
         return _varied(iterable.produce(at, loop), _new_in(loop))
     if type(iterable) is Zipped:
         return _zipped_element(run, iterable, at, loop)
-    if isinstance(iterable, (Const, Plain)):
+    if isinstance(iterable, Simple):
         is_position = type(iterable) is Plain and iterable.is_range and iterable.key_of is not None
         return Plain(
             varies=_new_in(loop),
@@ -237,7 +238,7 @@ def _as_element(item: Value, varies: frozenset[Loop]) -> Value:
     if type(item) is Box and varies and item.kind == "tuple":
         fields = {key: _as_element(part, varies) for key, part in item.fields.items() if part is not item}
         return replace(item, fields=fields, varies=item.varies | varies)
-    return Plain(varies=varies) if isinstance(item, (Const, Plain)) else item
+    return Plain(varies=varies) if isinstance(item, Simple) else item
 
 
 def _varied(value: Value, varies: frozenset[Loop]) -> Value:
@@ -272,7 +273,9 @@ def _member(run: Run, collection: Data, at: ir.Node) -> Value:
 
 def length_of(iterable: Value) -> tuple[LoopKind, int | None]:
     """What kind of loop iterates over it, and how often where the code says so."""
-    found = {_length(option) for option in options_of(iterable)}
+    if type(iterable) is not Either:
+        return _length(iterable)
+    found = {_length(option) for option in iterable.options}
     kinds = {kind for kind, _ in found}
     return found.pop() if len(found) == 1 else (kinds.pop() if len(kinds) == 1 else LoopKind.UNKNOWN, None)
 

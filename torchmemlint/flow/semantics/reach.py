@@ -30,6 +30,11 @@ _TORCH_ATTRIBUTES = (
 )
 _MODELLED_PACKAGES = operations.TORCH_PACKAGES | {"gc", "matplotlib", "collections", "itertools"}
 _COMPUTING = ("torch.nn.functional.", "torch.distributed.", "torch.is_", "torch.device", "torch.cuda.is_")
+_VALUE_MAKERS = (
+    *(f"torch.{part}." for part in ("nn", "jit", "cuda", "distributed", "distributions", "linalg", "fft", "special")),
+    *(f"torch.{part}." for part in ("amp", "backends", "compiler", "testing", "_C", "_dynamo", "_utils")),
+    *("torchvision.transforms.", "torchvision.ops.", "collections.", "itertools."),
+)
 _HANDLING = {
     *BACKWARD_METHODS,
     *operations.HOOK_KINDS,
@@ -262,17 +267,23 @@ class Reach:
         """A model's own method that calls each layer once and keeps nothing is part of a pass, and no use of one."""
         scope, cls = site.scope, self.index.class_of(*site)
         usage = site.module.outline.usage_of(scope)
-        if self.calls_model(site, usage.loop_calls):
-            return True
         if scope is None or cls is None or not kinds.is_model_class(cls) or framework_of(cls):
-            return self.calls_model(site, (path for path in usage.calls if not self._only_delegates(site, path)))
-        changes = any(not path.isidentifier() for path in (*usage.writes, *usage.updates)) or usage.declared
-        keeps = bool(changes) or any(path.endswith("_") or last_name(path) in ADDING for path in usage.commands)
-        if scope.name in ("forward", "__init__"):
-            return scope.name == "forward" and bool(keeps or usage.commands)
+            calls = (path for path in usage.calls if path in usage.loop_calls or not self._only_delegates(site, path))
+            return self.calls_model(site, calls)
+        if scope.name == "__init__":
+            return False
+        fresh = usage.writes.keys() - usage.aliases - scope.parameters.keys() - usage.declared
+        commands = [path for path in usage.commands if "." not in path or steps_of(path)[0] not in fresh]
+        written = (path for path in (*usage.writes, *usage.updates) if not path.isidentifier())
+        changes = any(steps_of(path)[0] not in fresh for path in written) or usage.declared
+        keeps = bool(changes) or any(path.endswith("_") or last_name(path) in ADDING for path in commands)
+        if scope.name == "forward":
+            return bool(keeps or any(self.callee(site, path) is None for path in commands))
+        if usage.has_open_loop and self.calls_model(site, usage.loop_calls):
+            return True
         if f"self.{scope.name}" in cls.calls or "forward" in scope.name:
             return keeps
-        unresolved = (path for path in usage.calls if self.callee(site, path) is None)
+        unresolved = (path for path in usage.calls - usage.commands if self.callee(site, path) is None)
         return keeps_something(scope) or self.calls_model(site, unresolved)
 
     def _only_delegates(self, site: Site, path: str) -> bool:
@@ -424,11 +435,10 @@ def _takes_in(method: Definition) -> bool:
 
 
 def _only_makes_values(dotted: str) -> bool:
-    if dotted.startswith(("collections.", "torch.nn.", "torch.jit.", "torch.cuda.", "torch.distributed.")):
-        return dotted not in operations.CACHE_RELEASES and dotted != "torch.jit.load"
-    return (dotted.startswith("torch.") and dotted.count(".") == 1 and dotted != "torch.load") or dotted.startswith(
-        ("torch.linalg.", "torch.fft.", "torch.special.")
-    )
+    function = dotted.partition("()")[0]
+    if function in operations.CACHE_RELEASES or last_name(function) in ("load", "cycle", "tee"):
+        return False
+    return function.startswith(_VALUE_MAKERS) or function.rpartition(".")[0] == "torch"
 
 
 @lru_cache(maxsize=4096)

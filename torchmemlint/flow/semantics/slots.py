@@ -19,6 +19,7 @@ from torchmemlint.flow.state.values import (
     Instance,
     Plain,
     Role,
+    Simple,
     Value,
     nodes_in,
     options_of,
@@ -47,7 +48,7 @@ def write_slot(
     elif old is not None and len(iterations) > 1:
         # `if t == 0: x = first` starts afresh on each iteration of the outer loop.
         run.events.resets.setdefault((holder, key), []).append(replace(run.place(target), iterations=iterations[:-1]))
-    if iterations and iterations[-1] not in holder.born and not isinstance(value, (Const, Plain)):
+    if iterations and iterations[-1] not in holder.born and not isinstance(value, Simple):
         olds = (old, *options_of(old)) if old is not None else ()
         for option in options_of(value):
             if type(option) is Data and any(part in olds for part in option.joins):
@@ -64,7 +65,10 @@ def has_weights(value: Value) -> bool:
 
 
 def _note_replacement(run: Run, holder: Holder, key: Hashable, old: Value, new: Value, target: ir.Expr) -> None:
-    olds = [option for option in options_of(old) if isinstance(option, Holder) and option not in options_of(new)]
+    if isinstance(old, Simple):
+        return
+    news = options_of(new)
+    olds = [option for option in options_of(old) if isinstance(option, Holder) and option not in news]
     if not olds:
         return
     place = run.place(target)
@@ -73,7 +77,7 @@ def _note_replacement(run: Run, holder: Holder, key: Hashable, old: Value, new: 
             type(fresh) is Const
             or (isinstance(fresh, (Box, Instance)) and fresh.time > option.time)
             or (type(fresh) is Data and fresh.role is Role.CHECKPOINT and fresh.owner is None)
-            for fresh in options_of(new)
+            for fresh in news
         ):
             option.releases.append(place)
         if isinstance(new, Holder) and has_weights(new) and has_weights(option):

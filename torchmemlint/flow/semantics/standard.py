@@ -23,6 +23,7 @@ from torchmemlint.flow.state.values import (
     Partial,
     Plain,
     Role,
+    Simple,
     Super,
     Value,
     Zipped,
@@ -98,7 +99,7 @@ def _sequence(run: Run, name: str, arguments: Arguments) -> Value:
     if isinstance(first, Box) and first.kind != "dict" and name in ("list", "tuple"):
         return items.copy_of(run, first, kind)
     box = run.box(kind, is_open=first is not None, capacity=None if capacity is None or is_none(capacity) else capacity)
-    if isinstance(first, (Const, Plain)):
+    if isinstance(first, Simple):
         box.fields[LOOSE, None] = Plain()
     elif first is not None:
         items.copy_items(run, box, first, arguments.call)
@@ -276,7 +277,7 @@ def _copy(run: Run, name: str, first: Value, arguments: Arguments) -> Value:
     if isinstance(first, Box):
         return items.copy_of(run, first)
     run.escape([first])
-    return first if isinstance(first, (Const, Plain)) else run.unknown(arguments.call)
+    return first if isinstance(first, Simple) else run.unknown(arguments.call)
 
 
 def _partial(run: Run, name: str, first: Value, arguments: Arguments) -> Value:

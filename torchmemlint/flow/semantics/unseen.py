@@ -17,4 +17,5 @@ def call_unknown(run: Run, arguments: Arguments, receiver: Value | None = None, 
     place = run.place(arguments.call)
     parents = nodes_in([*values, receiver] if type(receiver) is Data and receiver.forward else values)
     varies = varying([*values, receiver or NONE])
-    return run.data(place, node=run.heap.recorded(Link.UNKNOWN, parents, place, Certainty.MAYBE), varies=varies)
+    node = run.heap.recorded(Link.UNKNOWN, parents, place, Certainty.MAYBE)
+    return Data(time=place.time, born=place.iterations, made=place, node=node, varies=varies)

@@ -155,22 +155,24 @@ def _prove(root: Node) -> None:
 
 def settle(nodes: list[Node]) -> None:
     """Spreads what is known along the graph. `nodes` has parents before their children."""
+    none, maybe, unknown, output, part = Certainty.NONE, Certainty.MAYBE, Link.UNKNOWN, Link.OUTPUT, Link.PART
     for node in nodes:
-        inherited, proven = Certainty.NONE, bool(node.proof)
+        inherited, proven, link = none, bool(node.proof), node.link
         for parent in node.parents:
             if parent.certainty > inherited:
                 inherited = parent.certainty
             proven |= parent.proven
-        if node.link is Link.UNKNOWN:
-            inherited = Certainty.NONE
-        elif node.link is Link.OUTPUT and inherited is Certainty.MAYBE:
+        if link is unknown:
+            inherited = none
+        elif link is output and inherited is maybe:
             inherited = Certainty.LIKELY
-        elif node.link is Link.PART and _is_unknown_whole(node.parents[0]):
-            inherited = min(inherited, Certainty.MAYBE)
-        node.certainty = max(node.proof, min(node.cap, max(node.own, inherited)))
+        elif link is part and inherited > maybe and _is_unknown_whole(node.parents[0]):
+            inherited = maybe
+        if inherited or node.own or proven:
+            node.certainty = max(node.proof, min(node.cap, max(node.own, inherited)))
         node.proven = proven
     for node in reversed(nodes):
-        for parent in node.parents:
+        for parent in node.parents if node.escapes or node.returned else ():
             parent.escapes |= node.escapes
             parent.returned |= node.returned
 

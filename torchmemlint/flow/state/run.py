@@ -28,6 +28,7 @@ from torchmemlint.flow.state.values import (
     GradMode,
     Holder,
     Plain,
+    Simple,
     Size,
     Value,
     contents,
@@ -146,7 +147,8 @@ class Run(ABC):
     def unknown(self, node: ir.Node, **facts: Any) -> Data:
         """A value from outside."""
         place = self.place(node)
-        return self.data(place, node=self.heap.node(Link.SOURCE, (), place), **facts)
+        source = self.heap.node(Link.SOURCE, (), place)
+        return Data(time=place.time, born=place.iterations, made=place, node=source, **facts)
 
     def box(self, kind: str, **facts: Any) -> Box:
         return Box(time=self.heap.tick(), born=self.stack.iterations, kind=kind, **facts)
@@ -185,7 +187,7 @@ class Run(ABC):
         return found[0] if len(found) == 1 else Either(tuple(found), varies=varying(found))
 
     def _narrowed(self, options: list[Value]) -> list[Value]:
-        plain = [option for option in options if isinstance(option, (Const, Plain))]
+        plain = [option for option in options if isinstance(option, Simple)]
         data = [option for option in options if type(option) is Data and not option.is_module and not option.hook]
         others = [option for option in options if option not in plain and option not in data]
         # What is dropped can no longer be followed.

@@ -27,9 +27,13 @@ LOOSE = "*"
 """`fields[LOOSE, token]` is an item whose key or position is not known."""
 
 
+class Simple(Value):
+    """It holds no tensor."""
+
+
 @final
-class Plain(Value):
-    """Known to hold no tensor: a number, a string, a NumPy array."""
+class Plain(Simple):
+    """A number, a string or a NumPy array whose value is not known."""
 
     key_of: Holder | None = None
     """The container whose keys or positions it goes through."""
@@ -48,7 +52,7 @@ class Plain(Value):
 
 
 @final
-class Const(Value):
+class Const(Simple):
     value: object
     is_setting: bool = False
     """A module-level constant, which people edit: no branch is ruled out by it."""
@@ -403,7 +407,7 @@ def lineage_of(value: Value) -> list[Holder]:
 def nodes_in(values: Iterable[Value]) -> list[Node]:
     found: dict[Node, None] = {}
     for value in values:
-        for data in contents(value):
+        for data in (value,) if type(value) is Data else contents(value):
             if data.node is not None:
                 found[data.node] = None
     return list(found)
@@ -427,7 +431,12 @@ class Arguments(Struct, eq=False):
 
     @property
     def values(self) -> list[Value]:
-        return [*self.positional, *self.keywords.values(), *self.spread]
+        """Do not change the list."""
+        return (
+            [*self.positional, *self.keywords.values(), *self.spread]
+            if self.keywords or self.spread
+            else self.positional
+        )
 
     def get(self, position: int, keyword: str = "") -> Value | None:
         return self.positional[position] if 0 <= position < len(self.positional) else self.keywords.get(keyword)
