@@ -43,8 +43,9 @@ def swaps(index: Index) -> Iterator[Candidate]:
     reach, module = Reach(index), index.checked
     for function in module.outline.definitions:
         site = Site(module, function)
-        lasting = [path for path in function.usage.writes if _outlives_the_call(function, path)]
-        if lasting and _choices_of(function) and _may_load(reach, site):
+        written = function.usage.writes if _choices_of(function) else ()
+        lasting = [path for path in written if _outlives_the_call(function, path)]
+        if lasting and _may_load(reach, site):
             yield from islice((found for path in lasting for found in _swaps_of(reach, site, function, path)), 1)
     for scope, usage in module.outline.scopes():
         if any(last_name(path) == "pipeline" or "Pipeline" in path for path in usage.loop_calls):

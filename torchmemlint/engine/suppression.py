@@ -15,7 +15,7 @@ from torchmemlint.sources.statements import Statement, statements
 
 _DIRECTIVE = re.compile(
     r"""\#\s*(?:
-        (?P<noqa>noqa)\b(?:\s*:\s*(?P<codes>(?:[A-Z]+\d*\b[\s,]*)*))?
+        (?P<noqa>noqa)\b(?:[^\S\n]*:\s*(?P<codes>(?:[A-Z]+\d*\b[\s,]*)*))?
         | torchmemlint\s*:\s*ignore(?P<file>-file)?(?![\w-])(?:\s*(?:\[(?P<names>[^\]\#]*)\]?|[:=(](?P<loose>[^\#]*)))?
     )""",
     re.IGNORECASE | re.VERBOSE,
@@ -47,12 +47,12 @@ class Suppressions:
         self._document = document
         text = document.text.lower()
         self._may_have_ours = "torchmemlint" in text or ("noqa" in text and "tml" in text)
-        self._may_have_any = self._may_have_ours or "noqa" in text
 
     @cached_property
     def _all(self) -> list[_Suppression]:
         """Read only when needed: most files with another linter's `# noqa` have no finding to hide."""
-        cells = self._document.cells if self._may_have_any else {}
+        has_bare_noqa = any(not directive["codes"] for directive in _DIRECTIVE.finditer(self._document.text))
+        cells = self._document.cells if self._may_have_ours or has_bare_noqa else {}
         return [entry for cell in cells for found in statements(self._document, cell) for entry in _read(cell, found)]
 
     @property

@@ -13,11 +13,13 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import import_module
-from queue import SimpleQueue
+from math import inf
+from queue import Empty, SimpleQueue
 
 from torchmemlint.engine.collector import collect_rarely
 from torchmemlint.engine.tasks import Outcome, Task
@@ -45,12 +47,19 @@ def run_in_workers(
         finally:
             workers[lane].stop()
 
+    def next_message() -> tuple[Task, Outcome] | Future[None]:
+        while True:
+            for worker in workers:
+                worker.kill_if_overdue()
+            with contextlib.suppress(Empty):
+                return finished.get(timeout=min(1, seconds_per_file))
+
     with ThreadPoolExecutor(count) as threads:
         try:
             for lane in range(count):
                 threads.submit(feed, lane).add_done_callback(finished.put)
             for _ in range(len(tasks) + count):
-                message = finished.get()
+                message = next_message()
                 if isinstance(message, Future):
                     message.result()
                 else:
@@ -104,6 +113,7 @@ class _Worker:
         self._command = [sys.executable, "-c", _START, examiner, *sys.path, _PACKAGE_PARENT]
         self._seconds = seconds_per_file
         self._process: subprocess.Popen[bytes] | None = None
+        self._deadline = inf
 
     def examine(self, task: Task) -> Outcome:
         try:
@@ -112,14 +122,7 @@ class _Worker:
             return Outcome(error=f"cannot start a worker process: {cause(error)}")
         self._process = process
         assert process.stdin is not None and process.stdout is not None
-        expired = threading.Event()
-
-        def expire() -> None:
-            expired.set()
-            process.kill()
-
-        timer = threading.Timer(self._seconds, expire)
-        timer.start()
+        self._deadline = time.monotonic() + self._seconds
         try:
             pickle.dump(task, process.stdin)
             process.stdin.flush()
@@ -127,11 +130,11 @@ class _Worker:
             return outcome
         except (OSError, EOFError, pickle.UnpicklingError):
             self.stop()
-            if expired.is_set():
+            if time.monotonic() > self._deadline:
                 return Outcome(error=f"the analysis was stopped at the time limit of {self._seconds:g} seconds")
             return Outcome(error=f"the worker process that analysed it died ({_ending(process.returncode)})")
         finally:
-            timer.cancel()
+            self._deadline = inf
 
     def stop(self) -> None:
         process, self._process = self._process, None
@@ -139,6 +142,10 @@ class _Worker:
             with contextlib.suppress(OSError):
                 process.communicate()
             process.wait()
+
+    def kill_if_overdue(self) -> None:
+        if time.monotonic() > self._deadline:
+            self.kill()
 
     def kill(self) -> None:
         if (process := self._process) is not None:

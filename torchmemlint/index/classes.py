@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from torchmemlint.index.symbols import Defined
 from torchmemlint.syntax.module import Module
@@ -42,7 +42,7 @@ class ClassInfo:
 
     def method(self, name: str, after: Definition | None = None) -> Defined | None:
         if after is None:
-            return self._members.get(name)
+            return self._members.by_name.get(name)
         definitions = [ancestor.definition for ancestor in self.lineage]
         for ancestor in self.lineage[definitions.index(after) + 1 :] if after in definitions else ():
             if name in ancestor.definition.members:
@@ -57,15 +57,11 @@ class ClassInfo:
         return Defined(getter.module, found) if getter and found else None
 
     def methods(self) -> list[Defined]:
-        return [member for ancestor in self.lineage for member in ancestor._own if not member.definition.is_class]
+        return self._members.methods
 
     @cached_property
-    def _own(self) -> list[Defined]:
-        return [Defined(self.module, member) for member in self.definition.members.values()]
-
-    @cached_property
-    def _members(self) -> dict[str, Defined]:
-        return {member.definition.name: member for ancestor in reversed(self.lineage) for member in ancestor._own}
+    def _members(self) -> _Members:
+        return _members_of(tuple(Defined(ancestor.module, ancestor.definition) for ancestor in self.lineage))
 
     @cached_property
     def fields(self) -> list[str]:
@@ -77,56 +73,72 @@ class ClassInfo:
         return any(name.endswith("dataclass") for name in self.definition.decorators)
 
     def has(self, name: str) -> bool:
-        return name in self._writers or self.method(name) is not None or name in self.fields
+        return name in self._members.writers or self.method(name) is not None or name in self.fields
 
     def writers(self, attribute: str, in_setup: bool | None = None) -> list[Defined]:
         """The methods that assign an attribute: those that set an object up, the others, or all."""
-        found = self._writers.get(attribute, [])
+        found = self._members.writers.get(attribute, [])
         return found if in_setup is None else [it for it in found if (it.definition.name in SETUP_METHODS) == in_setup]
 
     def users(self, attribute: str) -> list[Defined]:
         """The methods that do anything with an attribute."""
-        return self._users.get(attribute, [])
+        return self._members.users.get(attribute, [])
 
     def clearers(self, attribute: str) -> list[Defined]:
         """The methods, set-up aside, that delete or empty an attribute or take something out of it."""
-        return self._clearers.get(attribute, [])
+        return self._members.clearers.get(attribute, [])
+
+    @property
+    def calls(self) -> set[str]:
+        """All that its methods call, with their object spelled `self`."""
+        return self._members.calls
+
+
+class _Members:
+    """Those of a class and its ancestors. The checks of many files share them, as they rest on no import."""
+
+    def __init__(self, lineage: tuple[Defined, ...]) -> None:
+        members = [Defined(module, member) for module, cls in lineage for member in cls.members.values()]
+        self.by_name = {member.definition.name: member for member in reversed(members)}
+        self.methods = [member for member in members if not member.definition.is_class]
 
     @cached_property
     def calls(self) -> set[str]:
-        """All that its methods call, with their object spelled `self`."""
         return {
             f"self.{own}" if (own := own_path(method, path)) else path
-            for _, method in self.methods()
+            for _, method in self.methods
             for scope in method.with_inner()
             for path in scope.usage.calls
         }
 
     @cached_property
-    def _writers(self) -> dict[str, list[Defined]]:
+    def writers(self) -> dict[str, list[Defined]]:
         found: dict[str, list[Defined]] = {}
-        for method in self.methods():
+        for method in self.methods:
             for path in method.definition.usage.writes:
                 if (attribute := own_path(method.definition, path)) and attribute.isidentifier():
                     found.setdefault(attribute, []).append(method)
         return found
 
     @cached_property
-    def _users(self) -> dict[str, list[Defined]]:
+    def users(self) -> dict[str, list[Defined]]:
         found: dict[str, list[Defined]] = {}
-        for method in self.methods():
+        for method in self.methods:
             paths = (path for scope in method.definition.with_inner() for path in scope.usage.paths())
             for attribute in {name for path in paths for name in steps_of(path)[1:]}:
                 found.setdefault(attribute, []).append(method)
         return found
 
     @cached_property
-    def _clearers(self) -> dict[str, list[Defined]]:
+    def clearers(self) -> dict[str, list[Defined]]:
         found: dict[str, list[Defined]] = {}
-        for method in self.methods():
+        for method in self.methods:
             for attribute in _cleared_by(method.definition) if method.definition.name not in SETUP_METHODS else ():
                 found.setdefault(attribute, []).append(method)
         return found
+
+
+_members_of = lru_cache(maxsize=1024)(_Members)
 
 
 def _cleared_by(method: Definition) -> set[str]:

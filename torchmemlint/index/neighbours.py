@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from torchmemlint.sources.roots import ancestors
+
+_folder_of = lru_cache(maxsize=16384)(os.path.dirname)
 
 
 class Neighbours:
@@ -19,7 +21,7 @@ class Neighbours:
         self._units: dict[str, str] = {}
 
     def connects(self, one: str, other: str) -> bool:
-        first, second = self._unit(os.path.dirname(one)), self._unit(os.path.dirname(other))
+        first, second = self._unit(_folder_of(one)), self._unit(_folder_of(other))
         return first == second or second in self._groups.get(first, ())
 
     def _unit(self, folder: str) -> str:

@@ -103,7 +103,7 @@ class Module:
 
     @cached_property
     def _line_starts(self) -> list[int]:
-        return [0, *accumulate(len(line) + 1 for line in self._lines)]
+        return [0, *accumulate([len(line) + 1 for line in self._lines])]
 
 
 def _assignments(block: list[ir.Stmt]) -> dict[str, list[tuple[ir.Assign, ir.Expr]]]:

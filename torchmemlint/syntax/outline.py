@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from functools import cached_property, lru_cache
-from itertools import takewhile
+from itertools import chain, takewhile
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -68,8 +68,7 @@ class Usage(msgspec.Struct, array_like=True):
     is_generator: bool = False
 
     def paths(self) -> Iterator[str]:
-        for group in (self.calls, self.reads, self.writes, self.updates, self.drops):
-            yield from group
+        return chain(self.calls, self.reads, self.writes, self.updates, self.drops)
 
     def packages(self) -> frozenset[str]:
         return frozenset(name.module.partition(".")[0] for name in self.imports)

@@ -24,7 +24,11 @@ def _record_for(kind: Any) -> type:
 
 
 _NODES = {name: kind for name, kind in vars(cst).items() if is_dataclass(kind) and hasattr(kind, "visit")}
-_RECORDS = {name: _record_for(kind) for name, kind in _NODES.items()}
+_LAYOUT = ("SimpleWhitespace", "TrailingWhitespace", "ParenthesizedWhitespace", "Newline", "EmptyLine", "Comment")
+_MARKS = ("Comma", "Dot", "AssignEqual", "Colon", "LeftSquareBracket", "RightSquareBracket")
+_RECORDS: dict[str, object] = {name: _record_for(kind) for name, kind in _NODES.items()}
+# Two in three nodes are of these kinds, and nothing looks into them. `format` takes any keywords and builds nothing.
+_RECORDS |= dict.fromkeys((*_LAYOUT, *_MARKS), "".format)
 
 
 def _as_records(text: str) -> cst.Module:

@@ -29,6 +29,7 @@ from torchmemlint.edits.reading.names import Names
 from torchmemlint.edits.reading.tensors import Arguments, one, union
 
 _NUMERIC = (Kind.NONE, Kind.PLAIN, Kind.REPORTER, Kind.UNKNOWN, Kind.IMPORTED, *TENSORS)
+_MAYBE_TENSORS = frozenset(_NUMERIC) - {Kind.TENSOR}
 
 
 class Expressions(Library):
@@ -78,7 +79,7 @@ class Expressions(Library):
             return own or self.starred(read.id)
         here = names.runs_in(read)
         values = union(self.binding(names, node, names.runs_in(node) is here) for node in names.reaching(read))
-        unsure = frozenset(value for value in values if value.kind in _NUMERIC and value.kind is not Kind.TENSOR)
+        unsure = frozenset([value for value in values if value.kind in _MAYBE_TENSORS])
         if unsure and names.is_backpropagated(read):
             others = frozenset(value for value in unsure if value.kind > Kind.PLAIN)
             return (values - unsure) | (self.view(others, read, Kind.TENSOR) if others else NOTHING)

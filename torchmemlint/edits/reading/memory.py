@@ -9,7 +9,7 @@ from __future__ import annotations
 import ast
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from enum import Enum, IntEnum, auto
 from math import inf
 from typing import Any, NamedTuple
@@ -150,9 +150,12 @@ class Memory(ABC):
         self.cells: dict[Hashable, Values] = {}
         self._values: dict[tuple[Any, ...], Value] = {value.traits: value for value in _CONSTANTS}
         self._readers: dict[Hashable, dict[Task, None]] = defaultdict(dict)
+        self._watched: dict[Task, set[Value]] = defaultdict(set)
+        """The values that each task asked `carries` about, before anything was followed."""
         self._waiting: deque[Task] = deque()
         self._queued: set[Task] = set()
-        self._trail: list[tuple[Hashable, Values]] | None = None
+        self.is_following = False
+        self._trail: list[tuple[Hashable, Values]] = []
 
     @abstractmethod
     def run(self, task: Task) -> None: ...
@@ -187,18 +190,19 @@ class Memory(ABC):
             self.work_left = inf
         return True
 
-    @property
-    def is_following(self) -> bool:
-        return self._trail is not None
-
     def begin(self) -> None:
         """What is written from here on can be undone."""
-        self._trail, self.uses, self.provisional_uses, self._found = [], {}, {}, set()
+        carries = Part.CARRIES
+        for task, values in self._watched.items():
+            for value in values:
+                self._readers[value, carries][task] = None
+        self._watched.clear()
+        self.is_following, self.uses, self.provisional_uses, self._found = True, {}, {}, set()
 
     def undo(self) -> None:
-        for cell, values in reversed(self._trail or []):
+        for cell, values in reversed(self._trail):
             self.cells[cell] = values
-        self._trail = None
+        self.is_following, self._trail = False, []
 
     def get(self, cell: Hashable) -> Values:
         self._readers[cell][self.task] = None
@@ -213,7 +217,7 @@ class Memory(ABC):
         known = self.cells.get(cell, NOTHING)
         fresh = values - known
         if fresh:
-            if self._trail is not None:
+            if self.is_following:
                 self._trail.append((cell, known))
             self.cells[cell] = known | fresh
             for task in self._readers.get(cell, ()):
@@ -262,7 +266,11 @@ class Memory(ABC):
                     self._record(self.escapes[value])
                 waiting += self.cells.get((value, Part.HOLDERS), ())
 
-    def carries(self, values: Iterable[Value]) -> bool:
+    def carries(self, values: Collection[Value]) -> bool:
+        if not self.is_following:
+            self._watched[self.task].update(values)
+            self.work_left -= len(values)
+            return False
         # Every cell is read, so that a change to any of them brings the task back.
         found = [value.is_marked or self.get((value, Part.CARRIES)) for value in values if value.kind > Kind.PLAIN]
         return any(found)
@@ -289,7 +297,10 @@ class Memory(ABC):
         self.uses.setdefault((use.how, use.node), use)
         self._found.add(use.how)
 
-    def escape(self, values: Iterable[Value], use: Use) -> None:
+    def escape(self, values: Collection[Value], use: Use) -> None:
+        if not self.is_following:
+            self.carries(values)
+            values = [value for value in values if value not in self.escapes]
         for value in values:
             self._escape(value, use)
 

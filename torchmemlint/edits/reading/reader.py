@@ -151,7 +151,7 @@ class Reader(Expressions):
 
     def shared(self, values: Values, node: ast.AST) -> Values:
         if self.task.names not in self.whole:
-            held = (value for value in values if value.kind is not Kind.FUNCTION)
+            held = [value for value in values if value.kind is not Kind.FUNCTION]
             self.escape(held, self.use(How.ESCAPES, node, "whatever else imports that file can reach it"))
         return values
 

@@ -28,6 +28,7 @@ from torchmemlint.edits.reading.memory import (
 )
 from torchmemlint.edits.reading.names import Names
 
+_HOLDERS = (Kind.BOX, Kind.INSTANCE)
 UNLISTED = "{} is not known to ignore its graph"
 
 
@@ -72,15 +73,13 @@ class Tensors(Memory):
 
     def operands(self, values: Values, node: ast.AST) -> Values:
         """With lists taken apart, as by `torch.stack`. An object of the project could do anything, and escapes."""
-        found, waiting = set(), list(values)
-        while waiting:
-            if (value := waiting.pop()) not in found:
-                found.add(value)
-                if value.kind is Kind.BOX:
-                    waiting += self.get((value, Part.EVERYTHING))
-                elif value.kind is Kind.INSTANCE:
-                    waiting += self.unlisted(node, one(value))
-        return frozenset(value for value in found if value.kind not in (Kind.BOX, Kind.INSTANCE))
+        found, holders = set(values), [value for value in values if value.kind in _HOLDERS]
+        for holder in holders:
+            is_box = holder.kind is Kind.BOX
+            fresh = (self.get((holder, Part.EVERYTHING)) if is_box else self.unlisted(node, one(holder))) - found
+            found |= fresh
+            holders += [value for value in fresh if value.kind in _HOLDERS]
+        return frozenset(found.difference(holders)) if holders else values
 
     def computed(
         self, kind: Kind, node: ast.AST, values: Values, keeps_graph: bool = True, label: str = COMPUTED

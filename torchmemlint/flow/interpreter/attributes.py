@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from msgspec.structs import replace
 
 from torchmemlint.flow.interpreter import names, namespaces, screening
@@ -219,15 +221,16 @@ def _of_instance(run: Run, instance: Instance, name: str, at: ir.Node) -> Value:
 
 
 def _is_buffer(cls: ClassInfo, name: str) -> bool:
-    registering = (found for found in cls.methods() if "self.register_buffer" in found.definition.usage.calls)
-    calls = (
-        node
-        for module, method in registering
-        for node in ir.walk(module.body(method))
-        if ir.called_name(node) == "register_buffer"
-    )
+    registering = [found for found in cls.methods() if "self.register_buffer" in found.definition.usage.calls]
+    return any(name in _buffers_of(method) for method in registering)
+
+
+@lru_cache(maxsize=1024)
+def _buffers_of(method: symbols.Defined) -> set[object]:
+    nodes = ir.walk(method.module.body(method.definition))
+    calls = (node for node in nodes if ir.called_name(node) == "register_buffer")
     keys = (call.arguments[0].value for call in calls if type(call) is ir.Call and call.arguments)
-    return any(type(key) is ir.Literal and key.value == name for key in keys)
+    return {key.value for key in keys if type(key) is ir.Literal}
 
 
 def _defined_value(run: Run, instance: Instance, name: str) -> Value:

@@ -68,7 +68,8 @@ def _same(left: Value, right: Value) -> bool | None:
 
 
 def _last_value(run: Run, expr: ir.Expr) -> Value:
-    return run.events.last_value(expr) or PLAIN
+    values = run.events.seen.get(expr)
+    return values[-1] if values else PLAIN
 
 
 def _type_test(run: Run, test: ir.Expr) -> tuple[ir.Expr, set[str]] | None:

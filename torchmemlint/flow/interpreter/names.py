@@ -36,7 +36,8 @@ def scope_for_writing(run: Run, name: str) -> Frame:
 
 
 def scope_holding(run: Run, name: str) -> Frame | None:
-    frame: Frame | None = scope_for_writing(run, name)
+    own = run.stack.frame
+    frame: Frame | None = own.declared.get(name, own)
     while frame is not None:
         if name in frame.fields:
             return frame
@@ -55,9 +56,8 @@ def read(run: Run, expr: ir.Name) -> Value:
         if not function.is_class and expr.id not in function.usage.declared:
             if expr.id in function.parameters or expr.id in function.usage.writes:
                 return _unbound_local(run, frame, function, expr)
-            if (local := run.index.symbols.resolve(frame.module, expr.id, function)) is not None and (
-                expr.id in function.members or function.usage.imports
-            ):
+            may_be_local = expr.id in function.members or function.usage.imports
+            if may_be_local and (local := run.index.symbols.resolve(frame.module, expr.id, function)) is not None:
                 return value_of(run, local, expr)
         function = function.parent
     return top_level(run, frame.module, expr.id, expr)

@@ -6,7 +6,6 @@ from functools import lru_cache
 
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import Arguments, Box, Func, Holder, Instance, contents, options_of
-from torchmemlint.index.classes import own_path
 from torchmemlint.syntax.outline import Definition, last_name
 
 
@@ -35,9 +34,11 @@ def _may_freeze(function: Definition) -> bool:
 
 
 def _empty_its_containers(run: Run, instance: Instance, method: Definition, arguments: Arguments) -> None:
-    names = {method.name, *(own_path(method, path) for path in method.usage.calls)}
     for attribute, value in instance.fields.items():
-        if type(value) is Box and any(it.definition.name in names for it in instance.cls.clearers(str(attribute))):
+        if type(value) is not Box:
+            continue
+        clearers = (each.definition.name for each in instance.cls.clearers(str(attribute)))
+        if any(name == method.name or f"{method.receiver}.{name}" in method.usage.calls for name in clearers):
             value.releases.append(run.place(arguments.call))
 
 

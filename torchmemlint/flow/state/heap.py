@@ -145,9 +145,11 @@ class Heap:
         paths, outcomes = [], []
         for branch in branches:
             outcomes.append(branch())
+            has_written = len(self._trail) > mark
             if outcomes[-1]:
-                paths.append(self.changes(mark))
-            self.rewind(mark)
+                paths.append(self.changes(mark) if has_written else {})
+            if has_written:
+                self.rewind(mark)
         self.fork_depth -= 1
         self.end_trail(outer)
         if any(paths):

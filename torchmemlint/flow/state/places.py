@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -149,6 +150,9 @@ class Hook:
     """The container that its handle is in. One `.remove()` in a loop stands for all of this line's hooks there."""
 
 
+_CALLING_NODE, _LOOP = attrgetter("caller.node"), attrgetter("loop")
+
+
 class Place(Struct, eq=False):
     module: Module
     node: ir.Node
@@ -168,7 +172,7 @@ class Place(Struct, eq=False):
     @property
     def route(self) -> tuple[ir.Node, ...]:
         """The same for every time that this place is reached through the same calls."""
-        return (*(call.caller.node for call in self.calls), self.node)
+        return (*map(_CALLING_NODE, self.calls), self.node)
 
     @property
     def line(self) -> int:
@@ -179,7 +183,7 @@ class Place(Struct, eq=False):
         return self.function is not None and self.function.name == "__init__"
 
     def within(self, loop: Loop) -> bool:
-        return any(iteration.loop is loop for iteration in self.iterations)
+        return loop in map(_LOOP, self.iterations)
 
     def loops_outlived_by(self, born: tuple[Iteration, ...]) -> list[Loop]:
         return [iteration.loop for iteration in self.iterations if iteration not in born]

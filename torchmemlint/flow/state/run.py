@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from torchmemlint.flow.state.budget import Budget
@@ -160,6 +161,8 @@ class Run(ABC):
     def escape(self, values: Iterable[Value], is_likely_pure: bool = False) -> None:
         """Hands values to code that is not seen, which may keep, empty or backpropagate them."""
         for value in values:
+            if isinstance(value, Simple):
+                continue
             for option in options_of(value):
                 if isinstance(option, Holder):
                     option.escaped = True
@@ -203,22 +206,22 @@ class Run(ABC):
         if len(options) == 1:
             return options[0]
         place = self.place(self.stack.statement)
-        nodes = nodes_in(options)
+        nodes, device = nodes_in(options), options[0].device
         return self.data(
             place,
             node=self.heap.node(Link.SAME, nodes, place) if nodes else None,
             is_tensor=all(option.is_tensor for option in options),
             size=min(Size.UNKNOWN, max(option.size for option in options)),
-            device=options[0].device if len({option.device for option in options}) == 1 else Device.UNKNOWN,
+            device=device if all(option.device is device for option in options) else Device.UNKNOWN,
             forward=next((option.forward for option in options if option.forward), None),
             varies=varying(options),
         )
 
 
 _IDENTITIES: dict[type, Callable[[Any], Hashable]] = {
-    Const: lambda value: (value.value.__class__, value.value),
-    Plain: lambda value: ("plain", value.varies),
-    External: lambda value: ("external", value.name),
-    GradMode: lambda value: ("grad", value.enabled),
+    Const: attrgetter("value.__class__", "value"),
+    Plain: attrgetter("varies"),
+    External: attrgetter("name"),
+    GradMode: attrgetter("enabled"),
 }
 """For the kinds of value of which two can stand for the same thing."""
