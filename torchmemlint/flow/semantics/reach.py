@@ -271,8 +271,8 @@ class Reach:
             calls = (path for path in usage.calls if path in usage.loop_calls or not self._only_delegates(site, path))
             return self.calls_model(site, calls)
         if scope.name == "__init__":
-            return False
-        fresh = usage.writes.keys() - usage.aliases - scope.parameters.keys() - usage.declared
+            return usage.has_open_loop and any(self._is_at_hand(site, path) for path in sorted(usage.loop_calls))
+        fresh = self._fresh_variables(site.module, scope)
         commands = [path for path in usage.commands if "." not in path or steps_of(path)[0] not in fresh]
         written = (path for path in (*usage.writes, *usage.updates) if not path.isidentifier())
         changes = any(steps_of(path)[0] not in fresh for path in written) or usage.declared
@@ -285,6 +285,25 @@ class Reach:
             return keeps
         unresolved = (path for path in usage.calls - usage.commands if self.callee(site, path) is None)
         return keeps_something(scope) or self.calls_model(site, unresolved)
+
+    def _is_at_hand(self, site: Site, path: str) -> bool:
+        """Of a call in a model's constructor: it runs a model that is there already, where most calls build a layer."""
+        module, scope = site
+        first = steps_of(path)[0]
+        if scope is None or path in scope.usage.commands:
+            return False
+        is_model = first == scope.receiver or evidence.is_model_parameter(self.index, module, scope, first)
+        return is_model and self._is_model_call(site, path)
+
+    def _fresh_variables(self, module: Module, method: Definition) -> set[str]:
+        """Those whose objects this call made, so that a change to them keeps nothing."""
+        usage = method.usage
+        own = usage.writes.keys() - usage.aliases - method.parameters.keys() - usage.declared
+        if own.isdisjoint(steps_of(path)[0] for path in (*usage.writes, *usage.commands) if not path.isidentifier()):
+            return own
+        results = (path for path in sorted(usage.calls - usage.commands) if path in usage.bare_calls or "." in path)
+        getters = (self.callee(Site(module, method), path) for path in results)
+        return own & usage.drops if any(found and not self.runs_model(*found) for found in getters) else own
 
     def _only_delegates(self, site: Site, path: str) -> bool:
         """Of a call outside loops: it names a function, whose own check covers it unless it is given code to call."""
