@@ -1,4 +1,4 @@
-"""A layer that only computes is no start. One that keeps something is, however it reaches the place where it keeps it."""
+"""A layer that only computes is no start. One that keeps something is, however it reaches its store."""
 
 from textwrap import dedent, indent
 
