@@ -211,14 +211,9 @@ def _only_runs_frozen_models(run: Run, loop: Loop) -> bool:
 
 def _if_it_has_a_graph(run: Run, retention: Retention) -> Retention | Excuse:
     origin, node = retention.origin, retention.node
-    from_model = any(forward.place.route == origin.place.route for forward in run.events.forwards)
-    if (
-        from_model
-        and retention.loop.over_data
-        and not node.escapes
-        and not node.returned
-        and origin.cap is Certainty.SURE
-    ):
+    is_kept = retention.loop.over_data and not node.escapes and not node.returned and origin.cap is Certainty.SURE
+    routes = (forward.place.route for forward in run.events.forwards if forward.place.node is origin.place.node)
+    if is_kept and origin.place.route in routes:
         return replace(retention, level="note")
     return Excuse("nothing shows that the value has a graph", retention.ask_callers and is_given(run, origin))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from functools import lru_cache
 
 from torchmemlint.flow.semantics import evidence
 from torchmemlint.flow.semantics.reach import packages_of
@@ -12,7 +13,7 @@ from torchmemlint.flow.state.places import Loop, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import Const, Device, External, Instance, Value
 from torchmemlint.syntax import ir
-from torchmemlint.syntax.outline import last_name
+from torchmemlint.syntax.outline import Outline, last_name
 
 SPREADS_OVER_DEVICES = ("DistributedDataParallel", "FullyShardedDataParallel", "init_process_group", "Accelerator")
 _FOR_LARGE_MODELS = frozenset({*SPREADS_OVER_DEVICES, "fully_shard", "from_pretrained", "autocast", "GradScaler"})
@@ -29,8 +30,13 @@ def looks_large(run: Run) -> bool:
 
 def looks_small(run: Run) -> bool:
     """The file trains on one of the classic sets of tiny images, whose models are nowhere near the size of a card."""
-    paths = (path for _, usage in run.index.checked.outline.scopes() for path in (*usage.calls, *usage.reads))
-    return any(last_name(path) in _TINY_DATA_SETS for path in paths) and not looks_large(run)
+    return _names_a_tiny_data_set(run.index.checked.outline) and not looks_large(run)
+
+
+@lru_cache(maxsize=16)
+def _names_a_tiny_data_set(outline: Outline) -> bool:
+    paths = (path for _, usage in outline.scopes() for path in (*usage.calls, *usage.reads))
+    return not _TINY_DATA_SETS.isdisjoint(map(last_name, paths))
 
 
 def is_an_application(run: Run) -> bool:

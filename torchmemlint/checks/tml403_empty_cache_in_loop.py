@@ -82,9 +82,10 @@ def _batch_loop(run: Run, place: Place) -> Loop | None:
 def check(run: Run) -> Iterator[Verdict]:
     reported: set[tuple[ir.Node, object]] = set()
     for call in run.events.outside_calls:
-        is_quick = getattr(call.arguments.get(0, "generation"), "value", None) in (0, 1)  # Of young objects only.
-        if call.name not in operations.CACHE_RELEASES or is_quick:
+        if call.name not in operations.CACHE_RELEASES:
             continue
+        if getattr(call.arguments.get(0, "generation"), "value", None) in (0, 1):
+            continue  # Collecting only the young objects is quick.
         released, name = call.place, operations.CACHE_RELEASES[call.name]
         loop = _batch_loop(run, released) if released.time < run.events.finished else None
         place = in_checked_file(run, released, loop.call_depth) if loop else None

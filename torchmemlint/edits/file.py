@@ -13,6 +13,9 @@ from torchmemlint.model.findings import Edit
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _LEAVES = (ast.Name, ast.Constant)
+_NAMING_FIELDS: dict[type, str] = {ast.Name: "id", ast.Attribute: "attr", ast.Constant: "value"}
+_NAMING_FIELDS |= {kind: "name" for kind in vars(ast).values() if "name" in getattr(kind, "_fields", ())}
+_SHARED_FIELDS = frozenset({"ctx", "op", "ops"})
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Loop = ast.For | ast.AsyncFor | ast.While
 Located = ast.expr | ast.stmt | ast.keyword
@@ -38,10 +41,9 @@ class File:
         self.nodes: list[ast.AST] = [self.tree]
         """Each before its children."""
         for node in self.nodes:
-            for child in () if type(node) in _LEAVES else ast.iter_child_nodes(node):
-                if child._fields or child._attributes:  # All of a tree's `Load`s, `Add`s and so on are one object.
-                    self.parents[child] = node
-                    self.nodes.append(child)
+            for child in () if type(node) in _LEAVES else children_of(node):
+                self.parents[child] = node
+                self.nodes.append(child)
         self.statements = [node for node in self.nodes if isinstance(node, ast.stmt)]
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
@@ -53,7 +55,9 @@ class File:
         return next((outer for outer in self.ancestors(node) if isinstance(outer, FUNCTIONS)), None)
 
     def statement_around(self, node: ast.AST) -> ast.stmt:
-        return next(outer for outer in (node, *self.ancestors(node)) if isinstance(outer, ast.stmt))
+        while not isinstance(node, ast.stmt):
+            node = self.parents[node]
+        return node
 
     def loops_around(self, node: ast.AST) -> list[Loop]:
         """Within its own function, innermost first."""
@@ -95,7 +99,7 @@ class File:
     @cached_property
     def identifiers(self) -> set[str]:
         """Every name that the code could look up, those in strings such as `getattr`'s included."""
-        fields = (getattr(node, field, None) for node in self.nodes for field in ("id", "attr", "name", "value"))
+        fields = [getattr(node, field) for node in self.nodes if (field := _NAMING_FIELDS.get(type(node)))]
         return {field for field in fields if isinstance(field, str)}
 
     def named(self, name: str) -> list[ast.Name | ast.Attribute]:
@@ -261,11 +265,23 @@ def is_switched_on(call: ast.Call, name: str) -> bool:
     return keyword is not None and not (isinstance(keyword.value, ast.Constant) and not keyword.value.value)
 
 
+def children_of(node: ast.AST) -> list[ast.AST]:
+    """Without contexts and operators: all of a tree's `Load`s, `Add`s and so on are one object."""
+    found = []
+    for name in node._fields:
+        part = None if name in _SHARED_FIELDS else getattr(node, name, None)
+        if type(part) is list:
+            found += [each for each in part if isinstance(each, ast.AST)]
+        elif isinstance(part, ast.AST):
+            found.append(part)
+    return found
+
+
 def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
     """All that is in a statement, without the statements nested in it."""
     waiting = [node]
     while waiting:
-        for child in ast.iter_child_nodes(waiting.pop()):
+        for child in children_of(waiting.pop()):
             if not isinstance(child, ast.stmt):
                 yield child
                 waiting.append(child)

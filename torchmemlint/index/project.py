@@ -284,8 +284,6 @@ def callers_first(functions: list[Definition]) -> list[Definition]:
         elif function not in placed:
             placed.add(function)
             stack.append((function, True))
-            names = sorted(
-                {last_name(path) for path in (*function.usage.calls, *function.usage.reads)} & by_name.keys()
-            )
+            names = sorted(by_name.keys() & map(last_name, chain(function.usage.calls, function.usage.reads)))
             stack += [(callee, False) for name in names for callee in by_name[name] if not name.startswith("__")]
     return ordered[::-1]

@@ -62,15 +62,17 @@ class Symbols:
 
     def resolve(self, module: Module, dotted: str, scope: Definition | None = None) -> Symbol | None:
         """None for a local variable, and for an attribute of anything but a module."""
+        first, dot, rest = dotted.partition(".")
+        if scope is not None and first == scope.receiver:
+            return None
         key = module, dotted, scope
         if key not in self._paths:
-            self._paths[key] = self._resolve(module, dotted, scope)
+            found = self._in_scope(module, first, scope)
+            self._paths[key] = self._within(found, rest.split(".")) if found and dot else found
         return self._paths[key]
 
-    def _resolve(self, module: Module, dotted: str, scope: Definition | None) -> Symbol | None:
-        first, *rest = dotted.split(".")
-        found = self._in_scope(module, first, scope)
-        for name in rest:
+    def _within(self, found: Symbol | None, names: list[str]) -> Symbol | None:
+        for name in names:
             if isinstance(found, Package):
                 found = self.member(found, name)
             elif isinstance(found, Outside):

@@ -3,6 +3,8 @@
 libcst has no positions, and its providers cost several parses. So a cursor follows the walk through the
 text, stepping over each name, keyword, literal and bracket in turn. That also keeps positions right
 where libcst would print the source differently from how it was written.
+
+Common nodes are told apart by `__class__`, since `isinstance` is slow on libcst's abstract classes.
 """
 
 from __future__ import annotations
@@ -61,7 +63,7 @@ class ExpressionLowerer:
         return None if node is None else self.expression(node)
 
     def parameters(self, node: cst.Parameters) -> list[ir.Parameter]:
-        groups: list[tuple[Sequence[object], str, bool]] = [
+        groups: list[tuple[Sequence[Any], str, bool]] = [
             ([*node.posonly_params, *node.params], "", False),
             ([node.star_arg], "*", False),
             (node.kwonly_params, "", True),
@@ -70,7 +72,7 @@ class ExpressionLowerer:
         lowered = []
         for parameters, star, keyword_only in groups:
             for parameter in parameters:
-                if isinstance(parameter, cst.Param):
+                if parameter.__class__ is cst.Param:
                     self.take(parameter.name.value)
                     self.optional(parameter.annotation.annotation if parameter.annotation else None)
                     default = self.optional(parameter.default)
@@ -78,10 +80,10 @@ class ExpressionLowerer:
         return lowered
 
     def _name(self, node: cst.Name) -> ir.Expr:
-        start = self.take(node.value)
-        if node.value in _KEYWORD_VALUES:
-            return ir.Literal(start, self.position, _KEYWORD_VALUES[node.value])
-        return ir.Name(start, self.position, node.value)
+        name = node.value
+        if name in _KEYWORD_VALUES:
+            return ir.Literal(self.take(name), self.position, _KEYWORD_VALUES[name])
+        return ir.Name(self.take(name), self.position, name)
 
     def _number(self, node: cst.Integer | cst.Float | cst.Imaginary) -> ir.Expr:
         start = self.take(node.value)
@@ -138,12 +140,12 @@ class ExpressionLowerer:
         self.take("[")
         indices: list[ir.Expr] = []
         for element in node.slice:
-            index = element.slice
-            if isinstance(index, cst.Slice):
+            index: Any = element.slice
+            if index.__class__ is cst.Slice:
                 start = self.position
                 bounds = self.optional(index.lower), self.optional(index.upper), self.optional(index.step)
                 indices.append(ir.Slice(start, self.position, *bounds))
-            elif isinstance(index, cst.Index):
+            else:
                 indices.append(self.expression(index.value))
         self.take("]")
         return ir.Subscript(value.start, self.position, value, indices)
@@ -166,8 +168,10 @@ class ExpressionLowerer:
 
     def _operator(self, node: cst.CSTNode) -> tuple[str, int]:
         name = type(node).__name__
-        starts = [self.take(word) for word in _OPERATOR_WORDS.get(name, ())]
-        return name, starts[0] if starts else self.position
+        if name not in _OPERATOR_WORDS:
+            return name, self.position
+        first, *_ = map(self.take, _OPERATOR_WORDS[name])
+        return name, first
 
     def _binary(self, node: cst.BinaryOperation | cst.BooleanOperation) -> ir.Expr:
         left = self.expression(node.left)
@@ -209,8 +213,8 @@ class ExpressionLowerer:
         value = self.expression(node.value)
         return ir.Starred(start, value.end, value)
 
-    def _items(self, elements: Sequence[cst.BaseElement]) -> list[ir.Expr]:
-        return [self.expression(item if isinstance(item, cst.StarredElement) else item.value) for item in elements]
+    def _items(self, elements: Sequence[Any]) -> list[ir.Expr]:
+        return [self.expression(item if item.__class__ is cst.StarredElement else item.value) for item in elements]
 
     def _tuple(self, node: cst.Tuple) -> ir.Expr:
         items = self._items(node.elements)

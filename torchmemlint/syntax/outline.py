@@ -145,7 +145,7 @@ class Outline:
         return found
 
     def mentions(self, name: str) -> bool:
-        return any(is_under(path, name) for _, usage in self.scopes() for path in usage.paths())
+        return any(is_under(path, name) for _, usage in self.scopes() for path in usage.paths() if name in path)
 
     def usage_of(self, scope: Definition | None) -> Usage:
         return self.usage if scope is None else scope.usage

@@ -19,6 +19,7 @@ _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _NO_EFFECT = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Pass)
 _PATH_CHANGES = ("sys.path.insert", "sys.path.append", "sys.path.extend")
 _MAY_BE_SHARED = frozenset({ast.Name, ast.Attribute, ast.Subscript, ast.IfExp, ast.BoolOp, ast.NamedExpr})
+_LOOKUPS = ("get", "setdefault", "getattr")
 _CHILDLESS = frozenset({"ctx", "op", "ops", "type_comment", "kind", "conversion", "arg", "is_async"})
 
 
@@ -95,11 +96,13 @@ def _statement_lines(tree: ast.Module) -> list[tuple[int, int]]:
 
 def _spelled(node: ast.expr) -> str:
     """The name in a decorator, a base or an annotation: `lru_cache(8)` and `Generic[T]` lose their brackets."""
-    if isinstance(node, ast.Attribute):
+    if type(node) is ast.Name:
+        return node.id
+    if type(node) is ast.Attribute:
         return f"{_spelled(node.value)}.{node.attr}"
-    if isinstance(node, ast.Call | ast.Subscript):
-        return _spelled(node.func if isinstance(node, ast.Call) else node.value)
-    return node.id if isinstance(node, ast.Name) else "?"
+    if type(node) is ast.Call:
+        return _spelled(node.func)
+    return _spelled(node.value) if type(node) is ast.Subscript else "?"
 
 
 def _admitted_types(annotation: ast.expr | None) -> tuple[str, ...]:
@@ -123,7 +126,7 @@ def _is_false(node: ast.expr) -> bool:
 
 def _may_be_shared(value: ast.expr) -> bool:
     if type(value) is ast.Call:
-        return _spelled(value.func).rpartition(".")[2] in ("get", "setdefault", "getattr")
+        return (getattr(value.func, "attr", None) or getattr(value.func, "id", None)) in _LOOKUPS
     return type(value) in _MAY_BE_SHARED
 
 
@@ -162,7 +165,10 @@ class _Walk:
 
     def all(self, nodes: Iterable[Any], depth: int) -> None:
         for node in nodes:
-            self.visit(node, depth)
+            if type(node) is ast.Name:
+                self.usage.reads.add(node.id)
+            elif type(node) is not ast.Constant:
+                self.visit(node, depth)
 
     def visit(self, node: Any, depth: int) -> None:
         kind = type(node)
@@ -191,7 +197,8 @@ class _Walk:
         if depth > limits.MAX_DEPTH:
             raise limits.too_deep(node.lineno)
         if kind is ast.Attribute:
-            return f"{self._path(node.value, depth + 1)}.{node.attr}"
+            base = node.value
+            return f"{base.id if type(base) is ast.Name else self._path(base, depth + 1)}.{node.attr}"
         if kind is ast.Call:
             return self._call(node, depth + 1) + "()"
         if kind is ast.Subscript:
@@ -231,7 +238,7 @@ class _Walk:
             self.visit(node.value, depth)
 
     def _write(self, target: ast.expr, value: ast.expr | None, depth: int) -> None:
-        if isinstance(target, ast.Tuple | ast.List):
+        if type(target) is ast.Tuple or type(target) is ast.List:
             values = value.elts if isinstance(value, ast.Tuple) and len(value.elts) == len(target.elts) else None
             for position, item in enumerate(target.elts):
                 self._write(item, values[position] if values else None, depth)

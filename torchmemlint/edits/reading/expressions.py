@@ -8,7 +8,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection
 from typing import Any
 
-from torchmemlint.edits.file import FUNCTIONS
+from torchmemlint.edits.file import FUNCTIONS, children_of
 from torchmemlint.edits.reading.containers import is_followed, key_of
 from torchmemlint.edits.reading.library import Library
 from torchmemlint.edits.reading.memory import (
@@ -61,7 +61,7 @@ class Expressions(Library):
         return values | THE_FOLLOWED if expr in self.followed else values
 
     def _parts(self, expr: ast.AST) -> Values:
-        return union(self.evaluate(part) for part in ast.iter_child_nodes(expr) if isinstance(part, ast.expr))
+        return union([self.evaluate(part) for part in children_of(expr) if isinstance(part, ast.expr)])
 
     def _unmodelled(self, expr: ast.expr) -> Values:
         return self.unlisted(expr, self._parts(expr))
@@ -74,11 +74,11 @@ class Expressions(Library):
 
     def variable(self, read: ast.Name) -> Values:
         names = self.task.names
-        if not names.bindings.get(names.variable(names.scope[read], read.id)):
+        sources = names.sources(read)
+        if sources is None:
             own = one(self.value(Kind.IMPORTED, label=f"builtins.{read.id}")) if hasattr(builtins, read.id) else NOTHING
             return own or self.starred(read.id)
-        here = names.runs_in(read)
-        values = union(self.binding(names, node, names.runs_in(node) is here) for node in names.reaching(read))
+        values = union([self.binding(names, node, is_own) for node, is_own in sources])
         unsure = frozenset([value for value in values if value.kind in _MAYBE_TENSORS])
         if unsure and names.is_backpropagated(read):
             others = frozenset(value for value in unsure if value.kind > Kind.PLAIN)
@@ -92,7 +92,7 @@ class Expressions(Library):
         return union(self.binding(names, binding, False) for binding in bound)
 
     def _attribute(self, expr: ast.Attribute) -> Values:
-        return union(self.attribute(holder, expr.attr, expr) for holder in self.evaluate(expr.value))
+        return union([self.attribute(holder, expr.attr, expr) for holder in self.evaluate(expr.value)])
 
     def _subscript(self, expr: ast.Subscript) -> Values:
         holders, index = self.evaluate(expr.value), self.evaluate(expr.slice)

@@ -10,7 +10,7 @@ import ast
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Collection, Hashable, Iterable
-from enum import Enum, IntEnum, auto
+from enum import IntEnum, auto
 from math import inf
 from typing import Any, NamedTuple
 
@@ -94,7 +94,7 @@ class Part(IntEnum):
     ESCAPED = auto()
 
 
-class How(Enum):
+class How(IntEnum):
     NEEDS_GRAPH = auto()
     WRITES = auto()
     COMPARES_IDENTITY = auto()

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
-from torchmemlint.edits.file import FUNCTIONS, File, called_name, last_name, own_nodes
+from torchmemlint.edits.file import FUNCTIONS, File, called_name, last_name
 from torchmemlint.edits.reading.order import Order
 
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -61,6 +61,7 @@ class Names:
                 del nodes[1:]  # The same import again, as in each cell of a notebook.
         self._orders: dict[ast.AST, Order] = {}
         self._reaching: dict[ast.Name, list[ast.AST]] = {}
+        self._sources: dict[ast.Name, list[tuple[ast.AST, bool]] | None] = {}
         self._unplaced: dict[Variable, list[ast.AST]] = {}
         self._points: dict[Variable, dict[ast.AST, list[ast.AST]]] = {}
 
@@ -117,6 +118,13 @@ class Names:
         if read not in self._reaching:
             self._reaching[read] = self._find_reaching(read)
         return self._reaching[read]
+
+    def sources(self, read: ast.Name) -> list[tuple[ast.AST, bool]] | None:
+        """The bindings that reach it, each with whether it runs in the same scope. None if nothing binds the name."""
+        if read not in self._sources:
+            here, is_bound = self.runs_in(read), self.bindings.get(self.variable(self.scope[read], read.id))
+            self._sources[read] = [(it, self.runs_in(it) is here) for it in self.reaching(read)] if is_bound else None
+        return self._sources[read]
 
     def _find_reaching(self, read: ast.Name) -> list[ast.AST]:
         variable = owner, _ = self.variable(self.scope[read], read.id)
@@ -238,15 +246,12 @@ class Names:
         found: dict[ast.AST, set[str]] = defaultdict(set)
         for scope, name in self.bindings:
             found[scope].add(name)
-        for statement in self.file.statements:
-            if isinstance(statement, ast.Assign | ast.AnnAssign):
-                scope = self.scope[statement]
-                for node in own_nodes(statement):
-                    if isinstance(node, ast.Attribute | ast.Name) and isinstance(node.ctx, ast.Store):
-                        is_attribute = isinstance(node, ast.Attribute)
-                        found[self.scope[scope] if is_attribute else scope].add(
-                            getattr(node, "attr" if is_attribute else "id")
-                        )
+        for node in self.file.nodes:
+            if (type(node) is ast.Attribute or type(node) is ast.Name) and type(node.ctx) is ast.Store:
+                statement = self.file.statement_around(node)
+                if isinstance(statement, ast.Assign | ast.AnnAssign):
+                    scope = self.scope[statement]
+                    found[self.scope[scope] if type(node) is ast.Attribute else scope].add(last_name(node) or "")
         return found
 
 

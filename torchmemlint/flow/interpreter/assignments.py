@@ -40,7 +40,8 @@ Deleted = tuple[Place, ir.Expr, Holder]
 
 def execute_assign(run: Run, statement: ir.Assign) -> bool:
     source = statement.value
-    if len(statement.targets) == 1 and _is_rebuilt_longer(run, statement.targets[0], source):
+    found = _additions(statement.targets[0], source) if len(statement.targets) == 1 else None
+    if found is not None and _is_rebuilt_longer(run, statement.targets[0], *found):
         return True
     value = run.evaluate(source)
     if type(value) is Const and run.stack.frame.function is None and not run.stack.iterations and not is_none(value):
@@ -75,14 +76,11 @@ def _additions(target: ir.Expr, source: ir.Expr) -> tuple[ir.Expr, ir.Expr] | No
     return None
 
 
-def _is_rebuilt_longer(run: Run, target: ir.Expr, source: ir.Expr) -> bool:
+def _is_rebuilt_longer(run: Run, target: ir.Expr, own: ir.Expr, added: ir.Expr) -> bool:
     """Building a container again with one more item is a store, like `append`."""
-    found = _additions(target, source)
-    if found is None:
-        return False
-    old = run.evaluate(found[0])
+    old = run.evaluate(own)
     is_growable = any(type(each) is Box or (type(each) is Data and not is_computed(each)) for each in options_of(old))
-    return is_growable and _grow(run, old, run.evaluate(found[1]), target, found[1])
+    return is_growable and _grow(run, old, run.evaluate(added), target, added)
 
 
 def _grow(run: Run, old: Value, added: Value, target: ir.Expr, source: ir.Expr) -> bool:

@@ -61,10 +61,10 @@ from torchmemlint.syntax.outline import Definition
 
 
 def read(run: Run, value: Value, name: str, at: ir.Node) -> Value:
-    if isinstance(value, Holder) and name in value.fields and not (type(value) is Data and name == "data"):
-        return value.fields[name]
     if type(value) is External:
         return External(f"{value.name}.{name}")
+    if isinstance(value, Holder) and name in value.fields and not (type(value) is Data and name == "data"):
+        return value.fields[name]
     if type(value) is Data:
         return _of_data(run, value, name, at)
     if type(value) is Instance:

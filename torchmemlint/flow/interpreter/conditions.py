@@ -189,14 +189,17 @@ def _features(test: ir.Expr) -> frozenset[str]:
     """What kinds of thing a test looks at."""
     found = set()
     for node in ir.walk(test):
+        if type(node) is ir.Name:
+            continue
         name = node.name if type(node) is ir.Attribute else node.value if type(node) is ir.Literal else None
-        if name == "requires_grad" or ir.called_name(node) in _TYPE_TESTS:
+        called = ir.called_name(node)
+        if name == "requires_grad" or called in _TYPE_TESTS:
             found.add("type")
         if isinstance(node, ir.Binary) and node.operator == "Modulo":
             found.add("remainder")
         elif type(node) is ir.Compare and node.operator.startswith(("Less", "Greater")):
             found.add("threshold")
-        elif ir.called_name(node) == "len":
+        elif called == "len":
             found.add("length")
         elif name == "requires_grad":
             found.add("grad")

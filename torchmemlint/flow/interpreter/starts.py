@@ -118,6 +118,6 @@ class Starts:
         if cls is not None and (framework := framework_of(cls)) and function.name in framework.steps:
             return framework.steps[function.name]
         usage = function.usage
-        backpropagates_once = has_backward(usage.calls - usage.loop_calls)
-        steps = any(path.endswith(".step") for path in usage.calls)
-        return EVERY_BATCH if function.parameters and backpropagates_once and steps else None
+        if not function.parameters or not has_backward(usage.calls - usage.loop_calls):
+            return None
+        return EVERY_BATCH if any(path.endswith(".step") for path in usage.calls) else None

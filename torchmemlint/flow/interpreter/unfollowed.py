@@ -35,9 +35,9 @@ def _may_freeze(function: Definition) -> bool:
 
 def _empty_its_containers(run: Run, instance: Instance, method: Definition, arguments: Arguments) -> None:
     for attribute, value in instance.fields.items():
-        if type(value) is not Box:
+        if type(value) is not Box or not (found := instance.cls.clearers(str(attribute))):
             continue
-        clearers = (each.definition.name for each in instance.cls.clearers(str(attribute)))
+        clearers = (each.definition.name for each in found)
         if any(name == method.name or f"{method.receiver}.{name}" in method.usage.calls for name in clearers):
             value.releases.append(run.place(arguments.call))
 

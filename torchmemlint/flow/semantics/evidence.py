@@ -55,7 +55,7 @@ def frozen_in(module: Module, scope: Definition | None) -> frozenset[str]:
     """The paths that a scope freezes, by their own flags or by handing them to a function such as `freeze(net)`."""
     found: set[str] = set()
     for inner in module.outline.definitions if scope is None else scope.with_inner():
-        if any(word in last_name(path) for path in inner.usage.calls for word in ("freeze", "_requires_grad")):
+        if any("freeze" in name or "_requires_grad" in name for name in map(last_name, inner.usage.calls)):
             found.update(path for node in ir.walk(module.body(inner)) for path in _frozen_by(node))
     for usage in usages(module, scope):
         found |= {path.removesuffix(end) for path in usage.switched_off for end in _FREEZES if path.endswith(end)}
@@ -98,21 +98,18 @@ def learn_from_class(holder: Holder, instance: Instance, attribute: str) -> None
 
 def is_only_evaluated(cls: ClassInfo, attribute: str) -> bool:
     """Whether a class puts one of its models in evaluation mode as it sets up, and never in training mode."""
-    setting_up = (
-        method
-        for _, method in cls.methods()
-        if method.name in SETUP_METHODS or method in [each.definition for each in cls.writers(attribute)]
-    )
+    if framework_of(cls) is not None or kinds.is_model_class(cls):
+        return False
+    writers = [each.definition for each in cls.writers(attribute)]
+    setting_up = (method for _, method in cls.methods() if method.name in SETUP_METHODS or method in writers)
     evaluated = {
         _chained(path.removesuffix(".eval"))
         for method in setting_up
         for path in method.usage.bare_calls
         if path.endswith(".eval")
     }
-    trains = any(last_name(path) in ("train", "backward", "manual_backward") for path in cls.calls)
-    return (
-        f"self.{attribute}" in evaluated and not trains and framework_of(cls) is None and not kinds.is_model_class(cls)
-    )
+    training = {"train", "backward", "manual_backward"}
+    return f"self.{attribute}" in evaluated and training.isdisjoint(map(last_name, cls.calls))
 
 
 def freezes_itself(cls: ClassInfo) -> bool:

@@ -143,7 +143,7 @@ class Reach:
             return True
         if not _LOADING.isdisjoint(map(last_name, usage.calls)):
             return True
-        if any(name in _TORCH_ATTRIBUTES for path in usage.paths() for name in steps_of(path)[1:]):
+        if not _TORCH_ATTRIBUTES.isdisjoint(_attributes_in(site)):
             return True
         packages = {
             self.index.symbols.outside_name(site.module, steps_of(path)[0], site.scope).partition(".")[0]
@@ -228,7 +228,7 @@ class Reach:
             return True
         if not _LOADING.isdisjoint(map(last_name, usage.calls)):
             return True
-        if any(name in _HANDLING for path in usage.paths() for name in steps_of(path)[1:]):
+        if not _HANDLING.isdisjoint(_attributes_in(site)):
             return True
         if cls is not None and scope is not None and not kinds.is_model_class(cls) and _takes_in(scope):
             return True
@@ -338,14 +338,14 @@ class Reach:
 
     def callee(self, site: Site, path: str) -> Defined | None:
         """The project's function that a call names outright: `helper()`, `utils.helper()`, `self.helper()`."""
-        cls = self.index.class_of(*site)
-        if cls is not None and site.scope is not None and (own := own_path(site.scope, path)):
-            found = cls.method(own)
-        elif cls is not None and path.startswith("super()."):
-            found = cls.method(path.removeprefix("super()."), after=cls.definition)
+        module, scope = site
+        first, _, name = path.partition(".")
+        is_own = name and scope is not None and first in (scope.receiver, "super()")
+        if is_own and (cls := self.index.class_of(module, scope)) is not None:
+            found = cls.method(name, cls.definition if first == "super()" else None)
         else:
-            symbol = self.index.symbols.resolve(site.module, path, site.scope)
-            found = symbol if isinstance(symbol, Defined) else None
+            symbol = self.index.symbols.resolve(module, path, scope)
+            found = symbol if type(symbol) is Defined else None
         return found if found is not None and not found.definition.is_class else None
 
     def _is_model_call(self, site: Site, path: str) -> bool:
@@ -405,6 +405,12 @@ class Reach:
         return any(self.runs_model(*method) for method in methods if method)
 
 
+@lru_cache(maxsize=1024)
+def _attributes_in(site: Site) -> frozenset[str]:
+    paths = site.module.outline.usage_of(site.scope).paths()
+    return frozenset().union(*[steps_of(path)[1:] for path in paths if "." in path])
+
+
 def _method_around(scope: Definition | None, name: str) -> Definition | None:
     """For an inner function, the method whose `self` it means by this name."""
     while scope is not None and name not in scope.parameters and (scope := scope.parent) is not None:
@@ -422,7 +428,9 @@ def _makes_objects(callee: Symbol | None) -> bool:
 def _calls_for_it(site: Site) -> bool:
     """It hands a function to something that calls it."""
     calls = site.module.outline.usage_of(site.scope).calls
-    return any(last_name(path) in _CALLING or path.endswith("[].apply") or path in _FOLDING for path in calls)
+    names = set(map(last_name, calls))
+    is_applied = "apply" in names and any(path.endswith("[].apply") for path in calls)
+    return is_applied or not names.isdisjoint(_CALLING) or not calls.isdisjoint(_FOLDING)
 
 
 def _steps_with_a_closure(index: Index, site: Site) -> bool:

@@ -37,8 +37,10 @@ def derive(
     """The result of an operation. A link of None cuts the graph."""
     operands = [data for value in inputs for data in contents(value) if not data.is_module]
     place = run.place(at)
-    sizes, forward, is_parameter_sized = [], None, False
+    sizes, devices, forward, is_parameter_sized = [], [], None, False
     for data in operands:
+        if data.device is not Device.UNKNOWN and data.device not in devices:
+            devices.append(data.device)
         if data.is_tensor or data.forward or (data.node and data.node.proof):
             sizes.append(data.size)
         is_tensor |= data.is_tensor
@@ -47,9 +49,10 @@ def derive(
     largest = max(sizes or [data.size for data in operands], default=Size.UNKNOWN)
     if link is Link.SAVING and largest <= Size.SMALL:
         link = Link.LIGHT
-    devices = {data.device for data in operands if data.device is not Device.UNKNOWN}
-    return run.data(
-        place,
+    return Data(
+        time=place.time,
+        born=place.iterations,
+        made=place,
         node=run.heap.recorded(link, nodes_in(operands), place) if link else None,
         is_tensor=is_tensor,
         size=largest if size is None else size,
@@ -93,11 +96,12 @@ def _whole(data: Data) -> Data:
 
 def arithmetic(run: Run, operator: str, operands: list[Value], at: ir.Node) -> Value:
     options = [option for operand in operands for option in options_of(operand)]
-    if any(type(option) is Instance for option in options):
+    kinds = set(map(type, options))
+    if Instance in kinds:
         run.escape(operands)
         return run.unknown(at, varies=varying(operands))
-    is_text = any(type(option) is Plain and option.is_text for option in options)
-    if is_text or not any(type(option) is Data for option in options):
+    is_text = Plain in kinds and any(type(option) is Plain and option.is_text for option in options)
+    if is_text or Data not in kinds:
         return Plain(varies=varying(operands), is_text=is_text)
     if operator == "MatrixMultiply" and any(map(is_computed, options)):
         return product(run, operands, at)

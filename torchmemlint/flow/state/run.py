@@ -161,7 +161,7 @@ class Run(ABC):
     def escape(self, values: Iterable[Value], is_likely_pure: bool = False) -> None:
         """Hands values to code that is not seen, which may keep, empty or backpropagate them."""
         for value in values:
-            if isinstance(value, Simple):
+            if type(value) is Const or type(value) is Plain or type(value) is External:
                 continue
             for option in options_of(value):
                 if isinstance(option, Holder):
