@@ -36,7 +36,6 @@ class Remedies:
 
     def __init__(self, path: str, text: str, others: Others) -> None:
         self._path, self._text, self._others = path, text, others
-        self._imported: dict[tuple[str, str], File | None] = {}
 
     def offer(self, finding: Finding, wishes: Sequence[Wish]) -> Finding:
         """With its fixes, best first, and with advice that does not ask for an edit that would be wrong."""
@@ -70,7 +69,7 @@ class Remedies:
     def _judge(self) -> Judge | None:
         """None for a file that this Python cannot parse, since nothing can be said of its uses."""
         file = _parsed(self._path, self._text)
-        return Judge(file, Project([file], self)) if file else None
+        return Judge(file, Project([file], _Surroundings(self._path, self._others))) if file else None
 
     @cached_property
     def _line_starts(self) -> list[int]:
@@ -79,6 +78,12 @@ class Remedies:
     def _position(self, offset: int) -> tuple[int, int]:
         line = bisect_right(self._line_starts, offset)
         return line, offset - self._line_starts[line - 1] + 1
+
+
+class _Surroundings:
+    def __init__(self, path: str, others: Others) -> None:
+        self._path, self._others = path, others
+        self._imported: dict[tuple[str, str], File | None] = {}
 
     @cached_property
     def _importers(self) -> dict[str, str]:

@@ -105,6 +105,7 @@ class _FileCheck:
             verdicts += self._from_elsewhere(self._starts.subclasses(start), start.root)
         elif drafts and _is_silent(start, found):
             drafts.note_silence(start.root, run.events.visited, run.events.completed)
+        run.close()
         return verdicts
 
     def _may_get_grad_elsewhere(self, function: Definition | None) -> bool:
@@ -119,6 +120,7 @@ class _FileCheck:
             run = interpret(self._reach, self._options, start, Budget(FIRST_LOOK))
             if not run.budget.unfollowed or not _may_have_a_model(run):
                 return run
+            run.close()
         return interpret(self._reach, self._options, start, Budget(USUAL, reserve=1 - USUAL))
 
     def _note_unfollowed(self, run: Run) -> None:
@@ -147,6 +149,7 @@ class _FileCheck:
                 WORK_BUDGET * CALLER + budget.spent + budget.spent_on_sought
             )  # The first is for its own statements.
             yield run
+            run.close()
 
     def _from_elsewhere(self, starts: Iterable[Start], about: Definition | None) -> Iterator[Verdict]:
         """What a loop does with this file's code, where checking the loop's own file could not find that code."""

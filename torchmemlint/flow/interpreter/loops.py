@@ -54,6 +54,7 @@ def repeat(run: Run, loop: Loop, body: Callable[[int], bool], exactly: int | Non
             *outer_iterations,
             Iteration(loop, run.heap.tick(), is_repeat=number > 0 and not exactly),
         )
+        run.events.iterations.append(run.stack.iterations[-1])
         pass_mark, _ = run.heap.begin_trail()
         continuing = Junction(pass_mark, -1)
         run.stack.junctions = {**outer_junctions, "break": leaving, "continue": continuing}

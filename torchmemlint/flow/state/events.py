@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from torchmemlint.flow.state.graph import Backward, Node
-from torchmemlint.flow.state.places import Hook, Loop, Place, Value
+from torchmemlint.flow.state.places import Hook, Iteration, Loop, Place, Value
 from torchmemlint.flow.state.values import NOTHING, Arguments, Data, Frame, Holder
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
@@ -178,6 +178,8 @@ class Events:
     """What `.numpy()` or `np.array` is called on, which would raise if it had a graph."""
     deletions: list[Deletion] = field(default_factory=list)
     attempts: list[Attempt] = field(default_factory=list)
+    iterations: list[Iteration] = field(default_factory=list)
+    """Every pass over a loop."""
     guarded_calls: list[Place] = field(default_factory=list)
     """Every call made inside a `try` statement."""
 

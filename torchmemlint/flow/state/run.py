@@ -28,6 +28,7 @@ from torchmemlint.flow.state.values import (
     Func,
     GradMode,
     Holder,
+    Instance,
     Plain,
     Simple,
     Size,
@@ -124,6 +125,18 @@ class Run(ABC):
     @abstractmethod
     def iterate(self, iterable: Value, at: ir.Node, body: Callable[[Value], bool]) -> bool:
         """Runs the body as a loop over the elements."""
+
+    def close(self) -> None:
+        """Breaks the usual cycles, since the collector takes far longer to free what they hold. Places stay usable."""
+        for node in self.heap.nodes:
+            node.backwards.clear()
+        for iteration in self.events.iterations:
+            iteration.element = iteration.loop.over = None
+        for values in self.events.seen.values():
+            for value in values:
+                if type(value) is Data or type(value) is Instance or type(value) is Box:
+                    value.fields.clear()
+        vars(self).clear()
 
     def place(self, node: ir.Node) -> Place:
         stack, heap = self.stack, self.heap
