@@ -81,6 +81,8 @@ class Remedies:
 
 
 class _Surroundings:
+    """The other files, for the judge. Apart from `Remedies`, so that the two form no cycle."""
+
     def __init__(self, path: str, others: Others) -> None:
         self._path, self._others = path, others
         self._imported: dict[tuple[str, str], File | None] = {}

@@ -49,10 +49,8 @@ def derive(
     largest = max(sizes or [data.size for data in operands], default=Size.UNKNOWN)
     if link is Link.SAVING and largest <= Size.SMALL:
         link = Link.LIGHT
-    return Data(
-        time=place.time,
-        born=place.iterations,
-        made=place,
+    return run.data(
+        place,
         node=run.heap.recorded(link, nodes_in(operands), place) if link else None,
         is_tensor=is_tensor,
         size=largest if size is None else size,

@@ -174,7 +174,7 @@ class Run(ABC):
     def escape(self, values: Iterable[Value], is_likely_pure: bool = False) -> None:
         """Hands values to code that is not seen, which may keep, empty or backpropagate them."""
         for value in values:
-            if type(value) is Const or type(value) is Plain or type(value) is External:
+            if isinstance(value, Simple):
                 continue
             for option in options_of(value):
                 if isinstance(option, Holder):
