@@ -1,0 +1,258 @@
+"""What `check` says of programs that use peft, diffusers and some smaller libraries, against what they really do."""
+
+import pytest
+import torch
+
+from tests.pages import measure
+from tests.pages.checking import check
+
+pytestmark = [pytest.mark.stacks, pytest.mark.filterwarnings("ignore")]
+
+STORING = """\
+import torch
+{setup}
+kept = []
+for x in {batches}:
+    {step}
+    kept.append({value})
+"""
+
+
+def loud(source):
+    """The code and the line of each error and warning."""
+    lines = source.splitlines()
+    return [(each["code"], lines[each["line"] - 1].strip()) for each in check(source) if each["level"] != "note"]
+
+
+def has_graph(value):
+    return getattr(value, "grad_fn", None) is not None
+
+
+def assert_stores(graph, setup, value, step="pass", batches="torch.rand(50, 4, 16, 8)"):
+    """The real library and `check` both find that the stored value has a graph, or both that it has none."""
+    source = STORING.format(setup=setup, batches=batches, step=step, value=value)
+    namespace, _ = measure.run(source.replace("(50,", "(2,"))
+    assert has_graph(namespace["kept"][-1]) == graph
+    assert loud(source) == [("TML101", f"kept.append({value})")] * graph
+
+
+LANGUAGE_MODEL = """\
+import peft, transformers
+settings = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=16, bos_token_id=0, eos_token_id=0)
+base = transformers.AutoModelForCausalLM.from_config(settings)
+"""
+TOKENS = "torch.randint(16, (50, 4, 8))"
+
+
+@pytest.fixture(scope="module")
+def adapter(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapter")
+    namespace, _ = measure.run(LANGUAGE_MODEL + "model = peft.get_peft_model(base, peft.LoraConfig())")
+    namespace["model"].save_pretrained(folder, save_embedding_layers=False)
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("model", "graph"),
+    [
+        ("peft.PeftModel.from_pretrained(base, folder)", False),
+        ("peft.PeftModel.from_pretrained(base, folder, is_trainable=False)", False),
+        ("peft.PeftModel.from_pretrained(base, folder, is_trainable=True)", True),
+        ("peft.PeftModel.from_pretrained(base, folder).merge_and_unload()", False),
+        ("peft.PeftModel.from_pretrained(base, folder).requires_grad_(True)", True),
+    ],
+)
+def test_a_loaded_adapter_is_frozen_unless_it_is_trainable(adapter, model, graph):
+    setup = f"{LANGUAGE_MODEL}folder = {adapter!r}\nmodel = {model}"
+    assert_stores(graph, setup, "model(x).logits", batches=TOKENS)
+
+
+@pytest.mark.parametrize(
+    ("model", "graph"),
+    [
+        ("peft.get_peft_model(base, peft.LoraConfig())", True),
+        ("peft.get_peft_model(base.requires_grad_(False), peft.LoraConfig())", True),
+        ("peft.get_peft_model(base, peft.LoraConfig()).requires_grad_(False)", False),
+    ],
+)
+def test_a_new_adapter_is_trainable_even_on_a_frozen_model(model, graph):
+    assert_stores(graph, f"{LANGUAGE_MODEL}model = {model}", "model(x).logits", batches=TOKENS)
+
+
+@pytest.mark.parametrize("cls", ["easydict.EasyDict", "munch.Munch"])
+@pytest.mark.parametrize(
+    ("step", "value", "graph"),
+    [
+        ("result = {}(live=out, cut=out.detach())", "result.live", True),
+        ("result = {}(live=out, cut=out.detach())", "result.cut", False),
+        ("result = {}({{'live': out, 'cut': out.detach()}})", "result.live", True),
+        ("result = {}(live=out); result.live = out.detach()", "result['live']", False),
+        ("result = {}(cut=out.detach()); result['cut'] = out", "result.cut", True),
+    ],
+)
+def test_an_attribute_dict_s_items_are_its_attributes(cls, step, value, graph):
+    setup = "import easydict, munch\nmodel = torch.nn.Linear(8, 8)"
+    assert_stores(graph, setup, value, f"out = model(x); {step.format(cls)}")
+
+
+SIMILARITY = """\
+import pytorch_msssim
+class Distance(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.similarity = pytorch_msssim.{}(data_range=1.0, win_size=3)
+    def forward(self, first, second):
+        return 1 - self.similarity(first, second)
+model, distance = torch.nn.Conv2d(3, 3, 1), Distance()
+"""
+
+
+@pytest.mark.parametrize("cls", ["SSIM", "MS_SSIM"])
+@pytest.mark.parametrize(("image", "graph"), [("model(x)", True), ("model(x).detach()", False), ("x / 2", False)])
+def test_structural_similarity_has_a_graph_only_from_its_inputs(cls, image, graph):
+    assert_stores(graph, SIMILARITY.format(cls), f"distance({image}, x)", batches="torch.rand(50, 2, 3, 40, 40)")
+
+
+@pytest.mark.parametrize(("tensor", "graph"), [("model(x)", True), ("model(x).detach()", False)])
+@pytest.mark.parametrize(
+    "value",
+    [
+        "einops.rearrange(out, 'b t c -> b (t c)')",
+        "einops.rearrange([x, out], 'n b t c -> b t (n c)')",
+        "einops.reduce(out, 'b t c -> b c', 'mean')",
+        "einops.repeat(out, 'b t c -> b t c n', n=2)",
+        "einops.pack([x, out], 'b * c')[0]",
+        "einops.unpack(out, [[8], [8]], 'b * c')[1]",
+    ],
+)
+def test_einops_keeps_the_graph_of_its_input(value, tensor, graph):
+    assert_stores(graph, "import einops\nmodel = torch.nn.Linear(8, 8)", value, f"out = {tensor}")
+
+
+def test_the_shapes_that_einops_packed_have_no_graph():
+    setup = "import einops\nmodel = torch.nn.Linear(8, 8)"
+    assert_stores(False, setup, "shapes", "packed, shapes = einops.pack([x, model(x)], 'b * c')")
+
+
+@pytest.mark.parametrize(
+    "mapper",
+    [
+        "pytree.tree_map({function}, nest)",
+        "pytree.tree_map_only(torch.Tensor, {function}, nest)",
+        "apply_to_collection(nest, torch.Tensor, {function})",
+    ],
+)
+@pytest.mark.parametrize(
+    ("function", "graph"), [("lambda each: each.cpu()", True), ("lambda each: each.detach()", False)]
+)
+def test_a_mapper_applies_its_function_to_each_tensor_in_a_nest(mapper, function, graph):
+    setup = (
+        "from lightning_utilities import apply_to_collection\nfrom torch.utils import _pytree as pytree\n"
+        "model = torch.nn.Linear(8, 8)"
+    )
+    step = f"nest = {{'outputs': [model(x)]}}; mapped = {mapper.format(function=function)}"
+    assert_stores(graph, setup, "mapped['outputs'][0]", step)
+
+
+AUTOENCODER = "import diffusers\nvae = diffusers.AutoencoderKL(block_out_channels=[4], norm_num_groups=2)\n"
+
+
+@pytest.mark.parametrize(("setup", "graph"), [("", True), ("vae.eval()", True), ("vae.requires_grad_(False)", False)])
+@pytest.mark.parametrize(
+    "value",
+    [
+        "vae.encode(x).latent_dist.sample()",
+        "vae.encode(x).latent_dist.mode()",
+        "vae.decode(torch.rand(2, 4, 8, 8)).sample",
+    ],
+)
+def test_an_autoencoder_keeps_the_graph_unless_it_is_frozen(value, setup, graph):
+    assert_stores(graph, AUTOENCODER + setup, value, batches="torch.utils.data.DataLoader(torch.rand(50, 3, 8, 8))")
+
+
+DENOISER = """\
+import diffusers
+unet = diffusers.UNet2DModel(
+    8, block_out_channels=[8], down_block_types=["DownBlock2D"], up_block_types=["UpBlock2D"], norm_num_groups=2
+)
+"""
+
+
+@pytest.mark.parametrize(
+    ("value", "graph"),
+    [("pipeline(num_inference_steps=2, output_type='pt').images", False), ("unet(x, 1).sample", True)],
+)
+def test_a_pipeline_turns_grad_off_and_its_model_does_not(value, graph):
+    setup = DENOISER + "pipeline = diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler())"
+    assert_stores(graph, setup, value, batches="torch.rand(50, 2, 3, 8, 8)")
+
+
+DENOISING = """\
+import torch
+{denoiser}
+scheduler = diffusers.{scheduler}()
+scheduler.set_timesteps(50)
+sample = torch.randn(2, 3, 8, 8)
+with torch.{mode}():
+    for timestep in scheduler.timesteps:
+        noise = unet(sample, timestep).sample
+        sample = {value}
+"""
+
+
+@pytest.mark.parametrize("scheduler", ["DDPMScheduler", "DDIMScheduler", "EulerDiscreteScheduler"])
+@pytest.mark.parametrize(
+    ("mode", "value", "graph"),
+    [
+        ("enable_grad", "scheduler.step(noise, timestep, sample).prev_sample", True),
+        ("enable_grad", "scheduler.step(noise, timestep, sample).pred_original_sample", True),
+        ("enable_grad", "scheduler.step(noise, timestep, sample, return_dict=False)[0]", True),
+        ("enable_grad", "scheduler.step(noise, timestep, sample).prev_sample.detach()", False),
+        ("no_grad", "scheduler.step(noise, timestep, sample).prev_sample", False),
+    ],
+)
+def test_a_scheduler_s_step_keeps_the_graph(scheduler, mode, value, graph):
+    source = DENOISING.format(denoiser=DENOISER, scheduler=scheduler, mode=mode, value=value)
+    namespace, _ = measure.run(source.replace("(50)", "(2)"))
+    assert has_graph(namespace["sample"]) == graph
+    # A graph that is not carried on is still recorded for nothing.
+    unused = [("TML104", "noise = unet(sample, timestep).sample")] * has_graph(namespace["noise"])
+    assert loud(source) == ([("TML103", f"sample = {value}")] if graph else unused)
+
+
+RESTORING = """\
+import torch
+from safetensors.torch import load_file
+device = "cuda" if torch.cuda.is_available() else "cpu"
+model = torch.nn.Linear(8, 8).to(device)
+state = load_file({path!r}{option})
+model.load_state_dict(state)
+optimizer = torch.optim.Adam(model.parameters())
+for x in torch.randn(50, 4, 8):
+    optimizer.zero_grad()
+    model(x.to(device)).sum().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("option", "device"), [("", "cpu"), (", 'cpu'", "cpu"), (", 'cuda'", "cuda"), (", device='cuda'", "cuda")]
+)
+def test_safetensors_loads_on_the_host_unless_it_is_given_a_device(option, device, tmp_path, monkeypatch):
+    import safetensors.torch
+
+    asked = []
+
+    def safe_open(*args, device, **kwargs):
+        """Notes the device and loads on the host, so that the test needs no GPU."""
+        asked.append(device)
+        return safetensors.safe_open(*args, device="cpu", **kwargs)
+
+    monkeypatch.setattr(safetensors.torch, "safe_open", safe_open)
+    path = str(tmp_path / "model.safetensors")
+    safetensors.torch.save_file(torch.nn.Linear(8, 8).state_dict(), path)
+    source = RESTORING.format(path=path, option=option)
+    namespace, _ = measure.run(source)
+    assert asked == [device]
+    assert namespace["state"]["weight"].data_ptr() != namespace["model"].weight.data_ptr()
+    assert [code for code, _ in loud(source)] == ["TML305"] * (device == "cuda")
