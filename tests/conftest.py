@@ -19,7 +19,7 @@ settings.register_profile("thorough", max_examples=3000, **_patient)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 
 STATIC_FOLDERS = ("analysis", "cli", "fixes", "project", "reports", "server")
-STACKS = ("accelerate", "lightning", "transformers")
+STACKS = ("accelerate", "diffusers", "lightning", "monai", "peft", "transformers")
 
 
 def pytest_addoption(parser):

@@ -8,6 +8,205 @@ from tests.analysis.test_sizes import SETUP, findings
 
 # The code, the program with a gap, the correct filling, the leaking one, and its level on the marked line.
 SHAPES = {
+    "lists that the first batch makes": (
+        "TML101",
+        """
+        def evaluate(model):
+            model.eval()
+            results = dict()
+            for x in loader:
+                outputs = model(x)
+                if not results:
+                    results = dict((key, []) for key in outputs)
+                for key in results:
+                    results[key].append(outputs[key]{})  # here
+            return results
+        """,
+        ".detach()",
+        "",
+        "warning",
+    ),
+    "a list that a KeyError starts": (
+        "TML101",
+        """
+        results = dict()
+        for x in loader:
+            value = net(x){}
+            try:
+                results["scores"].append(value)  # here
+            except KeyError:
+                results["scores"] = [value]
+        """,
+        ".detach()",
+        "",
+        "error",
+    ),
+    "a model whose name a comprehension uses too": (
+        "TML101",
+        """
+        def evaluate(others):
+            kept = []
+            for x in loader:
+                kept.append(net(x){})  # here
+            print(kept, [net.name for net in others])
+        """,
+        ".detach()",
+        "",
+        "error",
+    ),
+    "a meter from a star import": (
+        "TML102",
+        """
+        from timm.utils import *
+        losses = AverageMeter()
+        for x in loader:
+            loss = net(x).sum()
+            loss.backward()
+            losses.update(loss{}, 8)  # here
+        """,
+        ".item()",
+        "",
+        "warning",
+    ),
+    "a sampler that counts down by a negative step": (
+        "TML102",
+        """
+        def denoise(x, steps):
+            for t in range(steps, 0, -1):
+                x = x - 0.1 * net(x){}  # here
+            return x
+        """,
+        ".detach()",
+        "",
+        "note",
+    ),
+    "forces from a model that nothing else shows": (
+        "TML101",
+        """
+        def evaluate(potential, batches):
+            forces = []
+            for positions in batches:
+                positions.requires_grad = True
+                energy = potential(positions)
+                force, = torch.autograd.grad(energy, positions, torch.ones_like(energy), create_graph=True)
+                forces.append(force{})  # here
+            print(forces)
+        """,
+        ".detach()",
+        "",
+        "error",
+    ),
+    "a library's encoder that is given the batches": (
+        "TML104",
+        """
+        {}
+        def accuracy(model, classes, batches):
+            correct = 0
+            for images, labels in batches:
+                features = model.encode_image(images.cuda())  # here
+                correct += ((features.softmax(-1) @ classes).argmax(1) == labels).sum().item()
+            return correct
+        """,
+        "@torch.no_grad()",
+        "",
+        "note",
+    ),
+    "outputs that are gathered from every rank": (
+        "TML303",
+        """
+        features = []
+        for x in loader:
+            with torch.no_grad():
+                out = net(x)
+            parts = [torch.zeros_like(out) for _ in range(ranks)]
+            torch.distributed.all_gather(parts, out)
+            features.append(torch.cat(parts){})  # here
+        """,
+        ".cpu()",
+        "",
+        "note",
+    ),
+    "what a validation step returns for the epoch's end": (
+        "TML303",
+        """
+        import pytorch_lightning
+        class Segmenter(pytorch_lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.net = nn.Conv2d(3, 3, 1)
+            def validation_step(self, batch, index):
+                return dict(masks=self.net(batch){})  # here
+            def validation_epoch_end(self, outputs):
+                print(len(outputs))
+        """,
+        ".mean()",
+        "",
+        "note",
+    ),
+    "a data set that fills its own rows": (
+        "TML312",
+        """
+        import json
+        from PIL import Image
+        class Photos(torch.utils.data.Dataset):
+            def __init__(self, file):
+                self.rows = json.load(file)
+            def __getitem__(self, index):
+                row = self.rows[index]{}
+                image = Image.open(row["path"])
+                row["image"] = transform(image)  # here
+                return row
+        photos = torch.utils.data.DataLoader(Photos(file), num_workers=4)
+        """,
+        ".copy()",
+        "",
+        "warning",
+    ),
+    "a data set's cache that its constructor may fill": (
+        "TML312",
+        """
+        class Drives(torch.utils.data.Dataset):
+            def __init__(self, names):
+                self.poses = dict()
+                for name in names:
+                    {}(name)
+            def read(self, name):
+                if name not in self.poses:
+                    self.poses[name] = torch.load(name)  # here
+                return self.poses[name]
+            def __getitem__(self, name):
+                return self.read(name)
+        drives = torch.utils.data.DataLoader(Drives(names), num_workers=4)
+        """,
+        "self.read",
+        "print",
+        "warning",
+    ),
+    "a loop over scales, and one over images": (
+        "TML101",
+        """
+        def at_each(image, items):
+            outputs = []
+            for item in items:
+                outputs.append(net(nn.functional.interpolate({})))  # here
+            print(outputs)
+        """,
+        "image, scale_factor=item",
+        "item, scale_factor=2",
+        "error",
+    ),
+    "an array in a file, and one in memory": (
+        "TML101",
+        """
+        import h5py
+        results = {}
+        for step, x in enumerate(loader):
+            results[step, :] = net(x)  # here
+        """,
+        "h5py.File(path, 'a').create_dataset('results', shape)",
+        "torch.empty(shape)",
+        "error",
+    ),
     "outputs of a model that only the backward pass shows": (
         "TML303",
         """
@@ -608,3 +807,36 @@ def test_a_method_that_its_class_wraps_in_no_grad_gets_no_warning(workspace):
 def test_a_request_may_empty_the_cache(workspace):
     workspace.write("app.py", f'{SETUP}@app.post("/")\ndef serve(x):\n    net(x)\n    torch.cuda.empty_cache()\n')
     assert findings(workspace, "TML403") == []
+
+
+EMBEDDING = """\
+import torch
+def embed(encoder, images):
+    rows = []
+    for start in range(0, len(images), 64):
+        rows.append(encoder(images[start : start + 64]).detach().cpu().numpy())
+    return rows
+"""
+
+
+@pytest.mark.parametrize(
+    ("call", "lines"),
+    [
+        ("net.eval()\nembed(net, data)", [5]),
+        ("net.eval()\nwith torch.no_grad():\n    embed(net, data)", []),
+        ("embed(torch.sigmoid, data)", []),
+    ],
+)
+def test_a_caller_in_another_file_shows_what_a_loop_calls(workspace, call, lines):
+    workspace.write("tools.py", EMBEDDING)
+    workspace.write("main.py", f"{SETUP}from tools import embed\n{call}\n")
+    assert [each["line"] for each in findings(workspace, "TML104") if each["path"] == "tools.py"] == lines
+
+
+def test_a_caller_shows_the_model_that_a_sampler_hands_to_its_step(workspace):
+    step = "def step(predict, x):\n    return x - predict(x)\n"
+    loop = "def sample(denoiser, x):\n    for t in range(1000):\n        x = step(denoiser, x)\n    return x\n"
+    workspace.write("tools.py", f"import torch\n{step}{loop}")
+    for mode, lines in [("enable_grad", [6]), ("no_grad", [])]:
+        workspace.write("main.py", f"{SETUP}import tools\nwith torch.{mode}():\n    print(tools.sample(net, noise))\n")
+        assert [each["line"] for each in findings(workspace, "TML102")] == lines

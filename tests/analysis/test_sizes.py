@@ -14,6 +14,22 @@ loader = torch.utils.data.DataLoader(data)
 
 # The code, the program with a gap, then what fills the gap and the level on the marked line: slight first.
 PAIRS = {
+    "a container inside Lightning's trainer": (
+        "TML101",
+        """
+        import lightning
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.net, self.losses = nn.Linear(2, 2), []
+            def training_step(self, batch, index):
+                loss = self.net(batch).sum()
+                self.{}.append(loss)  # here
+                return loss
+        """,
+        ("trainer.train_loop.running_loss", "note"),
+        ("losses", "warning"),
+    ),
     "a padding layer": (
         "TML101",
         """

@@ -296,3 +296,26 @@ class Engine:
     finally:
         gc.enable()
     assert any(each["code"] == "TML307" for each in check(source)) == is_kept
+
+
+GATHERING = """\
+import torch
+model = torch.nn.Linear(8, 8)
+kept = []
+for x in torch.randn(50, 4, 8):
+    out = model(x)
+    parts = [torch.zeros_like(out)]
+    torch.distributed.all_gather(parts, out)
+    kept.append({})
+"""
+
+
+@pytest.mark.parametrize("value", ["parts[0]", "out"])
+def test_what_is_gathered_from_the_ranks_has_no_graph(value):
+    source = GATHERING.format(value)
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        namespace, _ = measure.run(source)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert bool(loud(source, "TML101")) == has_graph(namespace["kept"][-1])

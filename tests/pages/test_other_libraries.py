@@ -58,6 +58,9 @@ def adapter(tmp_path_factory):
         ("peft.PeftModel.from_pretrained(base, folder)", False),
         ("peft.PeftModel.from_pretrained(base, folder, is_trainable=False)", False),
         ("peft.PeftModel.from_pretrained(base, folder, is_trainable=True)", True),
+        ("peft.PeftModel.from_pretrained(base, folder, 'default', True)", True),
+        ("peft.PeftModel.from_pretrained(model=base, model_id=folder)", False),
+        ("peft.PeftModelForCausalLM.from_pretrained(base, folder)", False),
         ("peft.PeftModel.from_pretrained(base, folder).merge_and_unload()", False),
         ("peft.PeftModel.from_pretrained(base, folder).requires_grad_(True)", True),
     ],
@@ -71,6 +74,8 @@ def test_a_loaded_adapter_is_frozen_unless_it_is_trainable(adapter, model, graph
     ("model", "graph"),
     [
         ("peft.get_peft_model(base, peft.LoraConfig())", True),
+        ("peft.get_peft_model(base, peft.LoraConfig(inference_mode=False))", True),
+        ("peft.get_peft_model(base, peft.LoraConfig(inference_mode=True))", False),
         ("peft.get_peft_model(base.requires_grad_(False), peft.LoraConfig())", True),
         ("peft.get_peft_model(base, peft.LoraConfig()).requires_grad_(False)", False),
     ],
@@ -256,3 +261,58 @@ def test_safetensors_loads_on_the_host_unless_it_is_given_a_device(option, devic
     assert asked == [device]
     assert namespace["state"]["weight"].data_ptr() != namespace["model"].weight.data_ptr()
     assert [code for code, _ in loud(source)] == ["TML305"] * (device == "cuda")
+
+
+@pytest.mark.parametrize(("image", "graph"), [("model(x)", True), ("x / 2", False)])
+def test_a_transform_that_is_no_part_of_a_model_hands_a_graph_on(image, graph):
+    setup = "import pytorch_msssim\nmodel, score = torch.nn.Conv2d(3, 3, 1), pytorch_msssim.SSIM(1.0, win_size=3)"
+    assert_stores(graph, setup, f"score({image}, x)", batches="torch.rand(50, 2, 3, 8, 8)")
+
+
+RUNNERS = """\
+import monai.inferers, torchdiffeq
+from monai.inferers import sliding_window_inference
+class Field(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Conv2d(1, 1, 1)
+    def forward(self, time, state):
+        return self.layer(state)
+model, field = torch.nn.Conv2d(1, 1, 1){0}, Field(){0}
+windows, whole = monai.inferers.SlidingWindowInferer((4, 4)), monai.inferers.SimpleInferer()
+"""
+
+
+@pytest.mark.parametrize(("freezing", "graph"), [("", True), (".requires_grad_(False)", False)])
+@pytest.mark.parametrize(
+    "value",
+    [
+        "sliding_window_inference(x, (4, 4), 2, model)",
+        "sliding_window_inference(inputs=x, roi_size=(4, 4), sw_batch_size=2, predictor=model)",
+        "windows(x, model)",
+        "whole(inputs=x, network=model)",
+        "torchdiffeq.odeint(field, x, torch.tensor([0.0, 1.0]), method='euler')",
+    ],
+)
+def test_a_function_that_is_given_a_model_runs_it_with_grad_on(value, freezing, graph):
+    assert_stores(graph, RUNNERS.format(freezing), value, batches="torch.rand(50, 2, 1, 8, 8)")
+
+
+def tensor_bytes(value):
+    if isinstance(value, torch.Tensor):
+        return value.nbytes
+    layers = [(layer.keys, layer.values) for layer in getattr(value, "layers", ())]
+    return sum(map(tensor_bytes, layers or (value.values() if isinstance(value, dict) else value)))
+
+
+@pytest.mark.parametrize(
+    ("value", "is_large"), [("out", True), ("out.scores", True), ("out['scores']", True), ("out.sequences", False)]
+)
+def test_generate_s_record_holds_more_than_the_tokens(value, is_large):
+    step = (
+        "out = base.generate(x, max_new_tokens=20, min_new_tokens=20, return_dict_in_generate=True, output_scores=True)"
+    )
+    source = STORING.format(setup=LANGUAGE_MODEL, batches=TOKENS, step=step, value=value)
+    namespace, _ = measure.run(source.replace("(50,", "(2,"))
+    assert (tensor_bytes(namespace["kept"][-1]) > 4 * namespace["out"].sequences.nbytes) == is_large
+    assert [each["code"] for each in check(source)] == ["TML303"] * is_large

@@ -18,6 +18,7 @@ from torchmemlint.checks.wishes import passed_in
 from torchmemlint.flow.semantics.evidence import builds_nothing_to_train
 from torchmemlint.flow.semantics.frameworks import SIGNS_OF_BACKWARD, has_backward
 from torchmemlint.flow.state.events import (
+    Carry,
     Store,
 )
 from torchmemlint.flow.state.graph import (
@@ -221,7 +222,10 @@ def _if_it_has_a_graph(run: Run, retention: Retention) -> Retention | Excuse:
 def is_given(run: Run, origin: Node | None) -> bool:
     """Whether the graph starts at a call of one of the root's parameters, which a caller could show to be a model."""
     call = origin.place.node if origin else None
-    return isinstance(call, ir.Call) and ir.path_of(call.func) in run.events.parameters and assumes_grad(run)
+    if not isinstance(call, ir.Call) or not assumes_grad(run):
+        return False
+    given = run.events.parameters
+    return ir.path_of(call.func) in given or run.events.last_value(call.func) in given.values()
 
 
 def _unless_needed(
@@ -278,9 +282,20 @@ def _denoises(run: Run, loop: Loop) -> bool:
     """With a library's scheduler, or by hand: it counts down, and takes one state through the model again and again."""
     calls = [node for node in ir.walk([loop.header]) if isinstance(node, ir.Call)]
     steps = (call.arguments[2].value for call in calls if ir.called_name(call) == "range" and call.arguments[2:])
-    counts_down = "reversed" in map(ir.called_name, calls) or any(isinstance(step, ir.Unary) for step in steps)
-    is_carried = any(carry.loop is loop and carry.through_model for carry in run.events.carries)
+    counts_down = "reversed" in map(ir.called_name, calls) or any(map(_is_negative, steps))
+    # In `x = x - step * model(x)` the shortest way from one `x` to the next leaves the model out.
+    is_carried = any(carry.loop is loop and _feeds_the_model(carry) for carry in run.events.carries)
     return loop.denoises or (counts_down and is_carried and loop.is_long)
+
+
+def _is_negative(number: ir.Expr) -> bool:
+    is_literal = isinstance(number, ir.Literal) and isinstance(number.value, int) and number.value < 0
+    return is_literal or isinstance(number, ir.Unary)
+
+
+def _feeds_the_model(carry: Carry) -> bool:
+    passes = (node for node in ancestors([carry.node], carry.began) if node.link in (Link.FORWARD, Link.OUTPUT))
+    return carry.through_model or carry.earlier in ancestors(passes, carry.earlier.place.time)
 
 
 def _is_epoch(loop: Loop) -> bool:

@@ -18,6 +18,7 @@ from torchmemlint.checks.retention import (
     releases_of,
     why_bounded,
 )
+from torchmemlint.flow.semantics.frameworks import framework_of
 from torchmemlint.flow.state.events import (
     Kept,
     Store,
@@ -98,8 +99,22 @@ def holder_name(store: Store) -> str:
     if store.target is not None:
         return quoted(store.place, store.target)
     if isinstance(site, ir.Return):
-        return "Lightning, for `training_epoch_end`,"
+        return f"Lightning, for `{store.container.attribute}`,"
     return "this comprehension" if isinstance(site, ir.Comprehension) else quoted(store.place, site)
+
+
+def _is_inherited(store: Store) -> bool:
+    """It is reached through an attribute that a library's base class makes."""
+    named = named_attribute(store.container)
+    return named is not None and bool(named[0].cls.outside_bases) and not named[0].cls.has(named[1])
+
+
+def belongs_to_a_library(store: Store) -> bool:
+    """As `self.trainer.loop.losses` does. An attribute of the object itself is mostly a list that a caller has set."""
+    named = named_attribute(store.container)
+    if named is None or store.container.owner is named[0]:
+        return False
+    return framework_of(named[0].cls) is not None and _is_inherited(store)
 
 
 def never_cleared(run: Run, store: Store, loops: list[Loop]) -> bool:
@@ -108,9 +123,9 @@ def never_cleared(run: Run, store: Store, loops: list[Loop]) -> bool:
         return False
     if run.start.root is not None and run.start.root.name == "on_predict_batch_end":
         return False  # Lightning predicts in one pass.
+    if _is_inherited(store):
+        return False  # The library may clear it.
     named = named_attribute(store.container)
-    if named is not None and named[0].cls.outside_bases and not named[0].cls.has(named[1]):
-        return False  # It is a library's base class that makes it, and that may clear it.
     if any(loop.is_unwritten for loop in loops) or (named is not None and store.container.is_foreign):
         return named is not None and not has_unseen_users(run, named[1])
     return any(loop.trains for loop in loops) or (

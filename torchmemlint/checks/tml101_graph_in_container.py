@@ -27,7 +27,14 @@ from torchmemlint.checks.retention import (
     flow_of,
     is_bounded,
 )
-from torchmemlint.checks.stores import holder_name, is_from_a_model, store_groups, taps_of, worst_graph
+from torchmemlint.checks.stores import (
+    belongs_to_a_library,
+    holder_name,
+    is_from_a_model,
+    store_groups,
+    taps_of,
+    worst_graph,
+)
 from torchmemlint.checks.wishes import tensor_parts, wish
 from torchmemlint.flow.state.events import (
     Store,
@@ -83,6 +90,8 @@ def _level(run: Run, store: Store, retention: Retention) -> Level:
     }
     if sums and not sums.isdisjoint(ancestors([retention.node], retention.origin.place.time)):
         return "note"  # The sum that it stores is the cause, and is reported itself.
+    if belongs_to_a_library(store):
+        return "note"  # Its `append` may copy the number, as that of Lightning's running loss does.
     if isinstance(site, ir.Comprehension) and site.key and retention.loop.kind is LoopKind.UNKNOWN:
         return "note"  # One entry for each name: more likely parameters or tasks than batches.
     if is_bounded(store) and isinstance(store.container, Box):

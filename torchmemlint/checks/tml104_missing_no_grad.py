@@ -27,7 +27,7 @@ from torchmemlint.flow.semantics.reach import Reach
 from torchmemlint.flow.state.events import (
     Forward,
 )
-from torchmemlint.flow.state.graph import Certainty, Node, ancestors, shown_to_have_no_graph
+from torchmemlint.flow.state.graph import Certainty, Link, Node, ancestors, shown_to_have_no_graph
 from torchmemlint.flow.state.places import GuardKind, Loop, LoopKind, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
@@ -42,6 +42,7 @@ from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import last_name
 
 _OTHER_FRAMEWORKS = ("tf", "tensorflow", "keras", "jax", "flax", "paddle", "onnx", "onnxruntime")
+_READS_OF_OUTPUTS = ("detach", "cpu", "item", "argmax", "softmax", "sigmoid", "topk")
 
 
 def _is_kept(run: Run, group: list[Forward], nodes: list[Node]) -> bool:
@@ -172,7 +173,30 @@ def _groups(run: Run) -> list[list[Forward]]:
     return sorted(groups, key=lambda group: group[-1].place.time)
 
 
+def _calls_of_what_may_be_a_model(run: Run) -> Iterator[Verdict]:
+    """A long loop gives its elements to what the function was given, and treats the result as a tensor."""
+    events = run.events
+    if events.forwards or events.backwards or not events.parameters or not assumes_grad(run):
+        return
+    for call in events.outside_calls:
+        receiver, result = call.receiver, call.result
+        is_given = isinstance(receiver, Data) and any(each in events.parameters.values() for each in receiver.lineage())
+        if not (is_given and isinstance(result, Data) and result.node and result.node.link is Link.UNKNOWN):
+            continue
+        is_repeated = any(loop.is_long and loop in result.varies for loop in call.place.loops)
+        if is_repeated and result.node.place.node is call.place.node and _is_read_as_a_tensor(run, result):
+            yield Dismissed("TML104", call.place, "nothing shows that it is a model", ask_callers=True)
+            return
+
+
+def _is_read_as_a_tensor(run: Run, result: Data) -> bool:
+    reads = (call for call in run.events.outside_calls if last_name(call.name) in _READS_OF_OUTPUTS)
+    read = nodes_in(each for call in reads for each in (call.receiver or call.arguments.get(0),) if each)
+    return any(node is result.node for node in ancestors(read, since=result.made.time))
+
+
 def check(run: Run) -> Iterator[Verdict]:
+    yield from _calls_of_what_may_be_a_model(run)
     reported: set[object] = set()
     graphless = shown_to_have_no_graph(run.events.read_as_arrays)
     for group in _groups(run):

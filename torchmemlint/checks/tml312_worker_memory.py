@@ -23,6 +23,9 @@ _OPENERS = ("h5py.File", "lmdb.open", "numpy.memmap", "zarr.open", "zipfile.ZipF
 _MEASURES = frozenset({"len", "int", "float", "bool", "str", "shape", "size", "height", "width", "item"})
 _WHOLE_FILE_READERS = ("json.load", "pickle.load")
 """A file that is read by lines is mostly a list of file names, of a few megabytes at most."""
+_GROWTH = (
+    "Host memory grows to the size of the data set for each worker, and is thrown away with them unless they persist."
+)
 
 
 def check_outline(index: Index) -> Iterator[Verdict]:
@@ -33,15 +36,19 @@ def check_outline(index: Index) -> Iterator[Verdict]:
         cls = index.class_info(module, definition)
         if not kinds.is_dataset_class(cls):
             continue
-        found = [*_caches(index, cls), *_cached_readers(index, cls), *_lists(index, cls)]
+        found = [*_caches(index, cls), *_filled_entries(index, cls), *_cached_readers(index, cls), *_lists(index, cls)]
         if found and _has_workers(index):
             yield from found
 
 
 def _fetching(cls: ClassInfo) -> list[Definition]:
-    """`__getitem__` and the methods of its own class that it calls."""
+    return _reached_from(cls, cls.definition.members["__getitem__"])
+
+
+def _reached_from(cls: ClassInfo, first: Definition) -> list[Definition]:
+    """A method, and those of its own class that it calls."""
     members = cls.definition.members
-    reached = [members["__getitem__"]]
+    reached = [first]
     for method in reached:
         called = (members.get(own_path(method, path) or "") for path in sorted(method.usage.calls))
         reached += [other for other in called if other is not None and other not in reached]
@@ -58,7 +65,7 @@ def _own_assignments(module: Module, method: Definition) -> Iterator[tuple[ir.As
 def _caches(index: Index, cls: ClassInfo) -> Iterator[Candidate]:
     module = cls.module
     for method in _fetching(cls):
-        if not keeps_something(method) or len(method.parameters) < 2:
+        if not keeps_something(method) or len(method.parameters) < 2 or _fills_it_beforehand(cls, method):
             continue
         for statement, target, path in _own_assignments(module, method):
             attribute = steps_of(path)[0]
@@ -86,13 +93,77 @@ def _caches(index: Index, cls: ClassInfo) -> Iterator[Candidate]:
                 yield Candidate(target, _cache_finding(module, statement, f"`{method.receiver}.{attribute}`", level))
 
 
+def _fills_it_beforehand(cls: ClassInfo, method: Definition) -> bool:
+    """The constructor calls it in a loop, so the workers share what it has cached."""
+    constructor = cls.definition.members.get("__init__")
+    methods = _reached_from(cls, constructor) if constructor else []
+    return any(own_path(each, path) == method.name for each in methods for path in each.usage.loop_calls)
+
+
+def _filled_entries(index: Index, cls: ClassInfo) -> Iterator[Candidate]:
+    """`row = self.rows[i]`, then `row["image"] = imread(row["path"])`: each row keeps its sample."""
+    for method in _fetching(cls):
+        usage = method.usage
+        writes_to_an_alias = any(path.endswith("[]") and steps_of(path)[0] in usage.aliases for path in usage.writes)
+        if not writes_to_an_alias or not any(map(_reads_a_sample, usage.calls)):
+            continue
+        body = cls.module.body(method)
+        rows: dict[str, str] = {}
+        samples: set[str] = set()
+        for statement in (each for each in ir.statements_in(body) if isinstance(each, ir.Assign)):
+            target, value = statement.targets[0], statement.value
+            is_sample = _has_a_sample(value, samples) and not _is_a_tool(index, cls.module, method, value)
+            if isinstance(target, ir.Name):
+                picked = own_path(method, ir.path_of(value)) or ""
+                rows[target.id] = picked.removesuffix("[]") if picked.endswith("[]") else ""
+                (samples.add if is_sample else samples.discard)(target.id)
+            elif isinstance(target, ir.Subscript) and is_sample:
+                attribute = rows.get(ir.path_of(target.value), "")
+                if attribute.isidentifier() and _has_plain_rows(index, cls, attribute):
+                    level: Level = "note" if _is_on_request(body, statement) else "warning"
+                    yield Candidate(target, _entry_finding(cls.module, statement, target.value, attribute, level))
+                    break
+
+
+def _reads_a_sample(call: str) -> bool:
+    return last_name(call) in _SAMPLE_READERS or call.endswith("Image.open")
+
+
+def _has_a_sample(value: ir.Expr, samples: set[str]) -> bool:
+    """It reads a file, or is made from a variable that has what was read."""
+    nodes = list(ir.walk(value))
+    reads = any(_reads_a_sample(ir.path_of(node.func)) for node in nodes if isinstance(node, ir.Call))
+    is_made_from_one = any(isinstance(node, ir.Name) and node.id in samples for node in nodes)
+    return (reads or is_made_from_one) and not any(getattr(node, "name", "") in _MEASURES for node in nodes)
+
+
+def _has_plain_rows(index: Index, cls: ClassInfo, attribute: str) -> bool:
+    """Unlike a table, which makes a new row each time that it is asked for one."""
+    made = ((module, value) for module, _, value in _set_up_as(cls, attribute) if isinstance(value, ir.Call))
+    is_read = any(index.symbols.outside_name(home, ir.path_of(it.func)) in _WHOLE_FILE_READERS for home, it in made)
+    return is_read or _is_plain_container(cls, attribute)
+
+
+def _entry_finding(module: Module, at: ir.Node, row: ir.Expr, attribute: str, level: Level) -> Finding:
+    name = module.source_of(row)
+    return finding(
+        "TML312",
+        level,
+        module,
+        at,
+        f"`{name}` is an entry of `self.{attribute}`, so each loader worker keeps every sample that it has read.",
+        _GROWTH,
+        f"Fill a copy, such as `dict({name})`.",
+    )
+
+
 def _cached_readers(index: Index, cls: ClassInfo) -> Iterator[Candidate]:
     """Functions with `functools.cache`, or `lru_cache(maxsize=None)`, that read a sample's file."""
     module, fetching = cls.module, _fetching(cls)
     called = (index.symbols.resolve(module, path, it) for it in fetching for path in sorted(it.usage.calls))
     helpers = [found.definition for found in called if isinstance(found, Defined) and found.module is module]
     for function in dict.fromkeys([*fetching, *helpers]):
-        reads_a_file = not _SAMPLE_READERS.isdisjoint(map(last_name, function.usage.calls))
+        reads_a_file = any(map(_reads_a_sample, function.usage.calls))
         is_keyed = len(function.parameters) > bool(function.receiver)
         for decorator in module.function(function).decorators if function.decorators and reads_a_file else ():
             if is_keyed and _is_an_endless_cache(index, module, decorator):
@@ -113,8 +184,7 @@ def _cache_finding(module: Module, at: ir.Node, cache: str, level: Level) -> Fin
         module,
         at,
         f"{cache} caches every sample, and each loader worker fills a copy of its own.",
-        "Host memory grows to the size of the data set for each worker, and is thrown away with them unless they "
-        "persist.",
+        _GROWTH,
         "Drop the cache, or fill one array or tensor before the workers start, which they then share.",
     )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 from pathlib import Path
 from typing import NamedTuple
 
@@ -175,4 +176,10 @@ class Symbols:
             starred = self.module_imported(module, source)
             if starred and (found := self.lookup(starred, name)):
                 return found
-        return None
+        return self._from_a_starred_library(module, name)
+
+    def _from_a_starred_library(self, module: Module, name: str) -> Outside | None:
+        """A class that only one `from library import *` can have brought."""
+        libraries = [source for source in module.outline.star_imports if self._stem(module, source) is None]
+        is_a_class = name[:1].isupper() and not name.isupper() and not hasattr(builtins, name)
+        return Outside(f"{libraries[0]}.{name}") if is_a_class and len(libraries) == 1 else None

@@ -36,6 +36,8 @@ class Usage(msgspec.Struct, array_like=True):
     """What is used other than by being called."""
     writes: dict[str, list[int]] = {}
     """What is assigned, with the lines."""
+    comprehended: set[str] = set()
+    """The names among those that only comprehensions bind. Outside them, such a name is still the outer one."""
     updates: set[str] = set()
     """The targets of `+=` and the like."""
     drops: set[str] = set()

@@ -148,6 +148,10 @@ class _Loop:
     is_open: bool = True
 
 
+def _names_in(target: ast.expr) -> frozenset[str]:
+    return frozenset(node.id for node in ast.walk(target) if type(node) is ast.Name)
+
+
 def _is_picked_by(callee: ast.expr, names: frozenset[str]) -> bool:
     """`block` and `blocks[i]`."""
     chosen = callee.slice if type(callee) is ast.Subscript else callee
@@ -245,6 +249,7 @@ class _Walk:
             return
         path = self._path(target.value if isinstance(target, ast.Starred) else target, depth)
         self.usage.writes.setdefault(path, []).append(target.lineno)
+        self.usage.comprehended.discard(path)
         if type(target) is ast.Name and (value is None or _may_be_shared(value)):
             self.usage.aliases.add(path)
         if value is not None and _is_false(value):
@@ -270,13 +275,12 @@ class _Walk:
         if node.optional_vars is not None:
             self._write(node.optional_vars, None, depth)
 
-    def _enter_loop(self, target: ast.expr, iterable: ast.expr, depth: int) -> None:
+    def _enter_loop(self, target: ast.expr, iterable: ast.expr, names: frozenset[str], depth: int) -> None:
         source = self._path(iterable, depth)
         self.usage.reads.add(source)
         self.usage.has_loop = True
         self._write(target, None, depth)
         variable = target.elts[-1] if isinstance(target, ast.Tuple) and target.elts else target
-        names = frozenset(node.id for node in ast.walk(target) if type(node) is ast.Name)
         is_own_list = source.isidentifier() and source in self.usage.drops
         self._loops.append(_Loop(_spelled(variable), source + "[]", names, is_open=not is_own_list))
 
@@ -284,7 +288,7 @@ class _Walk:
         self.usage.has_open_loop |= self._loops.pop().is_open
 
     def _for(self, node: ast.For, depth: int) -> None:
-        self._enter_loop(node.target, node.iter, depth)
+        self._enter_loop(node.target, node.iter, _names_in(node.target), depth)
         self.all(node.body, depth)
         self._leave_loop()
         self.all(node.orelse, depth)
@@ -296,8 +300,12 @@ class _Walk:
         self._leave_loop()
 
     def _comprehension(self, node: ast.ListComp | ast.DictComp, depth: int) -> None:
+        usage = self.usage
         for clause in node.generators:
-            self._enter_loop(clause.target, clause.iter, depth)
+            names = _names_in(clause.target)
+            only_here = [name for name in names if name not in usage.writes or name in usage.comprehended]
+            self._enter_loop(clause.target, clause.iter, names, depth)
+            usage.comprehended.update(only_here)
             self.all(clause.ifs, depth)
         self.all([node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt], depth)
         for _ in node.generators:

@@ -11,6 +11,7 @@ from torchmemlint.flow.semantics import (
     guessing,
     kinds,
     library,
+    library_models,
     methods,
     metrics,
     models,
@@ -147,6 +148,10 @@ def _call_object(run: Run, callee: Holder, arguments: Arguments) -> Value:
         owner, frame = callee.owner, run.stack.frame
         if callee.role is Role.METRIC:
             return metrics.call_method(run, callee, "__call__", arguments)
+        if callee.origin in operations.INFERERS and (
+            output := library_models.run_model(run, arguments, (1, "network"), (0, "inputs"))
+        ):
+            return output
         if type(owner) is Data and callee.attribute and owner.forward:
             # A tensor's method that was looked up first and is called now.
             return methods.of_data(run, owner, callee.attribute, arguments)
@@ -167,7 +172,7 @@ def _call_object(run: Run, callee: Holder, arguments: Arguments) -> Value:
     is_layer = type(callee) is Data and bool(
         run.stack.models and callee.attribute and callee.owner and callee.owner.is_module
     )
-    if callee.is_module or is_layer:
+    if callee.is_module or is_layer or kinds.is_functional(callee):
         _note_picked_layer(run, arguments.call.func if type(arguments.call) is ir.Call else None)
         return models.forward(run, callee, arguments)
     if run.stack.iterations and callee in run.events.parameters.values():

@@ -165,6 +165,12 @@ def _tests_absence(run: Run, test: ir.Expr) -> bool | None:
     return None
 
 
+def _tests_emptiness(run: Run, test: ir.Expr) -> bool:
+    """`not results`, of a container."""
+    subject = _last_value(run, test.value) if type(test) is ir.Unary and test.operator == "Not" else PLAIN
+    return all(type(option) is Box or is_none(option) for option in options_of(subject))
+
+
 def _is_listed(run: Run, test: ir.Compare) -> bool:
     """`step in (10, 100)`."""
     among = _last_value(run, test.right)
@@ -283,7 +289,7 @@ def branch(
     def arm(holds: bool) -> bool:
         kind = _guard_kind(run, test, holds)
         if holds and is_seldom and kind is GuardKind.OTHER:
-            kind = GuardKind.LIMIT
+            kind = GuardKind.ABSENT if _tests_emptiness(run, test) else GuardKind.LIMIT
         if kind is not None and (decided is None or kind is not GuardKind.OTHER):
             run.stack.guards = run.stack.guarded(kind)
         after[holds] = run.stack.guards

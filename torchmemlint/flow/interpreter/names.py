@@ -54,7 +54,8 @@ def read(run: Run, expr: ir.Name) -> Value:
     function = frame.function
     while function is not None:
         if not function.is_class and expr.id not in function.usage.declared:
-            if expr.id in function.parameters or expr.id in function.usage.writes:
+            is_assigned = expr.id in function.usage.writes and expr.id not in function.usage.comprehended
+            if is_assigned or expr.id in function.parameters:
                 return _unbound_local(run, frame, function, expr)
             may_be_local = expr.id in function.members or function.usage.imports
             if may_be_local and (local := run.index.symbols.resolve(frame.module, expr.id, function)) is not None:

@@ -36,6 +36,7 @@ from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import Definition, last_name
 
 _FORWARD_METHODS = ("forward", "__call__")
+_EPOCH_ENDS = {f"{stage}_step": f"{stage}_epoch_end" for stage in ("training", "validation", "test")}
 
 
 def interpret(reach: Reach, options: AnalysisOptions, start: Start, budget: Budget) -> Run:
@@ -132,8 +133,8 @@ def _run_step(run: Run, function: Func, step: Step, share: float | None) -> None
                     _live(run, value, Certainty.SURE)  # With grad off, this records no graph.
                     value.size = Size.BATCH
         result = functions.run_body(run, function, Arguments(at, keywords=dict(lasting)), share)
+        _keep_for_the_epoch(run, function, result, outputs)
         if step.backpropagates_result:
-            _keep_for_the_epoch(run, function, result, outputs)
             losses = [_loss_in(run, option) for option in options_of(result)]
             backward.backward(run, [run.join(losses)] if losses else [], Arguments(at))
             loop.steps_optimizer = True
@@ -149,9 +150,10 @@ def _run_step(run: Run, function: Func, step: Step, share: float | None) -> None
 
 
 def _keep_for_the_epoch(run: Run, step: Func, result: Value, outputs: Box) -> None:
-    """Lightning 1 keeps what each `training_step` returns for `training_epoch_end`, and detaches only the loss."""
+    """Lightning 1 keeps what each `test_step` returns for `test_epoch_end`, and so on. It detaches only the loss."""
     receiver, body = step.receiver, functions.body_of(step)
-    if type(receiver) is not Instance or not receiver.cls.method("training_epoch_end"):
+    reader = _EPOCH_ENDS.get(getattr(step.source, "name", ""))
+    if type(receiver) is not Instance or reader is None or not receiver.cls.method(reader):
         return
     returns = [each for each in ir.statements_in(body.body) if isinstance(each, ir.Return) and each.value]
     for returned in (option for option in options_of(result) if type(option) is Box and returns):
@@ -159,7 +161,7 @@ def _keep_for_the_epoch(run: Run, step: Func, result: Value, outputs: Box) -> No
         place = run.place(returns[-1])
         place.module, place.statement = step.module, returns[-1]
         place.function = step.source if isinstance(step.source, Definition) else None
-        outputs.attribute = "training_epoch_end"
+        outputs.attribute = reader
         keeping.keep(run, outputs, rest, place, place.loops, None, returns[-1].value)
 
 

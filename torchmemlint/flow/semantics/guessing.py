@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from torchmemlint.flow.semantics import containers, evidence, kinds, operations
 from torchmemlint.flow.semantics.reach import Reach, only_moves
 from torchmemlint.flow.state.events import OutsideCall
-from torchmemlint.flow.state.graph import Certainty
+from torchmemlint.flow.state.graph import Certainty, Link
 from torchmemlint.flow.state.places import Loop
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import Arguments, Data, Device, Func, Size, Value, contents, lineage_of
@@ -78,13 +78,15 @@ def learn_from_grad_mode(arguments: Arguments, result: Value) -> None:
 
 
 def learn_from_backward(run: Run, loop: Loop, began: int) -> None:
-    """A loop that trains runs a model. If none is known, it is the call at which the loss's graph starts."""
+    """A loop that trains, or takes forces from energies, runs a model. If none is known, the graph starts at it."""
     passes = run.events.forwards
-    if not (loop.is_long and loop.steps_optimizer) or (passes and passes[-1].place.time > began):
+    differentiates = any(each.create_argument and each.place.time > began for each in run.events.backwards[-1:])
+    if not (loop.is_long and (loop.steps_optimizer or differentiates)) or (passes and passes[-1].place.time > began):
         return
     for call in _calls_since(run, began):
         node = getattr(call.result, "node", None)
-        starts_graph = node is not None and node.proof and not any(parent.from_call for parent in node.parents)
+        earlier = (parent for parent in node.parents if parent.link is not Link.SOURCE) if node else ()
+        starts_graph = node is not None and node.proof and not any(parent.from_call for parent in earlier)
         # What is backpropagated as it is may come from a function that computes the loss.
         is_an_output = starts_graph and getattr(call.result, "size", None) is not Size.SCALAR
         if is_an_output and call.name == "__call__" and loop in call.result.varies and _may_run_a_model(call):
@@ -152,13 +154,13 @@ def _may_run_a_model(call: OutsideCall) -> bool:
 
 
 def _is_a_models_own(run: Run, name: str) -> bool:
-    """In the project, only models have a method or a layer of this name."""
+    """In the project, or else in the libraries, only models have a method or a layer of this name."""
     if name in operations.KNOWN or name in containers.METHODS:
         return False
     for owners in (run.index.classes_fitting(name, ()), run.index.classes_assigning(name)):
         if (first := next(owners, None)) is not None:
             return kinds.is_model_class(first) and all(map(kinds.is_model_class, owners))
-    return False
+    return name in operations.ENCODING_METHODS
 
 
 def _is_handled_like_a_model(run: Run, call: OutsideCall, others: list[OutsideCall]) -> bool:

@@ -6,7 +6,7 @@ import sys
 
 from torchmemlint.flow.semantics import (
     backward,
-    kinds,
+    library_models,
     meters,
     metrics,
     nests,
@@ -15,42 +15,28 @@ from torchmemlint.flow.semantics import (
     tensors,
     torch_calls,
 )
-from torchmemlint.flow.semantics.frameworks import DETACHING_CALLS, STEP_CALLBACKS
+from torchmemlint.flow.semantics.frameworks import DETACHING_CALLS
 from torchmemlint.flow.semantics.unseen import call_unknown
 from torchmemlint.flow.state.graph import Link
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
-    FALSE,
     LOOSE,
     NONE,
     Arguments,
     Box,
     Const,
     Data,
-    Func,
-    Holder,
     Plain,
     Role,
     Value,
     contents,
-    truth,
     varying,
 )
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import last_name
 
-_CONSTRUCTORS = (".from_pretrained", ".from_config", ".from_single_file")
 _LOAD_AND_RESTORE = ("mmcv.runner.load_checkpoint", "mmengine.runner.load_checkpoint")
 _ONLY_LOAD = ("._load_checkpoint", ".CheckpointLoader.load_checkpoint")
-_WITH_TRANSFORMS = {"clip.load": 1, "clip.clip.load": 1, "open_clip.create_model_and_transforms": 2}
-"""These return a model, and so many functions that prepare its images."""
-_FREEZING = (
-    "timm.utils.freeze",
-    "timm.utils.model.freeze",
-    "torch.jit.freeze",
-    ".convert_fx",
-    "PeftModel.from_pretrained",
-)
 _ATTRIBUTE_DICTS = ("easydict.EasyDict", "munch.Munch", "attrdict.AttrDict")
 _ARRAY_COPIES = frozenset({"numpy.concatenate", "numpy.stack", "numpy.hstack", "numpy.array", "numpy.asarray"})
 
@@ -61,26 +47,20 @@ def call(run: Run, dotted: str, arguments: Arguments) -> Value:
         result = tensors.derive(run, arguments.positional, Link.LIGHT, arguments.call, is_tensor=True)
         result.is_flattened = last_name(dotted) in operations.REARRANGING
         return result
-    if dotted.endswith(_FREEZING) and isinstance(model := arguments.get(0), Holder):
-        return _frozen(run, dotted, model, arguments)
     if last_name(dotted) in nests.MAPPERS and (mapped := nests.map_over(run, last_name(dotted), arguments)):
         return mapped
+    if (result_of_a_model := library_models.use(run, dotted, arguments)) is not None:
+        return result_of_a_model
     if package == "torch":
         return torch_calls.call(run, dotted, arguments)
     if package in sys.stdlib_module_names:
         return standard.call(run, dotted, arguments)
     if package == "torchmetrics":
         return metrics.call(run, dotted, arguments)
-    return _of_data(run, dotted, arguments) or _of_models(run, dotted, arguments) or _of_others(run, dotted, arguments)
-
-
-def _frozen(run: Run, dotted: str, model: Holder, arguments: Arguments) -> Value:
-    if dotted.startswith("timm."):
-        model.frozen |= len(arguments.values) == 1
-        return NONE
-    is_trainable = truth(arguments.keywords.get("is_trainable", FALSE)) is not False
-    return run.data(
-        run.place(arguments.call), is_module=True, frozen=not is_trainable, origin=dotted.rpartition(".")[0]
+    return (
+        _of_data(run, dotted, arguments)
+        or library_models.make(run, dotted, arguments)
+        or _of_others(run, dotted, arguments)
     )
 
 
@@ -117,33 +97,6 @@ def _of_data(run: Run, dotted: str, arguments: Arguments) -> Value | None:
         array = tensors.derive(run, arguments.positional[:1], None, arguments.call)
         array.role, array.is_tensor = Role.ARRAY, False
         return array
-    return None
-
-
-def _of_models(run: Run, dotted: str, arguments: Arguments) -> Value | None:
-    at, first = arguments.call, arguments.get(0)
-    cls = dotted.rpartition(".")[0] if dotted.endswith(_CONSTRUCTORS) else dotted
-    if dotted in STEP_CALLBACKS and isinstance(first, Func):
-        run.callbacks.append((first, STEP_CALLBACKS[dotted]))
-    elif dotted == "deepspeed.initialize" and (model := arguments.get(1, "model")):
-        return run.sequence([model, *(run.unknown(at) for _ in range(3))])
-    elif "_Weights" in dotted or dotted.startswith("torchvision.models._utils._"):
-        return run.unknown(at)  # A helper, or what describes a model's weights and transforms.
-    elif dotted in _WITH_TRANSFORMS:
-        transforms = (run.unknown(at) for _ in range(_WITH_TRANSFORMS[dotted]))
-        return run.sequence([run.data(run.place(at), is_module=True, origin=dotted), *transforms])
-    elif cls.startswith(("transformers.TF", "transformers.Flax", "diffusers.Flax")):
-        return Plain()
-    elif dotted.startswith(operations.MODEL_SOURCES) or (kinds.is_model_name(cls) and last_name(cls)[:1].isupper()):
-        return run.data(run.place(at), is_module=True, origin=cls)
-    elif cls.startswith(("transformers.", "diffusers.")) and (
-        "pipeline" in last_name(cls).lower() or "Collator" in cls
-    ):
-        return Plain()  # A pipeline turns grad off itself, and a collator only pads.
-    elif cls.startswith("optimum.") and last_name(cls).startswith(("ORT", "OV")):
-        return Plain()  # It runs on ONNX Runtime or OpenVINO.
-    elif cls in ("sentence_transformers.SentenceTransformer", "sentence_transformers.CrossEncoder", "ultralytics.YOLO"):
-        return run.unknown(at, origin=cls)
     return None
 
 

@@ -275,6 +275,8 @@ def _step(run: Run, receiver: Holder, first: Value | None, arguments: Arguments)
 def _of_model(run: Run, model: Data, name: str, arguments: Arguments) -> Value:
     if name == "generate":
         tensors.note_work(run, trains=False)
+        if truth(arguments.keywords.get("return_dict_in_generate", NONE)):
+            return models.generated(run, arguments)
     if not arguments.values:
         return run.unknown(arguments.call)
     if name in operations.WITHOUT_GRAD_METHODS:

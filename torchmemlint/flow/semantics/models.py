@@ -12,6 +12,7 @@ from torchmemlint.flow.state.places import Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     FALSE,
+    ITEM,
     LOOSE,
     PLAIN,
     TRUE,
@@ -38,6 +39,7 @@ from torchmemlint.syntax.outline import Definition, last_name
 EVALUATING = "<evaluating>"
 _PLAIN_ENCODERS = ("clip.", "open_clip.", "diffusers.Autoencoder")
 """Libraries' models whose other methods, such as `encode`, leave grad as it is."""
+_GENERATED = ("scores", "logits", "hidden_states", "attentions")
 
 
 def is_evaluating(model: Holder) -> bool | None:
@@ -168,6 +170,19 @@ def _opaque_output(
         forward=place,
         varies=varying(arguments.values),
     )
+
+
+def generated(run: Run, arguments: Arguments) -> Value:
+    """With `return_dict_in_generate`, transformers gives the key-value cache too, and what else is asked for."""
+    place, varies = run.place(arguments.call), varying(arguments.values)
+    asked = (name for name in _GENERATED if truth(arguments.keywords.get(f"output_{name}", FALSE)) is not False)
+    output = run.box("dict", is_open=True, has_items_as_attributes=True, varies=varies)
+    output.fields[ITEM, "sequences"] = run.data(place, varies=varies)
+    for name in ("past_key_values", *asked):
+        output.fields[ITEM, name] = run.data(place, size=Size.BATCH, forward=place, varies=varies)
+    for loop in varies:
+        loop.feeds_model = True
+    return output
 
 
 def _as_output(run: Run, value: Value, place: Place, hooked: list[Node], link: Link, done: set[Value]) -> Value:

@@ -20,6 +20,8 @@ SLICES = _names("narrow select diagonal")
 """Keep the graph and show a part of the storage."""
 SPLITS = _names("chunk split unbind tensor_split hsplit vsplit")
 """Return several views."""
+RESIZING = _names("interpolate upsample")
+"""Keep the graph. Their other arguments are sizes and options."""
 CONVERSIONS = _names("to cpu cuda float half double bfloat16 type_as contiguous as_tensor")
 """Keep the graph, and return the tensor itself when there is nothing to convert."""
 CASTS = _names("half double bfloat16")
@@ -118,6 +120,8 @@ MODULE_METHODS = (
 """Those that run no forward pass."""
 WITHOUT_GRAD_METHODS = _names("generate transcribe save_pretrained save load")
 """Methods of libraries' models that turn grad off themselves, or compute nothing."""
+ENCODING_METHODS = _names("encode_image encode_text get_image_features get_text_features forward_features")
+"""Methods that only libraries' models have, and that leave grad as it is."""
 RECURRENT_LAYERS = _names("LSTM GRU RNN LSTMCell MultiheadAttention")
 FUNCTIONAL_LAYERS = (
     *("ReLU", "LeakyReLU", "GELU", "SiLU", "ELU", "Tanh", "Sigmoid", "Softmax", "LogSoftmax", "Softplus", "Dropout"),
@@ -151,6 +155,15 @@ MODEL_SOURCES = (
     "torch.hub.load",
     "torch.optim.swa_utils.AveragedModel",
 )
+MODEL_RUNNERS = {
+    "monai.inferers.sliding_window_inference": ((3, "predictor"), (0, "inputs")),
+    "monai.inferers.utils.sliding_window_inference": ((3, "predictor"), (0, "inputs")),
+    "torchdiffeq.odeint": ((0, "func"), (2, "t"), (1, "y0")),
+    "torch.nn.parallel.data_parallel": ((0, "module"), (1, "inputs")),
+}
+"""Where each takes the model, and then its inputs. They leave grad as it is."""
+INFERERS = _names("monai.inferers.SlidingWindowInferer monai.inferers.SimpleInferer monai.inferers.SliceInferer")
+"""Their objects are called with an input and a model, and leave grad as it is."""
 GRAPH_KEEPING_CALLS = _names(
     "horovod.torch.allreduce einops.rearrange einops.reduce einops.repeat torch.cuda.comm.gather torch.jit.annotate"
 )
@@ -163,7 +176,7 @@ OTHER_ARRAY_PACKAGES = LOOK_ALIKE_PACKAGES | _names(
 )
 """A file that has these and no torch near it is no PyTorch code, whatever its methods are called."""
 TENSOR_FREE_PACKAGES = OTHER_ARRAY_PACKAGES | _names(
-    "scipy pandas matplotlib seaborn cv2 PIL skimage yaml tqdm wandb loguru"
+    "scipy pandas matplotlib seaborn cv2 PIL skimage yaml tqdm wandb loguru h5py"
 )
 """These neither backpropagate nor return tensors."""
 TORCH_PACKAGES = _names(

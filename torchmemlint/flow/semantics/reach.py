@@ -362,6 +362,8 @@ class Reach:
         if cls is not None and site.scope is not None and steps_of(path)[0] == site.scope.receiver:
             return self._is_own_model_call(cls, path)
         first = self.index.symbols.resolve(site.module, steps_of(path)[0], site.scope)
+        if isinstance(first, Outside):
+            return ".".join([first.name, *steps_of(path)[1:]]) in operations.MODEL_RUNNERS
         if first is not None and not isinstance(first, Variable):
             return self._runs_a_model_unasked(site, first)
         if not receiver:

@@ -157,6 +157,18 @@ def _checkpoint(run: Run, name: str, arguments: Arguments) -> Value | None:
     return run.call(arguments.positional[0], given)
 
 
+def _all_gather(run: Run, name: str, arguments: Arguments) -> Value:
+    """It fills the tensors that it is given with each rank's values, and with no graph."""
+    is_list = name == "all_gather"
+    pieces = arguments.get(0, "tensor_list" if is_list else "output_tensor")
+    source = arguments.get(1, "tensor" if is_list else "input_tensor")
+    if pieces and isinstance(source, Data) and source.forward:
+        for piece in contents(pieces):
+            piece.forward, piece.size, piece.device = source.forward, source.size, source.device
+            piece.is_integer, piece.varies = source.is_integer, piece.varies | source.varies
+    return NONE
+
+
 def _loader(run: Run, name: str, arguments: Arguments) -> Value:
     run.escape(value for value in arguments.values if isinstance(value, Data))
     return run.data(run.place(arguments.call), role=Role.LOADER)
@@ -267,6 +279,9 @@ def _operation(run: Run, dotted: str, name: str, arguments: Arguments) -> Value:
         return tensors.derive(run, arguments.values, Link.SAVING, at, _loss_size(name, arguments), is_tensor=True)
     if name in operations.SUMS and name not in ("add", "sub", "subtract"):
         return _join(run, name, first, arguments)
+    if name in operations.RESIZING:
+        # The scales that a loop tries are no batches.
+        return tensors.derive(run, [first], Link.SAVING, at, is_tensor=True)
     if name in operations.PRODUCTS:
         return tensors.product(run, arguments.values, at)
     operands = [option for option in options_of(first) if isinstance(option, Data)]
@@ -302,6 +317,7 @@ _BY_NAME: dict[str, Callable[[Run, str, Arguments], Value | None]] = {
         operations.HOOK_KINDS,
         lambda run, name, given: hooks.register(run, run.heap.modes, operations.HOOK_KINDS[name], given),
     ),
+    **dict.fromkeys(["torch.distributed.all_gather", "torch.distributed.all_gather_into_tensor"], _all_gather),
     "is_grad_enabled": lambda run, name, given: PLAIN,
     "is_tensor": lambda run, name, given: kinds.instance_test(given.get(0) or NONE, {"Tensor"}),
     "device": _device,

@@ -35,8 +35,8 @@ class Stack:
 
     @property
     def is_initialising(self) -> bool:
-        """Whether the innermost branch is taken only while something is not there yet."""
-        return bool(self.guards) and self.guards[-1].kind is GuardKind.ABSENT
+        """Whether the innermost branch is taken only while something is not there yet, as `except KeyError:` is."""
+        return bool(self.guards) and self.guards[-1].kind in (GuardKind.ABSENT, GuardKind.HANDLER)
 
     @property
     def loops(self) -> frozenset[Loop]:
