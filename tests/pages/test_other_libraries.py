@@ -316,3 +316,25 @@ def test_generate_s_record_holds_more_than_the_tokens(value, is_large):
     namespace, _ = measure.run(source.replace("(50,", "(2,"))
     assert (tensor_bytes(namespace["kept"][-1]) > 4 * namespace["out"].sequences.nbytes) == is_large
     assert [each["code"] for each in check(source)] == ["TML303"] * is_large
+
+
+TWO_STAGES = """\
+import torch, transformers
+device = "cpu"
+settings = transformers.GPT2Config(n_layer=2, n_embd=128, n_head=2, vocab_size=16, n_positions=8)
+transformers.AutoModel.from_config(settings).save_pretrained({folder!r})
+encoder = transformers.AutoModel.from_pretrained({folder!r}).double().to(device)
+print(encoder(torch.zeros(1, 4).long())[0].shape)
+{between}
+net = torch.nn.Linear(1024, 1024)
+for x in torch.rand(3, 1024):
+    net(x).sum().backward()
+"""
+
+
+def test_a_model_that_is_left_bound_adds_its_weights_to_the_peak_of_training(tmp_path):
+    left, dropped = (TWO_STAGES.format(folder=str(tmp_path), between=line) for line in ("", "del encoder"))
+    weights = sum(each.nbytes for each in measure.run(left)[0]["encoder"].parameters())
+    assert measure.cpu_peak(left) - measure.cpu_peak(dropped) == pytest.approx(weights, rel=0.1)
+    assert [code for code, _ in loud(left)] == ["TML308"]
+    assert loud(dropped) == []

@@ -11,6 +11,8 @@ from torchmemlint.checks.candidates import Candidate, Dismissed, Verdict
 from torchmemlint.flow.semantics.reach import packages_of
 from torchmemlint.flow.state.run import Run
 from torchmemlint.index.project import Index
+from torchmemlint.syntax.module import Module
+from torchmemlint.syntax.outline import Definition
 
 _GROWING_GRAPHS = ("TML101", "TML102", "TML103")
 _NO_GROWTH = ("TML104", "TML305", "TML308", "TML310", "TML401")
@@ -25,31 +27,35 @@ def _functions(name: str) -> list[Callable[..., Iterator[Verdict]]]:
 
 
 def check_run(run: Run) -> Iterator[Verdict]:
-    module = run.index.checked
-    is_test_suite = not packages_of(module).isdisjoint(("unittest", "pytest")) or (
-        module.path.name.startswith("test_") and "tests" in module.path.parent.parts[-3:]
-    )
     verdicts = [verdict for check in _functions("check") for verdict in check(run)]
     has_growth = any(isinstance(each, Candidate) and each.finding.code in _GROWING_GRAPHS for each in verdicts)
+    is_a_test = _is_a_test(run.index.checked, run.start.root)
     for first in verdicts:
         for verdict in (not has_growth and isinstance(first, Dismissed) and first.otherwise) or [first]:
-            yield _in_a_test(run, verdict) if is_test_suite else verdict
-
-
-def _in_a_test(run: Run, verdict: Verdict) -> Verdict:
-    """Tests run small models for a few steps, so only growth is worth a word there."""
-    function = run.start.root
-    scopes = [each.name.lower() for each in (function, function and function.parent) if each]
-    if not isinstance(verdict, Candidate) or not any(
-        name.startswith("test") or name.endswith(_TEST_CLASSES) for name in scopes
-    ):
-        return verdict
-    if verdict.finding.level != "note" and verdict.finding.code not in _NO_GROWTH:
-        return verdict
-    place = run.place(verdict.site)
-    return Dismissed(verdict.finding.code, place, "it is in a test, whose model is small")
+            if is_a_test and isinstance(verdict, Candidate) and _is_nothing_in_a_test(verdict):
+                yield Dismissed(verdict.finding.code, run.place(verdict.site), "it is in a test, whose model is small")
+            else:
+                yield verdict
 
 
 def check_outline(index: Index) -> Iterator[Verdict]:
-    for check in _functions("check_outline"):
-        yield from check(index)
+    module = index.checked
+    for verdict in (verdict for check in _functions("check_outline") for verdict in check(index)):
+        if isinstance(verdict, Candidate) and _is_nothing_in_a_test(verdict):
+            around = (it for it in module.outline.definitions if it.line <= verdict.finding.line <= it.last_line)
+            if any(_is_a_test(module, each) for each in around):
+                continue
+        yield verdict
+
+
+def _is_a_test(module: Module, function: Definition | None) -> bool:
+    names = [each.name.lower() for each in (function, function and function.parent) if each]
+    return any(name.startswith("test") or name.endswith(_TEST_CLASSES) for name in names) and (
+        not packages_of(module).isdisjoint(("unittest", "pytest"))
+        or (module.path.name.startswith("test_") and "tests" in module.path.parent.parts[-3:])
+    )
+
+
+def _is_nothing_in_a_test(candidate: Candidate) -> bool:
+    """Tests run small models for a few steps, so only growth is worth a word there."""
+    return candidate.finding.level == "note" or candidate.finding.code in _NO_GROWTH

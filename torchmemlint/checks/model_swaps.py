@@ -6,24 +6,15 @@ from collections.abc import Iterable, Iterator
 from itertools import islice, permutations
 
 from torchmemlint.checks.candidates import Candidate, finding
-from torchmemlint.flow.semantics import kinds
+from torchmemlint.checks.loading import HUBS, loader_of, may_load, names_a_device, usages_near
 from torchmemlint.flow.semantics.frameworks import is_handler
-from torchmemlint.flow.semantics.operations import MODULE_HOUSEKEEPING
 from torchmemlint.flow.semantics.reach import Reach
 from torchmemlint.index.classes import SETUP_METHODS, own_path
 from torchmemlint.index.project import Index, Site
 from torchmemlint.model.findings import Finding
-from torchmemlint.model.options import UnanalysableSource
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition, Usage, is_under, last_name, steps_of
-
-HUBS = ("transformers.", "diffusers.")
-_FROM_A_HUB = ("from_pretrained", "from_single_file", "get_pretrained")
-_OTHER_LOADERS = ("transformers.pipeline", "whisper.load_model", "torch.hub.load", "torch.jit.load")
-_WITHOUT_WEIGHTS = ("tokenizer", "processor", "config", "scheduler", "extractor")
-_LOADING = frozenset({*_FROM_A_HUB, *map(last_name, _OTHER_LOADERS), "load_state_dict"})
-_HELPERS_DEEP = 2
 
 
 def old_weights_finding(module: Module, statement: ir.Node, target: ir.Expr, is_large: bool) -> Finding:
@@ -45,7 +36,7 @@ def swaps(index: Index) -> Iterator[Candidate]:
         site = Site(module, function)
         written = function.usage.writes if _choices_of(function) else ()
         lasting = [path for path in written if _outlives_the_call(function, path)]
-        if lasting and _may_load(reach, site):
+        if lasting and may_load(reach, site):
             yield from islice((found for path in lasting for found in _swaps_of(reach, site, function, path)), 1)
     for scope, usage in module.outline.scopes():
         if any(last_name(path) == "pipeline" or "Pipeline" in path for path in usage.loop_calls):
@@ -56,7 +47,7 @@ def _pipelines_in_turn(reach: Reach, site: Site, usage: Usage) -> Iterator[Candi
     """`for name in names: generator = pipeline(model=name, device=0)`. A run sees no model in a pipeline."""
     for path in sorted(usage.writes.keys() - usage.drops):
         for statement, value in site.module.assigned_to(site.scope, path):
-            if "pipeline" not in (_loader_of(reach, site, value) or "").lower() or not _names_a_device(value):
+            if "pipeline" not in (loader_of(reach, site, value) or "").lower() or not names_a_device(value):
                 continue
             loops = (each for each in ir.statements_in(site.module.body(site.scope)) if isinstance(each, ir.For))
             if any(statement in loop.body for loop in loops) and "[]" not in path:
@@ -73,21 +64,9 @@ def _choices_of(function: Definition) -> set[str]:
     return function.parameters.keys() - {function.receiver or ""}
 
 
-def _near(reach: Reach, site: Site, depth: int = _HELPERS_DEEP) -> Iterator[Usage]:
-    """What a function uses, and what its helpers do."""
-    usage = site.module.outline.usage_of(site.scope)
-    yield usage
-    for helper in filter(None, (reach.callee(site, path) for path in sorted(usage.calls) if depth)):
-        yield from _near(reach, Site(*helper), depth - 1)
-
-
-def _may_load(reach: Reach, site: Site) -> bool:
-    return any(last_name(path) in _LOADING for usage in _near(reach, site) for path in usage.calls)
-
-
 def _swaps_of(reach: Reach, site: Site, function: Definition, path: str) -> Iterator[Candidate]:
     for statement, value in site.module.assigned_to(function, path):
-        loader, roots = _loader_of(reach, site, value), {ir.path_of(node) for node in _expressions_in([value])}
+        loader, roots = loader_of(reach, site, value), {ir.path_of(node) for node in _expressions_in([value])}
         if loader is None or statement.targets[1:] or path in roots:
             continue
         statements = list(ir.statements_in(site.module.body(function)))
@@ -97,7 +76,7 @@ def _swaps_of(reach: Reach, site: Site, function: Definition, path: str) -> Iter
             is_chosen and not tests and _is_called_on_request(reach.index, site.module, function)
         )
         later = [each for each in statements if each.start > statement.start]
-        is_on_device = _names_a_device(value)
+        is_on_device = names_a_device(value)
         # Code that is given the new model afterwards may be what moves it, once the old one has gone.
         may_be_moved_later = not is_on_device and any(_may_move(each, path) for each in later)
         is_cached = any(isinstance(each, ir.Assign) and ir.dotted(each.value) == path for each in later)
@@ -109,58 +88,6 @@ def _swaps_of(reach: Reach, site: Site, function: Definition, path: str) -> Iter
 
 def _expressions_in(nodes: Iterable[ir.Node]) -> Iterator[ir.Expr]:
     return (node for node in ir.walk(nodes) if isinstance(node, ir.Expr))
-
-
-def _before_housekeeping(value: ir.Expr) -> ir.Expr:
-    """`model` for `model.half().to(device)`."""
-    while ir.called_name(value) in MODULE_HOUSEKEEPING and isinstance(
-        func := getattr(value, "func", None), ir.Attribute
-    ):
-        value = func.value
-    return value
-
-
-def _loader_of(reach: Reach, site: Site, value: ir.Expr, depth: int = _HELPERS_DEEP) -> str | None:
-    """The function that makes new weights, where the value is the model that it returns."""
-    if isinstance(value, ir.Subscript) and getattr(value.indices[0], "value", None) == 0:
-        value = value.value  # `model, tokenizer = load(name)`
-    value = _before_housekeeping(value)
-    if not isinstance(value, ir.Call):
-        return None
-    path = ir.path_of(value.func)
-    name = reach.index.symbols.outside_name(site.module, path, site.scope) or path
-    if name in _OTHER_LOADERS or (name.endswith(_FROM_A_HUB) and _has_weights(name.rpartition(".")[0])):
-        return name
-    helper = reach.callee(site, path) if depth else None
-    return helper and _loader_in(reach, *helper, depth - 1)
-
-
-def _loader_in(reach: Reach, module: Module, helper: Definition, depth: int) -> str | None:
-    """A helper that keeps what it loads is a cache, which holds the old model anyway."""
-    is_a_cache = helper.usage.declared or any("cache" in name for name in helper.decorators)
-    for result in () if is_a_cache else _results_of(module, helper):
-        model = _before_housekeeping(result.items[0] if isinstance(result, ir.Display) and result.items else result)
-        name = model.id if isinstance(model, ir.Name) else None
-        sources = [value for _, value in module.assigned_to(helper, name)] if name else [model]
-        loaders = [_loader_of(reach, Site(module, helper), source, depth) for source in sources]
-        if any(loaders) or f"{name}.load_state_dict" in helper.usage.calls:
-            return next(filter(None, loaders), helper.name)
-    return None
-
-
-def _results_of(module: Module, function: Definition) -> list[ir.Expr]:
-    """Empty where it has several ways out, of which one may be a cached model."""
-    try:
-        returns = [each for each in ir.statements_in(module.body(function)) if isinstance(each, ir.Return)]
-    except UnanalysableSource:
-        return []
-    return [each.value for each in returns if each.value and len(returns) == 1]
-
-
-def _has_weights(cls: str) -> bool:
-    if cls.startswith(HUBS):
-        return kinds.is_model_name(cls) or "Pipeline" in cls
-    return not any(word in cls.lower() for word in _WITHOUT_WEIGHTS)
 
 
 def _governs(branch: ir.If, statement: ir.Node) -> bool:
@@ -188,14 +115,6 @@ def _is_called_on_request(index: Index, module: Module, function: Definition) ->
     return is_handler(module.outline, function) or any(_choices_of(handler) for handler in handlers)
 
 
-def _names_a_device(value: ir.Expr) -> bool:
-    calls = [node for node in ir.walk(value) if isinstance(node, ir.Call)]
-    keywords = {each.keyword for call in calls for each in call.arguments}
-    is_moved = any(ir.called_name(call) in ("to", "cuda") for call in calls)
-    is_host = any(isinstance(node, ir.Literal) and node.value == "cpu" for node in ir.walk(value))
-    return not is_host and (is_moved or not keywords.isdisjoint(("device", "device_map")))
-
-
 def _may_move(statement: ir.Node, path: str) -> bool:
     calls = (node for node in ir.walk(statement) if isinstance(node, ir.Call))
     return any(
@@ -208,7 +127,9 @@ def _may_move(statement: ir.Node, path: str) -> bool:
 def _is_let_go(reach: Reach, site: Site, path: str, tests: list[ir.Expr]) -> bool:
     """It is dropped or moved away, here or by a helper, or it is loaded only while there is none."""
     letting_go = (f"{path}.cpu", f"{path}.to", "setattr", "delattr", "globals")
-    is_dropped = any(path in usage.drops or not usage.calls.isdisjoint(letting_go) for usage in _near(reach, site))
+    is_dropped = any(
+        path in usage.drops or not usage.calls.isdisjoint(letting_go) for usage in usages_near(reach, site)
+    )
     return is_dropped or any(_needs_its_absence(test, path) for test in tests)
 
 

@@ -15,8 +15,10 @@ from torchmemlint.checks.candidates import (
     step,
     tests_around,
 )
+from torchmemlint.checks.idle_models import idle_models
 from torchmemlint.checks.liveness import is_read_after
-from torchmemlint.checks.model_swaps import HUBS, old_weights_finding, swaps
+from torchmemlint.checks.loading import HUBS
+from torchmemlint.checks.model_swaps import old_weights_finding, swaps
 from torchmemlint.checks.scale import first_move, is_an_application, looks_large
 from torchmemlint.checks.wishes import wish
 from torchmemlint.flow.semantics.slots import has_weights
@@ -51,6 +53,7 @@ _SCORES_COST = (
 
 def check_outline(index: Index) -> Iterator[Verdict]:
     yield from swaps(index)
+    yield from idle_models(index)
 
 
 def check(run: Run) -> Iterator[Verdict]:

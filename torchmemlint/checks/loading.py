@@ -1,0 +1,93 @@
+"""Recognises code that loads a pretrained model, from the index and the source alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchmemlint.flow.semantics import kinds
+from torchmemlint.flow.semantics.operations import MODULE_HOUSEKEEPING
+from torchmemlint.flow.semantics.reach import Reach
+from torchmemlint.index.project import Site
+from torchmemlint.model.options import UnanalysableSource
+from torchmemlint.syntax import ir
+from torchmemlint.syntax.module import Module
+from torchmemlint.syntax.outline import Definition, Usage, last_name
+
+HUBS = ("transformers.", "diffusers.")
+_FROM_A_HUB = ("from_pretrained", "from_single_file", "get_pretrained")
+_OTHER_LOADERS = ("transformers.pipeline", "whisper.load_model", "torch.hub.load", "torch.jit.load")
+_WITHOUT_WEIGHTS = ("tokenizer", "processor", "config", "scheduler", "extractor")
+_LOADING = frozenset({*_FROM_A_HUB, *map(last_name, _OTHER_LOADERS), "load_state_dict"})
+_HELPERS_DEEP = 2
+
+
+def usages_near(reach: Reach, site: Site, depth: int = _HELPERS_DEEP) -> Iterator[Usage]:
+    """What a function uses, and what its helpers do."""
+    usage = site.module.outline.usage_of(site.scope)
+    yield usage
+    for helper in filter(None, (reach.callee(site, path) for path in sorted(usage.calls) if depth)):
+        yield from usages_near(reach, Site(*helper), depth - 1)
+
+
+def may_load(reach: Reach, site: Site) -> bool:
+    return any(last_name(path) in _LOADING for usage in usages_near(reach, site) for path in usage.calls)
+
+
+def before_housekeeping(value: ir.Expr) -> ir.Expr:
+    """`model` for `model.half().to(device)`."""
+    while ir.called_name(value) in MODULE_HOUSEKEEPING and isinstance(
+        func := getattr(value, "func", None), ir.Attribute
+    ):
+        value = func.value
+    return value
+
+
+def loader_of(reach: Reach, site: Site, value: ir.Expr, depth: int = _HELPERS_DEEP) -> str | None:
+    """The function that makes new weights, where the value is the model that it returns."""
+    if isinstance(value, ir.Subscript) and getattr(value.indices[0], "value", None) == 0:
+        value = value.value  # `model, tokenizer = load(name)`
+    value = before_housekeeping(value)
+    if not isinstance(value, ir.Call):
+        return None
+    path = ir.path_of(value.func)
+    name = reach.index.symbols.outside_name(site.module, path, site.scope) or path
+    if name in _OTHER_LOADERS or (name.endswith(_FROM_A_HUB) and _has_weights(name.rpartition(".")[0])):
+        return name
+    helper = reach.callee(site, path) if depth else None
+    return helper and _loader_in(reach, *helper, depth - 1)
+
+
+def _loader_in(reach: Reach, module: Module, helper: Definition, depth: int) -> str | None:
+    """A helper that keeps what it loads is a cache, which holds the old model anyway."""
+    is_a_cache = helper.usage.declared or any("cache" in name for name in helper.decorators)
+    for result in () if is_a_cache else _results_of(module, helper):
+        model = before_housekeeping(result.items[0] if isinstance(result, ir.Display) and result.items else result)
+        name = model.id if isinstance(model, ir.Name) else None
+        sources = [value for _, value in module.assigned_to(helper, name)] if name else [model]
+        loaders = [loader_of(reach, Site(module, helper), source, depth) for source in sources]
+        if any(loaders) or f"{name}.load_state_dict" in helper.usage.calls:
+            return next(filter(None, loaders), helper.name)
+    return None
+
+
+def _results_of(module: Module, function: Definition) -> list[ir.Expr]:
+    """Empty where it has several ways out, of which one may be a cached model."""
+    try:
+        returns = [each for each in ir.statements_in(module.body(function)) if isinstance(each, ir.Return)]
+    except UnanalysableSource:
+        return []
+    return [each.value for each in returns if each.value and len(returns) == 1]
+
+
+def _has_weights(cls: str) -> bool:
+    if cls.startswith(HUBS):
+        return kinds.is_model_name(cls) or "Pipeline" in cls
+    return not any(word in cls.lower() for word in _WITHOUT_WEIGHTS)
+
+
+def names_a_device(value: ir.Expr) -> bool:
+    calls = [node for node in ir.walk(value) if isinstance(node, ir.Call)]
+    keywords = {each.keyword for call in calls for each in call.arguments}
+    is_moved = any(ir.called_name(call) in ("to", "cuda") for call in calls)
+    is_host = any(isinstance(node, ir.Literal) and node.value == "cpu" for node in ir.walk(value))
+    return not is_host and (is_moved or not keywords.isdisjoint(("device", "device_map")))
