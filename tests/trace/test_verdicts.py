@@ -242,3 +242,10 @@ def test_a_holder_that_grows_is_not_called_dead_or_flat(traced):
     assert (finding.evidence.verdict, [other.code for other in others]) == ("not-observed", ["TML901"])
     finding, _ = judged(result, "TML305", "weights[i]", level="note")
     assert (finding.evidence.verdict, "does not grow" in finding.evidence.summary) == ("confirmed", False)
+
+
+def test_an_idle_model_is_not_refuted_where_no_step_was_measured(traced):
+    loop = "for i in range(5):\n    model(batch()).sum().backward()\n"
+    result = traced(f"first = torch.nn.Linear(2, 2)\n{loop}second = torch.nn.Linear(2, 2)\n")
+    verdicts = [judged(result, "TML308", "first =", flow)[0].evidence.verdict for flow in (".backward()", "second =")]
+    assert verdicts == ["not-observed", "not-run"]

@@ -173,6 +173,10 @@ class Judge:
                 return self._confirmed(summary, entry.holder, dead.bytes, pattern="constant"), level_of(
                     dead, record
                 ) or "note"
+        # Dead memory is looked for in loops, and a second model may load after the last of them.
+        peaks = {place for last in finding.flow[-1:] for place in self._source.statement((last.path, last.line))}
+        if peaks and not any(_among(peaks, loop.repeated) for loop in self._loops):
+            return Evidence("not-run", summary="no step was measured where it would add to the peak"), finding.level
         return self._nothing("nothing large stayed bound here") if self._loops else None
 
     def _workers(self, finding: Finding) -> Judgement | None:
