@@ -245,7 +245,7 @@ def test_a_holder_that_grows_is_not_called_dead_or_flat(traced):
 
 
 def test_an_idle_model_is_not_refuted_where_no_step_was_measured(traced):
-    loop = "for i in range(5):\n    model(batch()).sum().backward()\n"
+    loop = "for i in range(20):\n    model(batch()).sum().backward()\n"
     result = traced(f"first = torch.nn.Linear(2, 2)\n{loop}second = torch.nn.Linear(2, 2)\n")
-    verdicts = [judged(result, "TML308", "first =", flow)[0].evidence.verdict for flow in (".backward()", "second =")]
+    verdicts = [judged(result, "TML308", "first =", flow)[0].evidence.verdict for flow in (".sum()", "second =")]
     assert verdicts == ["not-observed", "not-run"]
