@@ -179,7 +179,7 @@ def _sized(run: Run, place: Place, retention: Retention, loops: list[Loop]) -> R
         return Excuse("it lasts for one step, and the backward pass has freed the activations")
     guards, count = place.guards_within(loop), most_iterations(loops)
     is_limited = GuardKind.LIMIT in guards or GuardKind.ABSENT in guards  # A cache may have few keys.
-    if is_limited or (cost is Cost.NODES and (GuardKind.PERIODIC in guards or _is_epoch(loop))):
+    if is_limited or (cost is Cost.NODES and (GuardKind.PERIODIC in guards or _is_epoch(run, loop))):
         level = "note"
     is_for_one_step = any(outer.steps_optimizer for outer in around) and _builds_the_graph_of_a_step(run, loop)
     is_for_one_step |= any(outer.trains and outer.feeds_model for outer in around) and _counts_items(loop)
@@ -298,8 +298,11 @@ def _feeds_the_model(carry: Carry) -> bool:
     return carry.through_model or carry.earlier in ancestors(passes, carry.earlier.place.time)
 
 
-def _is_epoch(loop: Loop) -> bool:
-    return loop.has_inner_work and not loop.steps_optimizer and loop.kind is not LoopKind.LOADER
+def _is_epoch(run: Run, loop: Loop) -> bool:
+    """A loop that backpropagates is over batches, though it evaluates now and then and its step is out of sight."""
+    if not loop.has_inner_work or loop.steps_optimizer or loop.kind is LoopKind.LOADER:
+        return False
+    return not any(backward.place.loops[-1:] == [loop] for backward in run.events.backwards)
 
 
 def has_unseen_users(run: Run, attribute: str) -> bool:

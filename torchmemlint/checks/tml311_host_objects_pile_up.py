@@ -20,7 +20,7 @@ from torchmemlint.checks.candidates import (
     tests_around,
 )
 from torchmemlint.checks.stores import graph_free, holder_name, lasts_one_pass, never_cleared, store_groups
-from torchmemlint.flow.interpreter.conditions import settles_itself
+from torchmemlint.flow.interpreter.guards import settles_itself
 from torchmemlint.flow.state.events import (
     OutsideCall,
 )

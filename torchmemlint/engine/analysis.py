@@ -17,6 +17,7 @@ from torchmemlint.engine.frames import call_with_room
 from torchmemlint.engine.merging import merged
 from torchmemlint.flow.interpreter.runs import interpret
 from torchmemlint.flow.interpreter.starts import Starts
+from torchmemlint.flow.semantics.frameworks import has_backward
 from torchmemlint.flow.semantics.reach import Reach
 from torchmemlint.flow.state.budget import CALLER, FIRST_LOOK, USUAL, WORK_BUDGET, Budget
 from torchmemlint.flow.state.places import Place
@@ -96,7 +97,7 @@ class _FileCheck:
             return []
         self._called_with_grad |= run.events.called_with_grad
         if start.root not in done:
-            done |= run.events.completed
+            done |= _seen_whole(run)
         self._left_for_callers = WORK_BUDGET * USUAL
         self._note_unfollowed(run)
         found = list(checks.check_run(run))
@@ -104,7 +105,7 @@ class _FileCheck:
         if run.events.met_abstract_method and (run.events.backwards or self._starts.loops_over_a_model(start)):
             verdicts += self._from_elsewhere(self._starts.subclasses(start), start.root)
         elif drafts and _is_silent(start, found):
-            drafts.note_silence(start.root, run.events.visited, run.events.completed)
+            drafts.note_silence(start.root, run.events.visited, _seen_whole(run))
         run.close()
         return verdicts
 
@@ -193,6 +194,12 @@ class _FileCheck:
         return (
             settled + answers + [_refuted(run, each) for each in verdicts if each.ask_callers and each.site in refuted]
         )
+
+
+def _seen_whole(run: Run) -> set[Definition]:
+    """The functions that need no run of their own. `main(train=False)` has not shown how `main` trains."""
+    trained = {backward.place.function for backward in run.events.backwards}
+    return {each for each in run.events.completed if each in trained or not has_backward(each.usage.loop_calls)}
 
 
 def _first_line(run: Run, calls: list[Place]) -> int | None:

@@ -6,7 +6,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torchmemlint.flow.interpreter import assignments, conditions, decorators, grad_modes, loops, names, screening
+from torchmemlint.flow.interpreter import (
+    assignments,
+    conditions,
+    decorators,
+    grad_modes,
+    guards,
+    loops,
+    names,
+    screening,
+)
 from torchmemlint.flow.semantics import hooks, operations
 from torchmemlint.flow.semantics.frameworks import EVERY_BATCH
 from torchmemlint.flow.state.events import Attempt
@@ -153,7 +162,7 @@ def _if(run: Run, statement: ir.If) -> bool:
     if_true, if_false = partial(execute, run, statement.body), partial(execute, run, statement.orelse)
     if (name := screening.rebound_by(statement)) is not None:
         if_false = partial(_doubt, run, name)
-    return conditions.branch(run, statement.test, if_true, if_false, conditions.settles_itself(statement))
+    return conditions.branch(run, statement.test, if_true, if_false, guards.settles_itself(statement))
 
 
 def _match(run: Run, statement: ir.Match) -> bool:
