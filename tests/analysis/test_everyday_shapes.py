@@ -162,6 +162,42 @@ SHAPES = {
         "",
         "warning",
     ),
+    "a sample in a row, and a number": (
+        "TML312",
+        """
+        class Clips(torch.utils.data.Dataset):
+            def __init__(self, table):
+                self.rows = table.to_dict("records")
+            def __getitem__(self, index):
+                row = self.rows[index]
+                samples, rate = torchaudio.load(row["path"])
+                row["value"] = {}  # here
+                return row
+        clips = torch.utils.data.DataLoader(Clips(table), num_workers=4)
+        """,
+        "len(samples) / rate",
+        "samples / 2",
+        "warning",
+    ),
+    "a step's result that Lightning reduces first": (
+        "TML303",
+        """
+        import pytorch_lightning
+        class Segmenter(pytorch_lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.net = nn.Conv2d(3, 3, 1)
+            def test_step(self, batch, index):
+                return self.net(batch)  # here
+            def {}(self, masks):
+                return masks.mean().item()
+            def test_epoch_end(self, outputs):
+                print(len(outputs))
+        """,
+        "test_step_end",
+        "score",
+        "note",
+    ),
     "a data set's cache that its constructor may fill": (
         "TML312",
         """

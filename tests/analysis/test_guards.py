@@ -12,6 +12,7 @@ GUARDS = {
     "all but the first step": (f"if step > 0:\n    continue\n{KEEP}", None),
     "without a scaler": (f"if scaler is not None:\n    scaler.update()\nelse:\n    {KEEP}", "warning"),
     "without an option": (f"if options.scaler is None:\n    {KEEP}", "warning"),
+    "while the list is empty": (f"if not kept:\n    {KEEP}", None),
     "until the loop sets it": (f"if first is None:\n    {KEEP}\nfirst = x", None),
     "on every hundredth step": (f"if step % 100 == 0:\n    {KEEP}", "note"),
     "on every hundredth step, negated": (f"if not step % 100:\n    {KEEP}", "note"),

@@ -30,10 +30,20 @@ IDLE = {
     "a training loop": (FIRST + USE + "for x in batches:\n    net(x).backward()\n", "first"),
     "a helper that trains": (FIRST + USE + "fit()\n", "first"),
     "a helper that only runs it": (FIRST + "scores = score(first, rows)\n" + SECOND + "print(scores)\n", "first"),
+    "its graph is still bound": (FIRST + "out = first(x)\ntotal = out.loss * 2\n" + SECOND, "first = out = total"),
+    "run with grad off": (FIRST + "with torch.no_grad():\n    out = first(x)\n" + SECOND + "print(out)\n", "first"),
+    "only the trainer is left": (
+        FIRST + "trainer = Trainer(first)\nstats = trainer.train()\ndel first\n" + SECOND,
+        "trainer",
+    ),
+    "placed by a trainer": (
+        "first = AutoModel.from_pretrained(a)\ntrainer = Trainer(model=first)\ntrainer.train()\n" + SECOND,
+        "first = trainer",
+    ),
     "dropped too late": (FIRST + USE + SECOND + "del first\n", "first"),
     "held by a trainer": (
         FIRST + "tuned = wrap(first)\ntrainer = Trainer(model=tuned)\ntrainer.train()\n" + SECOND,
-        "first, tuned, trainer",
+        "first = tuned = trainer",
     ),
     "its name serves again in the loop": (
         "if samples:\n    pipe = DiffusionPipeline.from_pretrained(a).to(device)\n    images = pipe(prompt).images\n"
@@ -48,6 +58,16 @@ NOT_IDLE = {
     "never on the device": "first = AutoModel.from_pretrained(a)\n" + USE + SECOND,
     "the second stays on the host": FIRST + USE + "second = AutoModel.from_pretrained(b)\n",
     "replaced before the move": FIRST + USE + "first = AutoModel.from_pretrained(b)\nfirst.cuda()\n",
+    "its own backward pass": FIRST + "total = first(x).loss\ntotal.backward()\n",
+    "only converted": "first = AutoModel.from_pretrained(a).to(torch.bfloat16)\n" + USE + SECOND,
+    "a variable names the host": "cpu = torch.device('cpu')\nfirst = AutoModel.from_pretrained(a).to(cpu)\n"
+    + USE
+    + SECOND,
+    "on another card": (FIRST + USE + FIRST).replace(".cuda()", ".to('cuda:{}')").format(0, 1),
+    "moved somewhere": FIRST + USE + "first.to(elsewhere)\n" + SECOND,
+    "taken apart": FIRST + USE + "del first.encoder\n" + SECOND,
+    "in a chain": FIRST + "chain = prompt | first\n" + SECOND + "chain.invoke(x)\n",
+    "in a thread": FIRST + "Thread(target=first.generate).start()\n" + SECOND,
     "used later": FIRST + USE + SECOND + USE,
     "a teacher in the loop": FIRST + "for x in batches:\n    y = first(x)\n    net(y).backward()\n",
     "a part is used later": FIRST + "layer = first.encoder\n" + SECOND + "layer(x)\n",
@@ -65,12 +85,12 @@ NOT_IDLE = {
 
 def advice(workspace, body):
     workspace.write("job.py", HEAD + body)
-    return [each["advice"] for each in workspace.report("--select", "TML308")["findings"]]
+    return [each["advice"].split("`")[1] for each in workspace.report("--select", "TML308")["findings"]]
 
 
 @pytest.mark.parametrize(("body", "holders"), IDLE.values(), ids=IDLE)
 def test_the_advice_names_every_variable_that_holds_it(workspace, body, holders):
-    assert advice(workspace, body) == [f"After its last use, add `del {holders}` and `gc.collect()`."]
+    assert advice(workspace, body) == [f"{holders} = None"]
 
 
 @pytest.mark.parametrize("body", NOT_IDLE.values(), ids=NOT_IDLE)
@@ -81,3 +101,14 @@ def test_a_model_that_is_needed_or_gone_gets_nothing(workspace, body):
 @pytest.mark.parametrize(("name", "count"), [("compare", 1), ("test_loading", 0)])
 def test_a_test_s_models_are_small(workspace, name, count):
     assert len(advice(workspace, f"import pytest\ndef {name}():\n    {FIRST}    {USE}    {SECOND}")) == count
+
+
+def test_a_model_that_another_file_may_import_gets_nothing(workspace):
+    workspace.write("api.py", "from job import first\n")
+    assert advice(workspace, FIRST + USE + SECOND) == []
+
+
+def test_what_a_trainer_returns_does_not_hold_it(workspace):
+    body = "trainer = Trainer(first)\nstats = trainer.train()\ndel first\ndel trainer\ntorch.cuda.empty_cache()\n"
+    workspace.write("job.py", HEAD + FIRST + body + SECOND + "print(stats)\n")
+    assert workspace.report()["findings"] == []

@@ -320,11 +320,11 @@ def test_generate_s_record_holds_more_than_the_tokens(value, is_large):
 
 TWO_STAGES = """\
 import torch, transformers
-device = "cpu"
+device = "cuda" if torch.cuda.is_available() else "cpu"
 settings = transformers.GPT2Config(n_layer=2, n_embd=128, n_head=2, vocab_size=16, n_positions=8)
 transformers.AutoModel.from_config(settings).save_pretrained({folder!r})
 encoder = transformers.AutoModel.from_pretrained({folder!r}).double().to(device)
-print(encoder(torch.zeros(1, 4).long())[0].shape)
+print(encoder(torch.zeros(1, 4, device=device).long())[0].shape)
 {between}
 net = torch.nn.Linear(1024, 1024)
 for x in torch.rand(3, 1024):
@@ -333,7 +333,7 @@ for x in torch.rand(3, 1024):
 
 
 def test_a_model_that_is_left_bound_adds_its_weights_to_the_peak_of_training(tmp_path):
-    left, dropped = (TWO_STAGES.format(folder=str(tmp_path), between=line) for line in ("", "del encoder"))
+    left, dropped = (TWO_STAGES.format(folder=str(tmp_path), between=line) for line in ("", "encoder = None"))
     weights = sum(each.nbytes for each in measure.run(left)[0]["encoder"].parameters())
     assert measure.cpu_peak(left) - measure.cpu_peak(dropped) == pytest.approx(weights, rel=0.1)
     assert [code for code, _ in loud(left)] == ["TML308"]

@@ -85,9 +85,21 @@ def _has_weights(cls: str) -> bool:
     return not any(word in cls.lower() for word in _WITHOUT_WEIGHTS)
 
 
-def names_a_device(value: ir.Expr) -> bool:
+def names_a_device(site: Site, value: ir.Expr) -> bool:
+    """Unlike `.to(torch.float16)`, `.to("cpu")` and `device=-1`."""
     calls = [node for node in ir.walk(value) if isinstance(node, ir.Call)]
-    keywords = {each.keyword for call in calls for each in call.arguments}
-    is_moved = any(ir.called_name(call) in ("to", "cuda") for call in calls)
-    is_host = any(isinstance(node, ir.Literal) and node.value == "cpu" for node in ir.walk(value))
-    return not is_host and (is_moved or not keywords.isdisjoint(("device", "device_map")))
+    given = [each.value for call in calls for each in call.arguments if each.keyword in ("device", "device_map")]
+    moves = (each for call in calls if ir.called_name(call) == "to" for each in call.arguments[:1])
+    given += [each.value for each in moves if not each.keyword and "dtype" not in ir.path_of(each.value)]
+    return "cuda" in map(ir.called_name, calls) or not all(_is_no_card(site, each) for each in given)
+
+
+def _is_no_card(site: Site, device: ir.Expr) -> bool:
+    if isinstance(device, ir.Name):
+        scope = site.scope if site.scope and device.id in site.scope.usage.writes else None
+        is_given = site.scope is not None and device.id in site.scope.parameters
+        values = [value for _, value in site.module.assigned_to(scope, device.id) if not is_given]
+        return bool(values) and all(not isinstance(each, ir.Name) and _is_no_card(site, each) for each in values)
+    literals = {node.value for node in ir.walk(device) if isinstance(node, ir.Literal)} - {""}
+    is_a_type = (ir.dotted(device) or "").startswith("torch.")
+    return is_a_type or (bool(literals) and literals <= {"cpu", "meta", -1, None})

@@ -47,7 +47,7 @@ def _pipelines_in_turn(reach: Reach, site: Site, usage: Usage) -> Iterator[Candi
     """`for name in names: generator = pipeline(model=name, device=0)`. A run sees no model in a pipeline."""
     for path in sorted(usage.writes.keys() - usage.drops):
         for statement, value in site.module.assigned_to(site.scope, path):
-            if "pipeline" not in (loader_of(reach, site, value) or "").lower() or not names_a_device(value):
+            if "pipeline" not in (loader_of(reach, site, value) or "").lower() or not names_a_device(site, value):
                 continue
             loops = (each for each in ir.statements_in(site.module.body(site.scope)) if isinstance(each, ir.For))
             if any(statement in loop.body for loop in loops) and "[]" not in path:
@@ -76,7 +76,7 @@ def _swaps_of(reach: Reach, site: Site, function: Definition, path: str) -> Iter
             is_chosen and not tests and _is_called_on_request(reach.index, site.module, function)
         )
         later = [each for each in statements if each.start > statement.start]
-        is_on_device = names_a_device(value)
+        is_on_device = names_a_device(site, value)
         # Code that is given the new model afterwards may be what moves it, once the old one has gone.
         may_be_moved_later = not is_on_device and any(_may_move(each, path) for each in later)
         is_cached = any(isinstance(each, ir.Assign) and ir.dotted(each.value) == path for each in later)

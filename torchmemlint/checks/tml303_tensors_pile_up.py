@@ -213,7 +213,9 @@ def check(run: Run) -> Iterator[Verdict]:
             noted.add(loop.start and loop.start.node)
             holder = holder_name(store)
             on_host = kept.data.device is Device.HOST
-            parts = tensor_parts(run, store.source) if place is store.place and not on_host else []
+            # How Lightning hands a step's result on is out of sight, and with it what the tensors meet.
+            is_movable = place is store.place and not on_host and not isinstance(place.node, ir.Return)
+            parts = tensor_parts(run, store.source) if is_movable else []
             yield Candidate(
                 store.place.node,
                 finding(

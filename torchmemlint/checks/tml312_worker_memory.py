@@ -9,7 +9,7 @@ from torchmemlint.checks.candidates import (
     Verdict,
     finding,
 )
-from torchmemlint.flow.semantics import kinds
+from torchmemlint.flow.semantics import kinds, operations
 from torchmemlint.index.classes import ClassInfo, keeps_something, own_path
 from torchmemlint.index.project import Index
 from torchmemlint.index.symbols import Defined
@@ -65,7 +65,7 @@ def _own_assignments(module: Module, method: Definition) -> Iterator[tuple[ir.As
 def _caches(index: Index, cls: ClassInfo) -> Iterator[Candidate]:
     module = cls.module
     for method in _fetching(cls):
-        if not keeps_something(method) or len(method.parameters) < 2 or _fills_it_beforehand(cls, method):
+        if not keeps_something(method) or len(method.parameters) < 2:
             continue
         for statement, target, path in _own_assignments(module, method):
             attribute = steps_of(path)[0]
@@ -88,16 +88,22 @@ def _caches(index: Index, cls: ClassInfo) -> Iterator[Candidate]:
                 and not is_limited
                 and not cls.clearers(attribute)
                 and _is_plain_container(cls, attribute)
+                and not _is_filled_beforehand(cls, method, attribute)
             ):
                 level: Level = "note" if _is_on_request(module.body(method), statement) else "warning"
                 yield Candidate(target, _cache_finding(module, statement, f"`{method.receiver}.{attribute}`", level))
 
 
-def _fills_it_beforehand(cls: ClassInfo, method: Definition) -> bool:
-    """The constructor calls it in a loop, so the workers share what it has cached."""
+def _is_filled_beforehand(cls: ClassInfo, filler: Definition, attribute: str) -> bool:
+    """By the constructor, itself or through the method that fills it. The workers then share it."""
     constructor = cls.definition.members.get("__init__")
-    methods = _reached_from(cls, constructor) if constructor else []
-    return any(own_path(each, path) == method.name for each in methods for path in each.usage.loop_calls)
+    for method in _reached_from(cls, constructor) if constructor else ():
+        usage = method.usage
+        repeated = {own_path(method, path) for path in (*usage.loop_calls, *usage.reads)}
+        ways = (f"{method.receiver}.{attribute}[]" in usage.writes, f"{method.receiver}[]" in usage.reads)
+        if filler.name in repeated or (usage.has_loop and any(ways)):
+            return True
+    return False
 
 
 def _filled_entries(index: Index, cls: ClassInfo) -> Iterator[Candidate]:
@@ -113,13 +119,18 @@ def _filled_entries(index: Index, cls: ClassInfo) -> Iterator[Candidate]:
         for statement in (each for each in ir.statements_in(body) if isinstance(each, ir.Assign)):
             target, value = statement.targets[0], statement.value
             is_sample = _has_a_sample(value, samples) and not _is_a_tool(index, cls.module, method, value)
+            if isinstance(target, ir.Display) and target.items:
+                target = target.items[0]  # `samples, rate = load(path)`
             if isinstance(target, ir.Name):
                 picked = own_path(method, ir.path_of(value)) or ""
                 rows[target.id] = picked.removesuffix("[]") if picked.endswith("[]") else ""
                 (samples.add if is_sample else samples.discard)(target.id)
             elif isinstance(target, ir.Subscript) and is_sample:
-                attribute = rows.get(ir.path_of(target.value), "")
-                if attribute.isidentifier() and _has_plain_rows(index, cls, attribute):
+                row = ir.path_of(target.value)
+                attribute = rows.get(row, "")
+                if not attribute.isidentifier() or f"{row}[]" in usage.drops or f"{row}.pop" in usage.calls:
+                    continue
+                if _has_plain_rows(index, cls, attribute) and not _is_filled_beforehand(cls, method, attribute):
                     level: Level = "note" if _is_on_request(body, statement) else "warning"
                     yield Candidate(target, _entry_finding(cls.module, statement, target.value, attribute, level))
                     break
@@ -134,14 +145,16 @@ def _has_a_sample(value: ir.Expr, samples: set[str]) -> bool:
     nodes = list(ir.walk(value))
     reads = any(_reads_a_sample(ir.path_of(node.func)) for node in nodes if isinstance(node, ir.Call))
     is_made_from_one = any(isinstance(node, ir.Name) and node.id in samples for node in nodes)
-    return (reads or is_made_from_one) and not any(getattr(node, "name", "") in _MEASURES for node in nodes)
+    names = {ir.called_name(node) or getattr(node, "name", "") for node in nodes}
+    is_small = isinstance(value, ir.Attribute) or not names.isdisjoint((*_MEASURES, *operations.REDUCTIONS))
+    return (reads or is_made_from_one) and not is_small
 
 
 def _has_plain_rows(index: Index, cls: ClassInfo, attribute: str) -> bool:
     """Unlike a table, which makes a new row each time that it is asked for one."""
-    made = ((module, value) for module, _, value in _set_up_as(cls, attribute) if isinstance(value, ir.Call))
+    made = [(module, value) for module, _, value in _set_up_as(cls, attribute) if isinstance(value, ir.Call)]
     is_read = any(index.symbols.outside_name(home, ir.path_of(it.func)) in _WHOLE_FILE_READERS for home, it in made)
-    return is_read or _is_plain_container(cls, attribute)
+    return is_read or any(ir.called_name(it) == "to_dict" for _, it in made) or _is_plain_container(cls, attribute)
 
 
 def _entry_finding(module: Module, at: ir.Node, row: ir.Expr, attribute: str, level: Level) -> Finding:
@@ -153,7 +166,7 @@ def _entry_finding(module: Module, at: ir.Node, row: ir.Expr, attribute: str, le
         at,
         f"`{name}` is an entry of `self.{attribute}`, so each loader worker keeps every sample that it has read.",
         _GROWTH,
-        f"Fill a copy, such as `dict({name})`.",
+        f"Fill a copy, as from `{name}.copy()`.",
     )
 
 

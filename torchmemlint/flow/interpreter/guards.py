@@ -68,7 +68,8 @@ def _tests_absence(run: Run, test: ir.Expr) -> bool | None:
             )
     if type(test) is ir.Call and ir.dotted(test.func) == "hasattr":
         return False
-    return None
+    is_a_container = isinstance(test, ir.Name | ir.Attribute) and type(last_value(run, test)) is Box
+    return False if is_a_container and _is_filled_here(run, test) else None
 
 
 def _tests_a_setting(run: Run, test: ir.Expr) -> bool:

@@ -152,12 +152,16 @@ def _run_step(run: Run, function: Func, step: Step, share: float | None) -> None
 def _keep_for_the_epoch(run: Run, step: Func, result: Value, outputs: Box) -> None:
     """Lightning 1 keeps what each `test_step` returns for `test_epoch_end`, and so on. It detaches only the loss."""
     receiver, body = step.receiver, functions.body_of(step)
-    reader = _EPOCH_ENDS.get(getattr(step.source, "name", ""))
+    name = getattr(step.source, "name", "")
+    reader = _EPOCH_ENDS.get(name)
     if type(receiver) is not Instance or reader is None or not receiver.cls.method(reader):
         return
+    if receiver.cls.method(f"{name}_end"):
+        return  # What that method returns is kept instead.
     returns = [each for each in ir.statements_in(body.body) if isinstance(each, ir.Return) and each.value]
-    for returned in (option for option in options_of(result) if type(option) is Box and returns):
-        rest = run.sequence([item for key, item in returned.fields.items() if key != (ITEM, "loss")])
+    for returned in options_of(result) if returns else ():
+        entries = returned.fields.items() if type(returned) is Box else [(None, returned)] * (name != "training_step")
+        rest = run.sequence([item for key, item in entries if key != (ITEM, "loss")])
         place = run.place(returns[-1])
         place.module, place.statement = step.module, returns[-1]
         place.function = step.source if isinstance(step.source, Definition) else None

@@ -186,6 +186,8 @@ def _well_known(run: Run, receiver: Holder, name: str, arguments: Arguments) -> 
     else:
         if (name in ("fit", "train") and _is_trainer(receiver)) or (name in _SERVING and not receiver.is_module):
             backward.note_bound_checkpoints(run, run.place(arguments.call), is_whole_job=True)
+            if not receiver.is_module and name == "train":
+                return run.unknown(arguments.call)  # Unlike a model's `train`, it does not return its object.
         return None if is_computed(receiver) else models.call_method(run, receiver, name, arguments)
     return NONE
 
