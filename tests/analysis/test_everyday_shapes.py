@@ -26,6 +26,20 @@ SHAPES = {
         "",
         "warning",
     ),
+    "slots that are emptied, and ones that are only made empty": (
+        "TML101",
+        """
+        slots = dict()
+        for step, x in enumerate(loader):
+            slots[step] = None
+            slots[step] = net(x)  # here
+            if step:
+                {}
+        """,
+        "slots[step - 1] = None",
+        "pass",
+        "error",
+    ),
     "a list that a KeyError starts": (
         "TML101",
         """

@@ -25,6 +25,7 @@ from torchmemlint.flow.state.values import (
     Zipped,
     contents,
     is_exact,
+    is_none,
     items_of,
     options_of,
     slot_for,
@@ -156,6 +157,8 @@ def write_keyed(
         for old in [old for old in holder.fields if isinstance(old, tuple)]:
             run.heap.write(holder, old, None)
     _forget_the_same_entry(run, holder, place)
+    if key.varies and is_none(value) and _has_gained_on_this_iteration(run, holder, place):
+        release(run, holder, at)  # `slots[number] = None`, unlike a placeholder that is filled afterwards.
     is_ring = type(key) is Plain and key.is_remainder
     is_an_object = type(key) is Instance and not key.is_module
     varies = {each.loop for each in place.iterations if each.element is key} if is_an_object else key.varies
@@ -182,6 +185,13 @@ def write_keyed(
     if type(holder) is Box and type(at) is ir.Comprehension and type(key) is Data:
         holder.keys = {slot_for(key, at): key}  # Made from the data, as a sample's id is.
     slots.write_slot(run, holder, slot_for(key, at), value, at if isinstance(at, ir.Expr) else None, source)
+
+
+def _has_gained_on_this_iteration(run: Run, holder: Holder, place: Place) -> bool:
+    last = next((store for store in reversed(run.events.stores) if store.container is holder), None)
+    return last is not None and any(
+        it in place.iterations for it in last.place.iterations if it.loop in last.loops[-1:]
+    )
 
 
 def _replaces_every_item(key: Plain, place: Place, source: ir.Expr | None) -> bool:
