@@ -40,6 +40,48 @@ SHAPES = {
         "pass",
         "error",
     ),
+    "a frozen model that a library has given adapters": (
+        "TML102",
+        """
+        import adapters
+        net.requires_grad_(False)
+        optimizer = torch.optim.Adam(adapters.inject(net))
+        total = 0
+        for step in range(1000):
+            loss = net(torch.rand(8, 2)).sum()
+            total += loss{}  # here
+            (loss / 4).backward()
+            optimizer.step()
+        """,
+        ".item()",
+        "",
+        "warning",
+    ),
+    "a method of a model's part": (
+        "TML104",
+        """
+        {}
+        def score(model):
+            model.eval()
+            for x in loader:
+                print(model.decoder.predict(x.cuda()).argmax())  # here
+        """,
+        "@torch.no_grad()",
+        "",
+        "note",
+    ),
+    "a wrapper that is given the whole batch, beside a model that evaluates": (
+        "TML104",
+        """
+        def run(posterior):
+            posterior.model.{}()
+            for x, y in loader:
+                print(posterior(x.cuda(), samples=100))  # here
+        """,
+        "train",
+        "eval",
+        "note",
+    ),
     "a list that a KeyError starts": (
         "TML101",
         """

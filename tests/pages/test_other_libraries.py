@@ -291,6 +291,7 @@ windows, whole = monai.inferers.SlidingWindowInferer((4, 4)), monai.inferers.Sim
         "sliding_window_inference(inputs=x, roi_size=(4, 4), sw_batch_size=2, predictor=model)",
         "windows(x, model)",
         "whole(inputs=x, network=model)",
+        "torchdiffeq.odeint(lambda t, y: model(y), x, torch.tensor([0.0, 1.0]), method='euler')",
         "torchdiffeq.odeint(field, x, torch.tensor([0.0, 1.0]), method='euler')",
     ],
 )

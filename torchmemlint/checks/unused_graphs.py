@@ -118,7 +118,7 @@ def level_of(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -
         return "the graph starts earlier"
     if not forward.is_direct and _prepares_a_batch(run, forward, nodes):
         return "its result goes into a model, so this method may only prepare the batch"
-    if loop is not None and loop.may_lack_a_model and len(forward.inputs) > 1:
+    if loop is not None and loop.may_lack_a_model and len(forward.inputs) > 1 and not run.events.evaluations:
         return "what is given the whole batch may be a training step"
     if loop is not None and acts_on_one_observation(run, loop):
         return "it acts on one observation, whose graph is small and goes with the next step"

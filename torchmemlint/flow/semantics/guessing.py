@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from torchmemlint.flow.semantics import containers, evidence, kinds, operations
 from torchmemlint.flow.semantics.reach import Reach, only_moves
 from torchmemlint.flow.state.events import OutsideCall
-from torchmemlint.flow.state.graph import Certainty, Link
+from torchmemlint.flow.state.graph import Certainty, Link, ancestors
 from torchmemlint.flow.state.places import Loop
 from torchmemlint.flow.state.run import Run
-from torchmemlint.flow.state.values import Arguments, Data, Device, Func, Size, Value, contents, lineage_of
+from torchmemlint.flow.state.values import Arguments, Data, Device, Func, Holder, Size, Value, contents, lineage_of
 from torchmemlint.model.options import UnanalysableSource
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
@@ -83,7 +83,8 @@ def learn_from_backward(run: Run, loop: Loop, began: int) -> None:
     differentiates = any(each.create_argument and each.place.time > began for each in run.events.backwards[-1:])
     if not (loop.is_long and (loop.steps_optimizer or differentiates)) or (passes and passes[-1].place.time > began):
         return
-    for call in _calls_since(run, began):
+    calls, activity = _calls_since(run, began), run.events.activity
+    for call in calls:
         node = getattr(call.result, "node", None)
         earlier = (parent for parent in node.parents if parent.link is not Link.SOURCE) if node else ()
         starts_graph = node is not None and node.proof and not any(parent.from_call for parent in earlier)
@@ -91,6 +92,19 @@ def learn_from_backward(run: Run, loop: Loop, began: int) -> None:
         is_an_output = starts_graph and getattr(call.result, "size", None) is not Size.SCALAR
         if is_an_output and call.name == "__call__" and loop in call.result.varies and _may_run_a_model(call):
             _take_for_a_model(run, call)
+    if run.events.activity == activity and loop.trains:
+        _thaw(run, calls)
+
+
+def _thaw(run: Run, calls: list[OutsideCall]) -> None:
+    """The only model that a training loop runs is frozen, so unseen code has given it something to train."""
+    models = {call.receiver for call in calls if call.name == "__call__" and not call.place.inside_model}
+    frozen = [each for each in models if isinstance(each, Holder) and each.is_module and each.frozen]
+    # An input that requires grad is what such a loop trains, as in style transfer or an attack.
+    has_leaf = any(node.link is Link.SOURCE and node.own for node in ancestors(run.events.backwards[-1].roots))
+    if len(frozen) == 1 and not has_leaf:
+        frozen[0].frozen = False
+        run.events.activity += 1
 
 
 def learn_from_a_move(reach: Reach, function: Func, arguments: Arguments, result: Value) -> None:

@@ -52,10 +52,10 @@ def _is_for_inference(settings: Value | None) -> bool:
 
 
 def run_model(run: Run, arguments: Arguments, *wanted: tuple[int, str]) -> Value | None:
-    """`wanted` says where the model and its inputs are. None for a plain function, which may be called otherwise."""
+    """`wanted` says where the model and its inputs are. None if nothing is known of the model."""
     model, *inputs = (arguments.get(*each) or NONE for each in wanted)
-    is_model = all(getattr(option, "is_module", False) for option in options_of(model))
-    return run.call(model, Arguments(arguments.call, inputs)) if is_model else None
+    is_known = all(type(option) is Func or getattr(option, "is_module", False) for option in options_of(model))
+    return run.call(model, Arguments(arguments.call, inputs)) if is_known else None
 
 
 def make(run: Run, dotted: str, arguments: Arguments) -> Value | None:

@@ -30,6 +30,7 @@ from torchmemlint.flow.state.values import (
     Arguments,
     Const,
     Data,
+    Device,
     Func,
     Holder,
     Instance,
@@ -322,6 +323,13 @@ def _of_tensor(run: Run, data: Data, name: str, arguments: Arguments) -> Value:
         return tensors.derive(run, inputs, Link.SAVING, at, is_tensor=True)
     if name == "sample" and data.forward:
         return tensors.integer(run, [data], at)
-    if run.stack.models and data.owner is not None and data.owner.is_module and arguments.values:
+    is_a_part = data.owner is not None and data.owner.is_module and bool(arguments.values)
+    if is_a_part and (run.stack.models or _evaluates_a_batch(data, arguments)):
         return models.forward(run, data, arguments, name)
     return call_unknown(run, arguments, data)
+
+
+def _evaluates_a_batch(part: Data, arguments: Arguments) -> bool:
+    """`model.decoder.predict(x.cuda())`, after `model.eval()`."""
+    given = (data for value in arguments.values for data in contents(value))
+    return bool(models.is_evaluating(part)) and any(it.device is Device.ACCELERATOR and it.varies for it in given)
