@@ -932,3 +932,25 @@ def test_a_caller_shows_the_model_that_a_sampler_hands_to_its_step(workspace):
     for mode, lines in [("enable_grad", [6]), ("no_grad", [])]:
         workspace.write("main.py", f"{SETUP}import tools\nwith torch.{mode}():\n    print(tools.sample(net, noise))\n")
         assert [each["line"] for each in findings(workspace, "TML102")] == lines
+
+
+def test_a_decoder_that_infers_with_grad_on_gets_one_warning(workspace):
+    program = """
+    class Decoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell, self.head = nn.Linear(2, 2), nn.Linear(2, 2)
+        def forward(self, x):
+            return self.unroll(x)
+        def unroll(self, x):
+            frames = []
+            for step in range(1000):
+                x = self.cell(x)
+                frames.append(self.head(x))
+            return torch.stack(frames)
+        def speak(self, x):
+            self.eval()
+            print(self.unroll(x))
+    """
+    workspace.write("train.py", SETUP + dedent(program))
+    assert [(each["code"], each["level"]) for each in workspace.report()["findings"]] == [("TML104", "warning")]

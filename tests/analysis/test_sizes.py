@@ -14,6 +14,72 @@ loader = torch.utils.data.DataLoader(data)
 
 # The code, the program with a gap, then what fills the gap and the level on the marked line: slight first.
 PAIRS = {
+    "a rollout whose other results go to a learner": (
+        "TML101",
+        """
+        def learn(learner):
+            for update in range(updates):
+                latents, actions = [], []
+                for step in range(steps):
+                    out = net(observe())
+                    latents.append(out[:, :-2])  # here
+                    actions.append(out[:, -2:]{})
+                learner.improve(torch.cat(actions))
+        """,
+        ("", "note"),
+        (".detach()", "error"),
+    ),
+    "an epoch's outputs in a script": (
+        "TML303",
+        """
+        scores = []
+        for epoch in range(epochs):
+            {}
+            for x in loader:
+                out = net(x)
+                out.sum().backward()
+                optimizer.step()
+                scores.append(out.detach())  # here
+            print(torch.cat(scores).mean())
+        """,
+        ("scores = []", "note"),
+        ("pass", "warning"),
+    ),
+    "a holder that only an option binds": (
+        "TML404",
+        """
+        def step(options):
+            with torch.no_grad():
+                images = net(x)
+                {}first = images[:8]
+                del images  # here
+                torch.cuda.empty_cache()
+                print(net(x))
+        """,
+        ("if options.mixed: ", "note"),
+        ("", "warning"),
+    ),
+    "a decoder's loop that training runs too": (
+        "TML101",
+        """
+        class Decoder(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.cell = nn.Linear(2, 2)
+            def forward(self, x):
+                return self.{}(x)
+            def unroll(self, x):
+                frames = []
+                for step in range(1000):
+                    frames.append(self.cell(x + step))  # here
+                return torch.stack(frames)
+            def speak(self, x):
+                self.eval()
+                print(self.unroll(x))
+        """,
+        ("unroll", None),
+        ("cell", "error"),
+    ),
     "a container inside Lightning's trainer": (
         "TML101",
         """

@@ -17,6 +17,7 @@ from torchmemlint.checks.owners import callers_turn_grad_off, runs_without_grad
 from torchmemlint.checks.wishes import passed_in
 from torchmemlint.flow.semantics.evidence import builds_nothing_to_train
 from torchmemlint.flow.semantics.frameworks import SIGNS_OF_BACKWARD, has_backward
+from torchmemlint.flow.semantics.kinds import is_model_class
 from torchmemlint.flow.state.events import (
     Carry,
     Store,
@@ -124,6 +125,8 @@ def judge(
         origin = origin_of(node, since)
         if not loop.is_long:
             excuse = Excuse("the loop is over a few things, such as layers or the entries of a dict")
+        elif _is_part_of_a_pass(run, loop):
+            excuse = Excuse("the model's `forward` runs this loop too, and training needs its whole graph")
         elif loop.ignores_its_elements:
             excuse = Excuse("the loop's elements never reach the model, so they are no batches", is_given(run, origin))
         elif place.guards_within(loop) & ({GuardKind.HANDLER} if is_a_cache else {GuardKind.ABSENT, GuardKind.HANDLER}):
@@ -143,6 +146,16 @@ def judge(
                 return found if isinstance(found, Excuse) else _if_it_has_a_graph(run, found)
             return _unless_needed(run, place, found, None if is_endless else holder, attribute)
     return excuse
+
+
+def _is_part_of_a_pass(run: Run, loop: Loop) -> bool:
+    """As a decoder's steps are, which `forward` and `inference` share. Only `no_grad` is missing there."""
+    start = loop.start
+    cls = run.index.class_of(start.module, start.function) if start and not loop.trains else None
+    forward = cls.method("forward") if cls and is_model_class(cls) else None
+    if start is None or start.function is None or forward is None:
+        return False
+    return f"{forward.definition.receiver}.{start.function.name}" in forward.definition.usage.calls
 
 
 def _is_a_leaf(node: Node, origin: Node) -> bool:
@@ -247,6 +260,9 @@ def _unless_needed(
     name = attribute or (named[1] if named else holder.attribute)
     is_shared = any(found.is_foreign for found in holder.lineage()) and (name is None or has_unseen_users(run, name))
     if not (node.returned or node.escapes or is_shared):
+        is_a_rollout = loop.kind is LoopKind.COUNT and not loop.trains and not is_evaluation(run, origin)
+        if is_a_rollout and holder.born and origin.escapes and not run.events.backwards:
+            return replace(retention, level="note")  # Unseen code may train on another result of the same pass.
         return lowered if loop.kind is LoopKind.CALLS and not place.hook else retention
     if is_evaluation(run, origin) or (run.start.step is not None and run.start.step.serves):
         return lowered if node.returned else retention

@@ -134,9 +134,10 @@ def never_cleared(run: Run, store: Store, loops: list[Loop]) -> bool:
 
 
 def lasts_one_pass(run: Run, store: Store, loops: list[Loop]) -> bool:
-    """A function goes over the data once, and joins its own list, as for the epoch's score."""
+    """A function or an epoch goes over the data once, and joins its own list, as for the epoch's score."""
     container = store.container
-    is_local = store.place.function is not None and not container.is_foreign and not named_attribute(container)
+    is_made_anew = store.place.function is not None or bool(container.born)
+    is_local = is_made_anew and not container.is_foreign and not named_attribute(container)
     joins = (call for call in run.events.outside_calls if call.name.startswith(_JOINING))
     at_the_end = (call for call in joins if _is_at_the_end(call.place, loops[0]))
     joining = [call.place.statement for call in at_the_end if container in options_of(call.arguments.get(0) or NONE)]

@@ -198,6 +198,7 @@ def _is_read_as_a_tensor(run: Run, result: Data) -> bool:
 def check(run: Run) -> Iterator[Verdict]:
     yield from _calls_of_what_may_be_a_model(run)
     reported: set[object] = set()
+    in_reserve: set[object] = set()
     graphless = shown_to_have_no_graph(run.events.read_as_arrays)
     for group in _groups(run):
         forward = group[-1]
@@ -242,7 +243,8 @@ def check(run: Run) -> Iterator[Verdict]:
         elif _is_kept(run, group, nodes):
             # A caller may switch the store off, and leave the graph.
             reason = "its graph is kept across iterations, which is reported instead"
-            own = _report(run, forward, loop, "warning" if level == "warning" else "note", set(reported))
+            in_reserve |= reported
+            own = _report(run, forward, loop, "warning" if level == "warning" else "note", in_reserve)
             yield Dismissed("TML104", forward.place, reason, ask_callers=assumes_grad(run), otherwise=list(own))
         else:
             yield from _report(run, forward, loop, "warning" if level == "warning" else "note", reported)

@@ -100,6 +100,16 @@ def _was_moved_to_the_host(run: Run, deletion: Deletion) -> bool:
     return any(isinstance(it.func, ir.Attribute) and ir.is_same(it.func.value, deletion.target) for it in moves)
 
 
+def _may_be_unbound(deletion: Deletion) -> bool:
+    """The holder is assigned in one place, under a test that the `del` is not under."""
+    place = deletion.place
+    assignments = [statement for statement, _ in place.module.assigned_to(place.function, deletion.holder)]
+    if len(assignments) != 1:
+        return False
+    branches = (each for each in ir.statements_in(place.module.body(place.function)) if isinstance(each, ir.If))
+    return any(ir.is_inside(assignments[0], each) and not ir.is_inside(place.statement, each) for each in branches)
+
+
 def _goes_to_the_host(call: ir.Call) -> bool:
     names_it = any(isinstance(node, ir.Literal) and node.value == "cpu" for node in ir.walk(call.arguments))
     return ir.called_name(call) == "cpu" or (ir.called_name(call) == "to" and names_it)
@@ -132,7 +142,7 @@ def check(run: Run) -> Iterator[Verdict]:
             deletion.target,
             finding(
                 "TML404",
-                "note" if is_wanted else "warning",
+                "note" if is_wanted or _may_be_unbound(deletion) else "warning",
                 place.module,
                 place.statement,
                 f"Deleting {quoted(place, deletion.target)} frees nothing, because `{deletion.holder}` still "
@@ -140,5 +150,9 @@ def check(run: Run) -> Iterator[Verdict]:
                 "`del` removes one name; the memory goes only with the last reference to it.",
                 f"Drop `{deletion.holder}` as well, or let it hold a copy of just the part that is needed.",
             ),
-            [None if is_wanted else wish("delete_too", place.statement, name=deletion.holder)],
+            [
+                None
+                if is_wanted or _may_be_unbound(deletion)
+                else wish("delete_too", place.statement, name=deletion.holder)
+            ],
         )
