@@ -327,8 +327,8 @@ transformers.AutoModel.from_config(settings).save_pretrained({folder!r})
 encoder = transformers.AutoModel.from_pretrained({folder!r}).double().to(device)
 print(encoder(torch.zeros(1, 4, device=device).long())[0].shape)
 {between}
-net = torch.nn.Linear(1024, 1024)
-for x in torch.rand(3, 1024):
+net = torch.nn.Linear(1024, 1024).to(device)
+for x in torch.rand(3, 1024, device=device):
     net(x).sum().backward()
 """
 
@@ -336,6 +336,7 @@ for x in torch.rand(3, 1024):
 def test_a_model_that_is_left_bound_adds_its_weights_to_the_peak_of_training(tmp_path):
     left, dropped = (TWO_STAGES.format(folder=str(tmp_path), between=line) for line in ("", "encoder = None"))
     weights = sum(each.nbytes for each in measure.run(left)[0]["encoder"].parameters())
-    assert measure.cpu_peak(left) - measure.cpu_peak(dropped) == pytest.approx(weights, rel=0.1)
+    peak_of = measure.cuda_peak if torch.cuda.is_available() else measure.cpu_peak
+    assert peak_of(left) - peak_of(dropped) == pytest.approx(weights, rel=0.1)
     assert [code for code, _ in loud(left)] == ["TML308"]
     assert loud(dropped) == []
