@@ -88,7 +88,7 @@ def _name_other_cards(first: ir.Node, second: ir.Node) -> bool:
 
 
 def _cards_in(statement: ir.Node) -> set[str]:
-    """ "1" for `"cuda:1"` and for `device=1`."""
+    """The numbers in `"cuda:1"` and `device=1`, as text."""
     nodes = list(ir.walk(statement))
     numbers = (node.value for node in nodes if isinstance(node, ir.Argument) and node.keyword == "device")
     texts = (str(node.value) for node in nodes if isinstance(node, ir.Literal))

@@ -6,19 +6,15 @@ from collections.abc import Iterator
 
 from torchmemlint.flow.state.places import Place
 from torchmemlint.syntax import ir
-from torchmemlint.syntax.outline import steps_of
+from torchmemlint.syntax.module import Module
+from torchmemlint.syntax.outline import Definition, steps_of
 
 
 def is_read_after(place: Place, name: str) -> bool:
     """Later in its scope, on the next iteration of a loop around the place, or by an inner function."""
     module, scope = place.module, place.function
-    inner = module.outline.definitions if scope is None else list(scope.with_inner())[1:]
-    for definition in inner:
-        is_own = name in definition.parameters or (
-            name in definition.usage.writes and name not in definition.usage.declared
-        )
-        if not is_own and any(steps_of(path)[0] == name for path in definition.usage.paths()):
-            return True
+    if is_used_by_an_inner_function(module, scope, name):
+        return True
     body = module.body(scope)
     loops = [
         each
@@ -30,6 +26,17 @@ def is_read_after(place: Place, name: str) -> bool:
         return True
     # In a loop, the first use tells whether an iteration starts with the last one's value.
     return any(next((is_read for node, is_read in uses if ir.is_inside(node, loop)), False) for loop in loops)
+
+
+def is_used_by_an_inner_function(module: Module, scope: Definition | None, name: str) -> bool:
+    inner = module.outline.definitions if scope is None else list(scope.with_inner())[1:]
+    for definition in inner:
+        is_own = name in definition.parameters or (
+            name in definition.usage.writes and name not in definition.usage.declared
+        )
+        if not is_own and any(steps_of(path)[0] == name for path in definition.usage.paths()):
+            return True
+    return False
 
 
 def _uses(body: list[ir.Stmt], name: str) -> Iterator[tuple[ir.Node, bool]]:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from torchmemlint.checks.model_lives import statements_of
 from torchmemlint.flow.semantics import kinds
 from torchmemlint.flow.semantics.operations import MODULE_HOUSEKEEPING
 from torchmemlint.flow.semantics.reach import Reach
 from torchmemlint.index.project import Site
-from torchmemlint.model.options import UnanalysableSource
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition, Usage, last_name
@@ -72,10 +72,7 @@ def _loader_in(reach: Reach, module: Module, helper: Definition, depth: int) -> 
 
 def _results_of(module: Module, function: Definition) -> list[ir.Expr]:
     """Empty where it has several ways out, of which one may be a cached model."""
-    try:
-        returns = [each for each in ir.statements_in(module.body(function)) if isinstance(each, ir.Return)]
-    except UnanalysableSource:
-        return []
+    returns = [each for each in statements_of(Site(module, function)) if isinstance(each, ir.Return)]
     return [each.value for each in returns if each.value and len(returns) == 1]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from torchmemlint.checks.liveness import is_used_by_an_inner_function
 from torchmemlint.flow.semantics import operations
 from torchmemlint.flow.semantics.reach import Reach
 from torchmemlint.index.project import Site
@@ -12,10 +13,11 @@ from torchmemlint.model.options import UnanalysableSource
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import steps_of
 
+_PLAIN_ATTRIBUTES = ("config", "device", "dtype", "shape")
 _LEAVING_NO_REFERENCE = operations.PYTHON_RESULTS.union(
     operations.INTEGER,
     ("generate", "train", "fit", "predict", "evaluate", "get_memory_footprint", "num_parameters"),
-    ("config", "device", "dtype", "shape", "detach"),
+    (*_PLAIN_ATTRIBUTES, "detach"),
 )
 """What these give holds neither the model nor a graph through it."""
 _CONSUMING = ("print", "len", "int", "float", "str", "torch.save")
@@ -94,7 +96,8 @@ class Follower:
             elif isinstance(statement, ir.Return):
                 life.is_returned |= any(held)
             elif isinstance(statement, ir.AugmentedAssign) and isinstance(statement.target, ir.Name):
-                life.holders += [statement.target.id] * (any(held) and statement.target.id not in life.holders)
+                if any(held) and statement.target.id not in life.holders:
+                    life.holders.append(statement.target.id)
             elif any(held) and not _only_uses(statement, holders):
                 return None
         return None if self._is_shared(life.holders) else life
@@ -108,8 +111,8 @@ class Follower:
         if isinstance(expr, ir.Call):
             return self._call_holds(expr, holders, has_grad)
         inner = [self._holds(part, holders, has_grad) for part in own_parts(expr)]
-        is_plain = isinstance(expr, ir.Formatted | ir.Compare) or getattr(expr, "name", "") in _LEAVING_NO_REFERENCE
-        return None if None in inner else any(inner) and not (is_plain and _reads_a_value(expr))
+        is_plain = isinstance(expr, ir.Formatted | ir.Compare) or getattr(expr, "name", "") in _PLAIN_ATTRIBUTES
+        return None if None in inner else any(inner) and not is_plain
 
     def _call_holds(self, call: ir.Call, holders: list[str], has_grad: bool) -> bool | None:
         path = ir.path_of(call.func)
@@ -141,19 +144,11 @@ class Follower:
     def _is_shared(self, holders: list[str]) -> bool:
         """One of the variables is global, is used by a function inside the scope, or may be imported."""
         module, scope = self.site
-        inner = module.outline.definitions if scope is None else list(scope.with_inner())[1:]
-        for definition in inner:
-            outer = set(holders) - ({*definition.parameters, *definition.usage.writes} - definition.usage.declared)
-            if any(steps_of(path)[0] in outer for path in definition.usage.paths()):
-                return True
+        if any(is_used_by_an_inner_function(module, scope, name) for name in holders):
+            return True
         return (
             any(self.reach.index.importers(module)) if scope is None else not scope.usage.declared.isdisjoint(holders)
         )
-
-
-def _reads_a_value(expr: ir.Expr) -> bool:
-    """Unlike `model.generate`, which is a bound method."""
-    return not isinstance(expr, ir.Attribute) or expr.name in ("config", "device", "dtype", "shape")
 
 
 def _mentions(parts: Iterable[ir.Node], names: Iterable[str]) -> bool:

@@ -299,9 +299,8 @@ def _denoises(run: Run, loop: Loop) -> bool:
     calls = [node for node in ir.walk([loop.header]) if isinstance(node, ir.Call)]
     steps = (call.arguments[2].value for call in calls if ir.called_name(call) == "range" and call.arguments[2:])
     counts_down = "reversed" in map(ir.called_name, calls) or any(map(_is_negative, steps))
-    # In `x = x - step * model(x)` the shortest way from one `x` to the next leaves the model out.
-    is_carried = any(carry.loop is loop and _feeds_the_model(carry) for carry in run.events.carries)
-    return loop.denoises or (counts_down and is_carried and loop.is_long)
+    carries = (carry for carry in run.events.carries if carry.loop is loop)
+    return loop.denoises or (counts_down and loop.is_long and any(map(_feeds_the_model, carries)))
 
 
 def _is_negative(number: ir.Expr) -> bool:
@@ -310,6 +309,7 @@ def _is_negative(number: ir.Expr) -> bool:
 
 
 def _feeds_the_model(carry: Carry) -> bool:
+    """In `x = x - step * model(x)` too, where the shortest way from one `x` to the next leaves the model out."""
     passes = (node for node in ancestors([carry.node], carry.began) if node.link in (Link.FORWARD, Link.OUTPUT))
     return carry.through_model or carry.earlier in ancestors(passes, carry.earlier.place.time)
 

@@ -138,11 +138,12 @@ def check(run: Run) -> Iterator[Verdict]:
         if is_wanted and not is_loop_variable and not _is_followed_by_release(run, place):
             yield Dismissed("TML404", place, f"`{deletion.holder}` is still wanted, or has other holders")
             continue
+        is_unsure = is_wanted or _may_be_unbound(deletion)
         yield Candidate(
             deletion.target,
             finding(
                 "TML404",
-                "note" if is_wanted or _may_be_unbound(deletion) else "warning",
+                "note" if is_unsure else "warning",
                 place.module,
                 place.statement,
                 f"Deleting {quoted(place, deletion.target)} frees nothing, because `{deletion.holder}` still "
@@ -150,9 +151,5 @@ def check(run: Run) -> Iterator[Verdict]:
                 "`del` removes one name; the memory goes only with the last reference to it.",
                 f"Drop `{deletion.holder}` as well, or let it hold a copy of just the part that is needed.",
             ),
-            [
-                None
-                if is_wanted or _may_be_unbound(deletion)
-                else wish("delete_too", place.statement, name=deletion.holder)
-            ],
+            [None if is_unsure else wish("delete_too", place.statement, name=deletion.holder)],
         )

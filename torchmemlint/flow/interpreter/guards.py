@@ -101,7 +101,6 @@ def _holds_now_and_then(test: ir.Expr) -> bool | None:
     return False if type(test) is ir.Binary and test.operator == "Modulo" else None
 
 
-@lru_cache(maxsize=4096)
 def counts_down(statement: ir.Node, test: ir.Expr) -> bool:
     """`if to_skip > 0: to_skip -= 1; continue`, which a resumed job passes only at its start."""
     if type(statement) is not ir.If or statement.test is not test:

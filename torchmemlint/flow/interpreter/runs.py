@@ -160,8 +160,10 @@ def _keep_for_the_epoch(run: Run, step: Func, result: Value, outputs: Box) -> No
         return  # What that method returns is kept instead.
     returns = [each for each in ir.statements_in(body.body) if isinstance(each, ir.Return) and each.value]
     for returned in options_of(result) if returns else ():
-        entries = returned.fields.items() if type(returned) is Box else [(None, returned)] * (name != "training_step")
-        rest = run.sequence([item for key, item in entries if key != (ITEM, "loss")])
+        if type(returned) is Box:
+            rest = run.sequence([item for key, item in returned.fields.items() if key != (ITEM, "loss")])
+        else:
+            rest = run.sequence([] if name == "training_step" else [returned])  # In training, that is the loss.
         place = run.place(returns[-1])
         place.module, place.statement = step.module, returns[-1]
         place.function = step.source if isinstance(step.source, Definition) else None
