@@ -252,6 +252,42 @@ def handle(i):
     assert [(f.evidence.holder, result.line(f)[:10]) for f in result.alone] == [("answers", "answers[i]")] * leaks
 
 
+@pytest.mark.parametrize("wait", ["nn.Sequential(Gate())(batch())", "nn.Sequential(Gate())((batch(), 1))"])
+def test_requests_that_wait_inside_a_model_are_no_growth(explored, wait):
+    body = f"""
+import threading
+arrived, opened = threading.Semaphore(0), threading.Event()
+class Gate(nn.Identity):
+    forward = staticmethod(eval(compile("lambda input: (arrived.release(), opened.wait())", "<gate>", "eval")))
+def handle():
+    {wait}
+for step in range(12):
+    descend(model(batch()).mean())
+    threading.Thread(target=handle, daemon=True).start()
+    arrived.acquire()
+opened.set()
+"""
+    result = explored(body)
+    assert result.trace["loops"]
+    assert [finding.evidence.holder for finding in result.alone] == []
+
+
+def test_a_store_is_not_blamed_on_the_thread_that_sees_it_first(explored):
+    body = """
+import queue, threading
+answers, inbox = [], queue.SimpleQueue()
+def collect():
+    answers.extend(iter(inbox.get, None))
+threading.Thread(target=collect, daemon=True).start()
+for step in range(12):
+    inbox.put(model(batch()).mean())
+    while len(answers) <= step:
+        pass
+"""
+    result = explored(body)
+    assert result.line(result.leak).startswith("answers.extend")
+
+
 BOUNDED = {
     "a counter": ("if step < limit:\n        kept.append(value)\n    else:\n        kept[step % limit] = value", 1),
     "a byte budget": (

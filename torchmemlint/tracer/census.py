@@ -45,6 +45,8 @@ _DISTINCT_ITEMS = 64
 _LOADER_QUEUES = ("_task_info", "_data_queue", "_worker_result_queue", "_index_queues", "_pin_memory_thread")
 ANY_ITEM = "[...]"
 LIBRARY_SCOPE, ORPHAN_SCOPE = "<library>", "<orphan>"
+UNDER_WAY_SCOPE = "<another thread's call>"
+"""What a library's function was given there. It goes when the call ends, however many threads are in one."""
 LAST_ERROR = (LIBRARY_SCOPE, "sys.last_value")
 OUTPUTS = ("<main>:<module>", "Out")
 _SHOWN_OUTPUT = re.compile(r"_(oh|\d*)")
@@ -301,13 +303,13 @@ def _may_hold_tensors(container: Any, length: int) -> bool:
 
 def _roots(frames: list[FrameType], seen: dict[int, Any]) -> list[list[Link]]:
     """The user's variables, then each `self`, then the variables of the library functions that are running."""
-    if frames:  # A loader's worker gives none. Its other thread has the batches that it has yet to send.
-        frames += (frame for top in other_threads() for frame in stack_of(top))
+    # A loader's worker gives no frames. Its other thread has the batches that it has yet to send.
+    elsewhere = dict.fromkeys(frame for top in (other_threads() if frames else ()) for frame in stack_of(top))
     local: list[Link] = []
     selves: list[Link] = []
     libraries: list[Link] = []
     namespaces = {id(vars(m)): vars(m) for m in list(sys.modules.values()) if is_users_module(m)}
-    for frame in frames:
+    for frame in (*frames, *elsewhere):
         code = frame.f_code
         if frame.f_globals.get("__package__") == __package__:
             continue
@@ -321,7 +323,8 @@ def _roots(frames: list[FrameType], seen: dict[int, Any]) -> list[list[Link]]:
         elif code.co_name != "<module>":
             for name, value in variables_of(frame).items():
                 label = f"<{type_name(value)}>" if name == "self" else f"<{name} in {code.co_name}()>"
-                libraries.append(Link(None, OTHER, (LIBRARY_SCOPE, label), value))
+                is_passing = frame in elsewhere and (name == "kwargs" or is_a(value, (torch.Tensor, tuple)))
+                libraries.append(Link(None, OTHER, (UNDER_WAY_SCOPE if is_passing else LIBRARY_SCOPE, label), value))
     seen.update(namespaces)  # `runpy` has them in its variables, and would seem to hold all that is in them.
     return [_globals(namespaces.values()) + local, selves, libraries + _library_globals()]
 

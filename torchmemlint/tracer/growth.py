@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .census import ANY_ITEM, ORPHAN_SCOPE, Census, Claim, Link, Path, describe
+from .census import ANY_ITEM, ORPHAN_SCOPE, UNDER_WAY_SCOPE, Census, Claim, Link, Path, describe
 from .ledger import MODEL_STATE, Block
 from .objects import is_a, length_of
 from .orphans import UNSEEN
@@ -163,7 +163,8 @@ def growth_points(trees: list[Tree], needed: int) -> dict[Path, Series]:
         return below
 
     for root in sorted(children[()]):
-        descend(root)
+        if root[0] != UNDER_WAY_SCOPE:
+            descend(root)
     return points
 
 

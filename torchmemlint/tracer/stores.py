@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 from .census import LIBRARY_SCOPE, Link, Path
-from .frames import variables_of
+from .frames import other_threads, variables_of
+from .guard import Guard
 from .objects import ATTRIBUTE, ITEM, attributes_of, is_a, items_of, length_of, value_of
 from .outline import Trim, outline_of
 from .places import USER, Place, Stack, owner_of, path_of, user_stack
@@ -102,18 +103,30 @@ class StoreWatcher:
         self._threads.add(threading.get_ident())
         for _, watch in self.watches:
             state = watch.read()
-            # Another thread may have made the change, so only a line that names the holder can answer for it.
-            if state == watch.state or (len(self._threads) > 1 and not _names(frame, line, watch.name)):
+            storer = None if state == watch.state else self._storer(watch.name, frame, line)
+            if storer is None:
                 continue
             emptied = watch.slot is None and state[0] < watch.state[0]
             watch.state = state
-            stack = user_stack(frame)
-            if stack and line is not None:
+            stack = user_stack(storer)
+            if stack and line is not None and storer is frame:
                 stack = ((stack[0][0], line), *stack[1:])
             sighting = watch.sighting
             if stack and not emptied and stack not in sighting.stacks and len(sighting.stacks) < _MAX_LINES:
                 sighting.stacks.append(stack)
-                sighting.capacity = sighting.capacity or _coded_limit(watch.name, frame)
+                sighting.capacity = sighting.capacity or _coded_limit(watch.name, storer)
+
+    def _storer(self, name: str, frame: FrameType | None, line: int | None) -> FrameType | None:
+        """Another thread may have made the change. Then only a line that names the holder can answer for it."""
+        if _names(frame, line, name):
+            return frame
+        others = other_threads()
+        storing = (
+            top for top in others if owner_of(top.f_code.co_filename) is USER and _names(top, top.f_lineno, name)
+        )
+        # One that waits for the tracer has left its line, and has yet to make its own check.
+        is_alone = len(self._threads) == 1 and not any(top.f_code is Guard.run.__code__ for top in others)
+        return next(storing, frame if is_alone else None)
 
 
 def _names(frame: FrameType | None, line: int | None, name: str) -> bool:
