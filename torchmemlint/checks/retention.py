@@ -190,6 +190,8 @@ def _sized(run: Run, place: Place, retention: Retention, loops: list[Loop]) -> R
     around = [outer for outer in place.loops if outer.is_long and outer not in loops]
     if cost is Cost.NODES and any(outer.steps_optimizer for outer in around) and not loop.steps_optimizer:
         return Excuse("it lasts for one step, and the backward pass has freed the activations")
+    if loop.kind is LoopKind.COUNT and any(map(_trains_in_another_mode, around)):
+        return Excuse("it lasts for one batch, of a loop that backpropagates when it trains")
     guards, count = place.guards_within(loop), most_iterations(loops)
     is_limited = GuardKind.LIMIT in guards or GuardKind.ABSENT in guards  # A cache may have few keys.
     if is_limited or (cost is Cost.NODES and (GuardKind.PERIODIC in guards or _is_epoch(run, loop))):
@@ -202,6 +204,12 @@ def _sized(run: Run, place: Place, retention: Retention, loops: list[Loop]) -> R
         level = "note" if count <= _HANDFUL or around or cost is Cost.NODES else at_most(level, "warning")
     is_endless = any(each.is_unwritten or each.trains or each.over is None for each in loops if each.is_long)
     return replace(retention, level=level, is_unbounded=is_endless and level != "note")
+
+
+def _trains_in_another_mode(loop: Loop) -> bool:
+    """It goes over batches, and this run has skipped its `if training: loss.backward()`."""
+    calls = map(ir.called_name, ir.walk(loop.start.statement)) if loop.start and not loop.trains else ()
+    return loop.over_data and has_backward(filter(None, calls))
 
 
 def _builds_the_graph_of_a_step(run: Run, loop: Loop) -> bool:

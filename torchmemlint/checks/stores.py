@@ -33,6 +33,7 @@ from torchmemlint.flow.state.values import (
 )
 from torchmemlint.model.findings import SEVERITY
 from torchmemlint.syntax import ir
+from torchmemlint.syntax.outline import steps_of
 
 _JOINING = ("numpy.", "torch.cat", "torch.stack")
 
@@ -56,8 +57,9 @@ def worst_graph(run: Run, group: list[Store]) -> tuple[Store, Retention] | Excus
             if kept.tap is None or not kept.tap.certainty:
                 continue
             is_a_cache = store.is_keyed and kept.data.forward is not None
+            is_endless = _grows_with_every_call(run, store, loops)
             found = (
-                judge(run, store.place, kept.tap, loops, store.container, is_a_cache=is_a_cache)
+                judge(run, store.place, kept.tap, loops, store.container, None, is_endless, is_a_cache)
                 if loops
                 else why_bounded(store)
             )
@@ -70,6 +72,23 @@ def worst_graph(run: Run, group: list[Store]) -> tuple[Store, Retention] | Excus
     if not cheapest:
         return max(reversed(excuses), key=lambda excuse: excuse.ask_callers)
     return max(cheapest.values(), key=lambda found: (SEVERITY[found[1].level], found[1].cost))
+
+
+def _grows_with_every_call(run: Run, store: Store, loops: list[Loop]) -> bool:
+    """A layer's list that nothing in the project empties or replaces. It serves no backward pass, whoever reads it."""
+    named = named_attribute(store.container)
+    if named is None or store.is_keyed or not any(loop.kind is LoopKind.CALLS for loop in loops):
+        return False
+    layer, name = named
+    if releases_of(store.container) or is_bounded(store) or _is_inherited(store):
+        return False
+    if layer.cls.writers(name, in_setup=False) or layer.cls.clearers(name):
+        return False
+    usages = (module.outline.usage_of(scope) for module, scope in run.index.attribute_users(name, run.index.checked))
+    return not any(
+        usage.aliases or any(name in steps_of(path) for path in (*usage.writes, *usage.drops, *usage.calls))
+        for usage in usages
+    )
 
 
 def is_from_a_model(group: list[Store]) -> bool:

@@ -273,7 +273,10 @@ def _report(
         if not run.start.sought:
             return
         level, loop = "note", None  # That file's check has the warning, if it can tell which method is called.
-    if (group, level) in reported:
+    # A head that an inner loop runs on a reported pass's output only adds to that pass's graph.
+    is_a_head = loop is not None and any(node.certainty >= Certainty.LIKELY for node in nodes_in(forward.inputs))
+    around = (each.start.node for each in forward.place.loops if each.start and is_a_head)
+    if any((each, level) in reported for each in (group, *around)):
         # A caller may show that the one which is reported is frozen.
         yield Dismissed("TML104", forward.place, "an earlier forward pass here is reported", assumes_grad(run))
         return

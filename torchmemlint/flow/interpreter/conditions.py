@@ -37,7 +37,7 @@ def compare(run: Run, expr: ir.Compare) -> Value:
     outcomes: set[bool | None] = {None}
     if expr.operator in ("Is", "IsNot", "Equal", "NotEqual"):
         outcomes = {_same(first, second) for first in options_of(left) for second in options_of(right)}
-    elif expr.operator in ("In", "NotIn") and type(right) is Box and right.kind == "tuple" and not right.is_open:
+    elif expr.operator in ("In", "NotIn") and type(right) is Box and _cannot_have_changed(right, expr.right):
         found = {_same(left, item) for item in items_of(right)}
         outcomes = {True} if True in found else found
     if len(outcomes) == 1 and None not in outcomes:
@@ -45,6 +45,11 @@ def compare(run: Run, expr: ir.Compare) -> Value:
     if expr.operator in ("Is", "IsNot", "In", "NotIn"):
         return PLAIN
     return tensors.compared(run, [left, right], expr)
+
+
+def _cannot_have_changed(box: Box, written: ir.Expr) -> bool:
+    """A tuple, or a list or a set that is written out in the test."""
+    return not box.is_open and (box.kind == "tuple" or type(written) is ir.Display)
 
 
 def _same(left: Value, right: Value) -> bool | None:

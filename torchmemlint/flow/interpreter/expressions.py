@@ -13,6 +13,7 @@ from torchmemlint.flow.state.values import (
     ITEM,
     LOOSE,
     NONE,
+    Box,
     Const,
     Func,
     Generator,
@@ -101,6 +102,9 @@ def _conditional(run: Run, expr: ir.Conditional) -> Value:
         is_cut = ir.is_same(screening.cut_from(other), chosen)
         plain = [option for option in options_of(value) if isinstance(option, Simple)] if is_cut else []
         is_screened = is_cut and screening.may_ask_its_type(expr.test, chosen)
+        if is_screened and ir.called_name(other) in ("item", "float"):
+            # A number is expected, so the lists and dicts that it could also be do not come this way.
+            value = run.join([option for option in options_of(value) if type(option) is not Box] or [value])
         results.append(run.join(plain) if plain else screening.in_doubt(run, value, chosen) if is_screened else value)
         return True
 

@@ -221,3 +221,23 @@ def settles_itself(statement: ir.If) -> bool:
     targets = (target for each in settling for target in each.targets)
     is_flag_or_sentinel = type(test) is not ir.Compare or isinstance(test.right, (ir.Literal, ir.Unary))
     return name is not None and is_flag_or_sentinel and any(ir.dotted(target) == name for target in targets)
+
+
+@lru_cache(maxsize=4096)
+def retries(loop: ir.While) -> bool:
+    """`while not done: try: ...; done = True`, which goes round again only after a failure."""
+    attempts = (each for each in loop.body if type(each) is ir.Try)
+    steps = (step for each in attempts for step in (*each.body, *each.orelse))
+    return any(type(step) is ir.Assign and _ends(loop.test, step) for step in steps)
+
+
+def _ends(test: ir.Expr, assignment: ir.Assign, fails_on: bool = False) -> bool:
+    """Whether a loop's test fails after the assignment."""
+    if type(test) is ir.Logical:
+        return test.operator == "And" and not fails_on and any(_ends(it, assignment) for it in (test.left, test.right))
+    if type(test) is ir.Unary and test.operator == "Not":
+        return _ends(test.value, assignment, not fails_on)
+    if type(test) is ir.Compare and test.operator in ("Is", "Equal") and type(test.right) is ir.Literal:
+        return isinstance(test.right.value, bool) and _ends(test.left, assignment, fails_on == test.right.value)
+    value = assignment.value
+    return type(value) is ir.Literal and value.value is fails_on and ir.is_same(assignment.targets[0], test)

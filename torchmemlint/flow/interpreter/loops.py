@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from functools import partial
 
 from torchmemlint.flow.interpreter import assignments, conditions
+from torchmemlint.flow.interpreter.guards import retries
 from torchmemlint.flow.semantics import containers, guessing, hooks, items
 from torchmemlint.flow.state.graph import Certainty
 from torchmemlint.flow.state.heap import Junction
@@ -146,7 +147,8 @@ def execute_while(run: Run, statement: ir.While) -> bool:
             return True
         return run.execute(statement.body)
 
-    loop = Loop(LoopKind.COUNT, len(run.stack.calls), bool(run.stack.models), start=run.place(statement.test))
+    kind = LoopKind.FIXED if retries(statement) else LoopKind.COUNT
+    loop = Loop(kind, len(run.stack.calls), bool(run.stack.models), start=run.place(statement.test))
     return repeat(run, loop, one_pass)
 
 

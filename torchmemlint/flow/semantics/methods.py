@@ -82,6 +82,8 @@ def of_data(run: Run, data: Data, name: str, arguments: Arguments) -> Value:
         return NONE
     if data.role is Role.METRIC:
         return metrics.call_method(run, data, name, arguments)
+    if name in ("to", "cuda") and data.origin.startswith(operations.TRANSFORMS):
+        return data
     if data.origin in meters.AVERAGE_METERS:
         return meters.call_method(run, data, name, arguments)
     if data.acts_as is not None and not data.is_module and data.acts_as.cls.has(name):
