@@ -1,8 +1,11 @@
 """Correct code that real projects write and that looks like a leak, each beside the leak that it resembles."""
 
+from textwrap import dedent
+
 import pytest
 
 from tests.analysis.test_everyday_shapes import on_the_marked_line
+from tests.analysis.test_sizes import SETUP, findings
 
 RETRY = """
         from transformers import AutoModel
@@ -14,6 +17,18 @@ RETRY = """
                 failed = False
             except OSError:
                 wait()
+        """
+
+FETCHING = """
+        class Images(torch.utils.data.Dataset):
+            def __init__(self):
+                self.known = dict()
+            def __getitem__(self, index):
+                try:
+                    return fetch(index)
+                except {}:
+                    self.known[index] = describe(index)  # here
+        torch.utils.data.DataLoader(Images(), num_workers=4)
         """
 
 # The code, the program with a gap, the correct filling, the leaking one, and its level on the marked line.
@@ -119,6 +134,148 @@ LOOK_ALIKES = {
         "",
         "warning",
     ),
+    "a constructor that skips its base's": (
+        "TML308",
+        """
+        from transformers import AutoModel
+        class Encoder(nn.Module):
+            pass
+        class Bert(Encoder):
+            def __init__(self, name):
+                super().__init__()
+                self.model = AutoModel.from_pretrained(name)
+        class Mini(Bert):
+            def __init__(self, name):
+                super({}, self).__init__(name)
+                self.model = AutoModel.from_pretrained(name, device_map="cuda")  # here
+        """,
+        "Encoder",
+        "Mini",
+        "warning",
+    ),
+    "a ComfyUI node": (
+        "TML101",
+        """
+        class Interpolate:
+            RETURN_TYPES = ("IMAGE",)
+            FUNCTION = "{}"
+            def between(self, frames):
+                made = []
+                for frame in frames:
+                    made.append(net(frame.cuda()))  # here
+                print(made)
+        """,
+        "between",
+        "another",
+        "error",
+    ),
+    "a ComfyUI node of the newer kind": (
+        "TML101",
+        """
+        from comfy_api.latest import io
+        class Interpolate(io.{}):
+            @classmethod
+            def execute(cls, frames):
+                made = []
+                for frame in frames:
+                    made.append(net(frame.cuda()))  # here
+                print(made)
+        """,
+        "ComfyNode",
+        "Schema",
+        "error",
+    ),
+    "a sum in a backward hook": (
+        "TML102",
+        """
+        sums, inputs = dict(squares=0), dict()
+        def remember(layer, given, output):
+            inputs["last"] = output
+        def add(layer, given, gradient):
+            sums["squares"] += inputs["last"].pow(2).sum()  # here
+        net.register_forward_hook(remember)
+        net.{}(add)
+        for x in loader:
+            net(x).sum().backward()
+        """,
+        "register_full_backward_hook",
+        "register_forward_hook",
+        "error",
+    ),
+    "samples that could not be read": ("TML312", FETCHING, "OSError", "KeyError", "warning"),
+    "an iterator for each file": (
+        "TML312",
+        """
+        class Shards(torch.utils.data.Dataset):
+            def __init__(self):
+                self.open = dict()
+            def __getitem__(self, index):
+                rows = {}(stream(index))
+                self.open[index] = rows  # here
+                return rows
+        torch.utils.data.DataLoader(Shards(), num_workers=4)
+        """,
+        "iter",
+        "list",
+        "warning",
+    ),
+    "a concatenation that starts afresh inside a block": (
+        "TML304",
+        """
+        out = torch.empty(0)
+        for x in loader:
+            with torch.no_grad():
+                {} = net(x)
+                out = torch.cat([out, net(x)])  # here
+        """,
+        "out",
+        "other",
+        "warning",
+    ),
+    "rows that an array picks": (
+        "TML302",
+        """
+        import numpy as np
+        kept = []
+        with torch.no_grad():
+            for x in loader:
+                kept.append(net(x)[np.{}(order), ::8])  # here
+        """,
+        "argsort",
+        "argmax",
+        "warning",
+    ),
+    "a criterion that only has class weights": (
+        "TML104",
+        """
+        class Focal(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.alpha = {}
+            def forward(self, scores, target):
+                return unseen(scores) * Variable(self.alpha.gather(0, target)).type(self.alpha.type())
+        focal = Focal()
+        for x, y in loader:
+            with torch.no_grad():
+                scores = net(x)
+            print(focal(scores, y))  # here
+        """,
+        "torch.Tensor(shares)",
+        "nn.Parameter(shares)",
+        "warning",
+    ),
+    "a count under a key that is put together": (
+        "TML102",
+        """
+        total = 0
+        for x in loader:
+            results = dict(energy_error=net(x).abs().mean(), energy_size=len(x))
+            total += results[f"{{target}}_{}"]  # here
+        """,
+        "size",
+        "error",
+        "error",
+    ),
 }
 
 
@@ -126,3 +283,126 @@ LOOK_ALIKES = {
 def test_only_the_leaking_form_is_reported(workspace, code, program, correct, leaking, level):
     assert on_the_marked_line(workspace, code, program, correct) == []
     assert [each["level"] for each in on_the_marked_line(workspace, code, program, leaking)] == [level]
+
+
+def levels(workspace, code, **files):
+    for name, text in files.items():
+        workspace.write(f"{name}.py", dedent(text))
+    return [each["level"] for each in findings(workspace, code)]
+
+
+@pytest.mark.parametrize(("result", "level"), [("self.attend(keys)", "note"), ("self.attend(x)", "warning")])
+def test_a_layers_cache_for_decoding_gets_a_note(workspace, result, level):
+    layer = f"""
+    import torch
+    class Attention(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attend, self.cache = torch.nn.Linear(2, 2), torch.empty(0)
+        def forward(self, x):
+            keys = torch.cat([self.cache, x], dim=1)
+            self.cache = keys[:, -512:].clone()
+            return {result}
+    """
+    assert levels(workspace, "TML102", layer=layer) == [level]
+
+
+@pytest.mark.parametrize(("decorator", "expected"), [("@torch.no_grad()", []), ("@logged", ["warning"])])
+def test_a_base_class_turns_grad_off_around_its_own_base(workspace, decorator, expected):
+    component = """
+    class Component:
+        def __call__(self, *args):
+            return self.predict(*args)
+    """
+    wrapper = f"""
+    import torch
+    from component import Component
+    class TorchComponent(Component):
+        {decorator}
+        def __call__(self, *args):
+            return super().__call__(*args)
+    """
+    tagger = """
+    import torch
+    from wrapper import TorchComponent
+    class Tagger(TorchComponent):
+        def __init__(self):
+            self.net = torch.nn.Linear(2, 2)
+        def predict(self, data):
+            self.net.eval()
+            for x in torch.utils.data.DataLoader(data):
+                print(self.net(x))
+    """
+    assert levels(workspace, "TML104", component=component, wrapper=wrapper, tagger=tagger) == expected
+
+
+@pytest.mark.parametrize(("name", "level"), [("test_speech", "note"), ("speak", "warning")])
+def test_a_test_that_leaves_grad_on_shows_nothing_about_users(workspace, name, level):
+    decoder = """
+    import torch
+    def decode(net: torch.nn.Module, state):
+        for step in range(1000):
+            frames = net(state + step)
+        return frames
+    """
+    caller = (
+        f"{SETUP}import pytest\nfrom decoder import decode\ndef {name}():\n    net.eval()\n    decode(net, start)\n"
+    )
+    assert levels(workspace, "TML104", decoder=decoder, caller=caller) == [level]
+
+
+@pytest.mark.parametrize(("call", "level"), [("", "note"), ("test_model()\n", "error")])
+def test_growth_in_a_test_gets_a_note(workspace, call, level):
+    text = f"{SETUP}def test_model():\n    kept = []\n    for x in loader:\n        kept.append(net(x))\n{call}"
+    assert levels(workspace, "TML101", test_model=text) == [level]
+
+
+def test_a_starred_library_does_not_hide_the_projects_own_function(workspace):
+    files = {"helpers": "from matplotlib.pylab import *\n", "losses": "def Loss(scores):\n    return scores.sum()\n"}
+    loop = "total = 0\nfor x in loader:\n    total += Loss(net(x))\n"
+    for first, second in (("helpers", "losses"), ("losses", "helpers")):
+        train = f"{SETUP}from {first} import *\nfrom {second} import *\n{loop}"
+        assert levels(workspace, "TML102", train=train, **files) == ["error"]
+
+
+@pytest.mark.parametrize(("mode", "expected"), [("no_grad", []), ("enable_grad", ["error"])])
+def test_an_inner_model_that_turns_grad_off_itself(workspace, mode, expected):
+    train = f"""
+    class Frozen(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.Linear(2, 2)
+        def forward(self, x):
+            with torch.{mode}():
+                return self.body(x)
+    class Embedder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.frozen = Frozen()
+        def forward(self, x):
+            return self.frozen(x)
+    embedder, kept = Embedder(), []
+    for x in loader:
+        kept.append(embedder(x))
+    """
+    assert levels(workspace, "TML101", train=SETUP + dedent(train)) == expected
+
+
+@pytest.mark.parametrize(("added", "level"), [("logged", "note"), ("loss", "warning")])
+def test_a_second_result_that_unseen_code_makes_may_be_a_number(workspace, added, level):
+    train = f"""
+    class Classifier(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head = nn.Linear(2, 2)
+        def forward(self, x):
+            loss, logged = self.score(self.head(x))
+            return loss, logged
+    model, total = Classifier(), 0
+    for x in loader:
+        loss, logged = model(x)
+        loss.backward()
+        optimizer.step()
+        total += {added}
+    """
+    assert levels(workspace, "TML102", train=SETUP + dedent(train)) == [level]

@@ -136,8 +136,11 @@ def test_an_agent_for_a_game_has_a_small_checkpoint(workspace, package, level):
     assert [each["level"] for each in findings(workspace, "TML305")] == [level]
 
 
-@pytest.mark.parametrize(("layer", "level"), [("Conv2d(3, 3, 1)", "note"), ("Embedding(words, 8)", "warning")])
-def test_scores_are_a_vocabularys_only_in_an_application_that_embeds_words(workspace, layer, level):
+@pytest.mark.parametrize(
+    ("layer", "level"),
+    [("Conv2d(3, 1024, 1)", "note"), ("Embedding(words, 8)", "note"), ("Embedding(words, 1024)", "warning")],
+)
+def test_scores_are_a_vocabularys_only_in_an_application_with_a_large_language_model(workspace, layer, level):
     loop = "for x, y in loader:\n    scores = net(x)\n    loss = nn.functional.cross_entropy(scores.flatten(0, 1), y)\n"
     workspace.write("train.py", f"{SETUP}{SCRIPT}first = nn.{layer}\n{loop}    loss.backward()\n")
     assert [each["level"] for each in findings(workspace, "TML308")] == [level]

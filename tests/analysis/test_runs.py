@@ -5,6 +5,7 @@ from textwrap import indent
 import pytest
 
 from torchmemlint.engine.analysis import Analyzer
+from torchmemlint.flow.state import values
 from torchmemlint.model.options import AnalysisOptions, Declarations
 
 SETUP = "import torch\nnet = torch.nn.Linear(2, 2)\nkept = []\n"
@@ -85,6 +86,33 @@ def test_a_container_that_is_stored_into_itself_ends(tmp_path):
     body = "report = [net(torch.ones(2))]\n" + "report.append(report)\n" * 40
     text = SETUP + "for step in range(99):\n" + indent(body + "kept.append(report)\n", "    ")
     assert check(tmp_path, text) == [("TML101", "error")]
+
+
+LINKED = """\
+class Node:
+    def __init__(self, value):
+        self.value, self.inputs, self.outputs = value, [], []
+    def link(self, other):
+        self.inputs.append(other)
+        other.outputs.append(self)
+for x in data:
+    node = Node(net(x))
+    kept.append(node)
+    for other in kept:
+"""
+
+
+def test_objects_that_link_to_each_other_do_not_multiply(tmp_path, monkeypatch):
+    parts_of, walked = values.parts_of, []
+    monkeypatch.setattr(values, "parts_of", lambda value: walked.append(value) or parts_of(value))
+
+    def work(links):
+        walked.clear()
+        text = SETUP + LINKED + "        node.link(other), other.link(node)\n" * links
+        assert ("TML101", "warning") in check(tmp_path, text)
+        return len(walked)
+
+    assert work(8) < 4 * work(4)
 
 
 def test_deeply_nested_loops_end(tmp_path):

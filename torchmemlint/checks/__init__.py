@@ -7,7 +7,7 @@ import pkgutil
 from collections.abc import Callable, Iterator
 from functools import cache
 
-from torchmemlint.checks.candidates import Candidate, Dismissed, Verdict
+from torchmemlint.checks.candidates import Candidate, Dismissed, Verdict, as_note
 from torchmemlint.flow.semantics.reach import packages_of
 from torchmemlint.flow.state.run import Run
 from torchmemlint.index.project import Index
@@ -29,13 +29,13 @@ def _functions(name: str) -> list[Callable[..., Iterator[Verdict]]]:
 def check_run(run: Run) -> Iterator[Verdict]:
     verdicts = [verdict for check in _functions("check") for verdict in check(run)]
     has_growth = any(isinstance(each, Candidate) and each.finding.code in _GROWING_GRAPHS for each in verdicts)
-    is_a_test = _is_a_test(run.index.checked, run.start.root)
+    is_a_test = is_test(run.index.checked, run.start.root)
     for first in verdicts:
         for verdict in (not has_growth and isinstance(first, Dismissed) and first.otherwise) or [first]:
             if is_a_test and isinstance(verdict, Candidate) and _is_nothing_in_a_test(verdict):
                 yield Dismissed(verdict.finding.code, run.place(verdict.site), "it is in a test, whose model is small")
             else:
-                yield verdict
+                yield as_note(verdict) if is_a_test else verdict
 
 
 def check_outline(index: Index) -> Iterator[Verdict]:
@@ -43,19 +43,25 @@ def check_outline(index: Index) -> Iterator[Verdict]:
     for verdict in (verdict for check in _functions("check_outline") for verdict in check(index)):
         if isinstance(verdict, Candidate) and _is_nothing_in_a_test(verdict):
             around = (it for it in module.outline.definitions if it.line <= verdict.finding.line <= it.last_line)
-            if any(_is_a_test(module, each) for each in around):
+            if any(is_test(module, each) for each in around):
                 continue
         yield verdict
 
 
-def _is_a_test(module: Module, function: Definition | None) -> bool:
+def is_test(module: Module, function: Definition | None) -> bool:
     names = [each.name.lower() for each in (function, function and function.parent) if each]
     return any(name.startswith("test") or name.endswith(_TEST_CLASSES) for name in names) and (
         not packages_of(module).isdisjoint(("unittest", "pytest"))
-        or (module.path.name.startswith("test_") and "tests" in module.path.parent.parts[-3:])
+        or (module.path.name.startswith("test_") and _is_for_pytest(module, function))
     )
 
 
+def _is_for_pytest(module: Module, function: Definition | None) -> bool:
+    """Unlike a script that tests a trained model, it is among tests, or takes nothing and is called by nothing."""
+    stands_alone = function is not None and not function.parameters and not module.outline.mentions(function.name)
+    return stands_alone or "tests" in module.path.parent.parts[-3:]
+
+
 def _is_nothing_in_a_test(candidate: Candidate) -> bool:
-    """Tests run small models for a few steps, so only growth is worth a word there."""
+    """Tests run small models for a few steps, so only growth is worth a note there."""
     return candidate.finding.level == "note" or candidate.finding.code in _NO_GROWTH

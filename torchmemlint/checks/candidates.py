@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from torchmemlint.edits.wish import Wish
@@ -49,6 +49,12 @@ class Dismissed:
 
 
 Verdict = Candidate | Dismissed
+
+
+def as_note(verdict: Verdict) -> Verdict:
+    return (
+        replace(verdict, finding=replace(verdict.finding, level="note")) if isinstance(verdict, Candidate) else verdict
+    )
 
 
 def where(place: Place) -> str:

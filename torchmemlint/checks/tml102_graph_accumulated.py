@@ -125,6 +125,8 @@ def _judge(run: Run, carry: Carry) -> Retention | Excuse:
     # State that nothing ever resets cannot be meant for a backward pass, whoever reads it.
     is_endless = loop.kind is LoopKind.CALLS and not is_cut
     found = judge(run, carry.place, carry.node, [loop], carry.holder, attribute_of(carry), is_endless)
+    if isinstance(found, Retention) and _is_a_cache_for_decoding(run, carry):
+        return replace(found, level="note")
     is_guessed = any(isinstance(holder, Instance) and holder.is_guessed for holder in carry.holder.lineage())
     if isinstance(found, Retention) and (is_cut or is_guessed):
         is_slight = is_cut and found.cost is Cost.NODES
@@ -134,6 +136,13 @@ def _judge(run: Run, carry: Carry) -> Retention | Excuse:
             is_unbounded=found.is_unbounded and not is_cut,
         )
     return found
+
+
+def _is_a_cache_for_decoding(run: Run, carry: Carry) -> bool:
+    """A layer joins its input to its earlier ones and computes from all of them. A second backward pass would raise."""
+    joins = (call for call in run.events.outside_calls if call.name.startswith(("torch.cat", "torch.concat")))
+    used = (node for node in nodes_in(call.result for call in joins) if node.returned)
+    return carry.loop.kind is LoopKind.CALLS and any(carry.earlier in node.parents for node in used)
 
 
 def _report(run: Run, place: Place, carry: Carry, retention: Retention, nodes: list[Node]) -> Candidate:

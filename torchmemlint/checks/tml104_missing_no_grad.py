@@ -33,13 +33,14 @@ from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     Const,
     Data,
+    Instance,
     contents,
     named_attribute,
     nodes_in,
 )
 from torchmemlint.model.findings import Level
 from torchmemlint.syntax import ir
-from torchmemlint.syntax.outline import last_name
+from torchmemlint.syntax.outline import Definition, last_name
 
 _OTHER_FRAMEWORKS = ("tf", "tensorflow", "keras", "jax", "flax", "paddle", "onnx", "onnxruntime")
 _READS_OF_OUTPUTS = ("detach", "cpu", "item", "argmax", "softmax", "sigmoid", "topk")
@@ -81,18 +82,26 @@ def _may_be_no_model(run: Run, forward: Forward) -> bool:
 
 
 def _may_differentiate_its_input(run: Run, forward: Forward) -> bool:
-    """An unknown model, in a project where one takes a gradient inside itself, as for surface normals or forces."""
+    """It takes a gradient inside itself, as for surface normals or forces, or is unknown and some model here does."""
+    if isinstance(forward.model, Instance):
+        return any(_takes_a_gradient(method) for _, method in filter(None, [forward.model.cls.method("forward")]))
     if not isinstance(forward.model, Data) or forward.model.origin:
         return False
     for module, method in run.index.sites_calling("grad"):
         cls = run.index.class_of(module, method)
         if method is None or cls is None or not kinds.is_model_class(cls) or evidence.has_no_parameters(cls):
             continue
-        calls = method.usage.calls
-        asks_for_grad = any(f"{name}.requires_grad_" in calls for name in method.parameters)
-        if asks_for_grad and not any(last_name(path) in ("backward", "enable_grad") for path in cls.calls):
+        if _takes_a_gradient(method) and not any(last_name(path) in ("backward", "enable_grad") for path in cls.calls):
             return True
     return False
+
+
+def _takes_a_gradient(method: Definition) -> bool:
+    names = set(map(last_name, method.usage.calls))
+    is_of_an_input = method.name == "forward" or any(
+        f"{name}.requires_grad_" in method.usage.calls for name in method.parameters
+    )
+    return is_of_an_input and names >= {"grad", "requires_grad_"} and "enable_grad" not in names
 
 
 def _is_teacher(run: Run, forward: Forward) -> bool:
@@ -232,7 +241,7 @@ def check(run: Run) -> Iterator[Verdict]:
         if level == "warning" and (
             is_mostly_frozen(run, forward)
             or _may_be_no_model(run, forward)
-            or _may_differentiate_its_input(run, forward)
+            or any(_may_differentiate_its_input(run, each) for each in group)
         ):
             level = "note"
         if level == "warning" and getattr(forward.model, "origin", "") == "torch.nn.Embedding":

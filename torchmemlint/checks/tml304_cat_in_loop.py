@@ -52,12 +52,23 @@ def _takes_a_part(node: ir.Node, whole: ir.Expr) -> bool:
 
 def _starts_afresh(event: Concatenation, loop: Loop) -> bool:
     """Each iteration first assigns it something that does not come from its old value."""
-    if loop.start is None or loop.call_depth != len(event.place.calls):
-        return False
-    body = getattr(loop.start.statement, "body", [])
-    earlier = [each for each in body if each.end <= event.place.statement.start]
-    first = next((each for each in earlier if ir.contains(each, event.target)), None)
+    place = event.place
+    is_in_the_loop = loop.start is not None and loop.call_depth == len(place.calls)
+    body = (
+        getattr(loop.start.statement, "body", [])
+        if loop.start and is_in_the_loop
+        else place.module.body(place.function)
+    )
+    first = next((each for each in _run_before(body, place.statement) if ir.contains(each, event.target)), None)
     return first is not None and _replaces(first, event.target)
+
+
+def _run_before(body: list[ir.Stmt], statement: ir.Node) -> Iterator[ir.Stmt]:
+    for each in body:
+        if isinstance(each, ir.With):
+            yield from _run_before(each.body, statement)
+        elif each.end <= statement.start:
+            yield each
 
 
 def _replaces(statement: ir.Stmt, variable: ir.Expr) -> bool:

@@ -44,7 +44,6 @@ from torchmemlint.index.project import Index
 from torchmemlint.syntax import ir
 
 _LANGUAGE_HEADS = ("CausalLM", "LMHead", "MaskedLM", "Seq2SeqLM", "ConditionalGeneration")
-_SIGNS_OF_LANGUAGE = ("Embedding", "from_pretrained")
 _FEW_CLASSES = 256
 _SCORES_COST = (
     "The scores of every position stay while their gradient is made, which is where a language model's memory peaks."
@@ -227,8 +226,11 @@ def _scores_a_vocabulary(run: Run, loss: OutsideCall) -> bool:
     width = scores.arguments[-1].value if isinstance(scores, ir.Call) and scores.arguments else None
     if width is not None and ir.path_of(width).endswith(("labels", "classes", "choices")):
         return False
-    # An application's own code would show a language model.
-    return not is_an_application(run) or run.index.is_called_anywhere(_SIGNS_OF_LANGUAGE)
+    if width is not None and "vocab" in ir.path_of(width).lower():
+        return True
+    # A project with scripts of its own would show a language model. Small ones have small vocabularies.
+    signs = ["from_pretrained", "Embedding"] if looks_large(run) else ["from_pretrained"]
+    return not any(run.index.scripts()) or run.index.is_called_anywhere(signs)
 
 
 def _bound_through_backward(run: Run, binding: Binding, loss: OutsideCall) -> Candidate:

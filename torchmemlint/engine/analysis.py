@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import TypeGuard
 
 from torchmemlint import checks
-from torchmemlint.checks.candidates import Candidate, Dismissed, Verdict, in_checked_file
+from torchmemlint.checks.candidates import Candidate, Dismissed, Verdict, as_note, in_checked_file
 from torchmemlint.checks.owners import callers_turn_grad_off
 from torchmemlint.engine.collector import collect_young
 from torchmemlint.engine.drafts import Drafts
@@ -173,8 +172,7 @@ class _FileCheck:
         root, open_sites = run.start.root, {verdict.site for verdict in verdicts if verdict.ask_callers}
         if root is None or not open_sites:
             return verdicts
-        answers: list[Verdict] = []
-        is_answered = False
+        answers: dict[bool, list[Verdict]] = {}  # By whether it is only a guess that the caller reaches this method.
         callers = (
             start
             for start in self._starts.callers(run.start.module, root, run.start.sought)
@@ -182,18 +180,26 @@ class _FileCheck:
         )
         for outer in self._runs(callers, chain[0]):
             if root in outer.events.visited:
-                is_answered = True
                 found = [verdict for verdict in checks.check_run(outer) if verdict.site in open_sites]
                 if outer.budget.unfollowed and root in outer.events.called_with_grad:
                     found += _not_refuted(verdicts, outer, found)
-                answers += self._settled(outer, found, (*chain, outer.start.root))
-        if not is_answered:
+                found = self._settled(outer, found, (*chain, outer.start.root))
+                if checks.is_test(outer.start.module, outer.start.root):
+                    found = _as_notes(found, but_for=verdicts)  # A test leaves grad on where no user would.
+                answers.setdefault(outer.events.guessed, []).extend(found)
+        if not answers:
             return _without_an_answer(run, root, verdicts)
+        sure, guessed = answers.get(False), answers.get(True, [])
+        found = guessed if sure is None else sure + _as_notes(guessed, but_for=sure)
+        refuted = open_sites - {verdict.site for verdict in found}
         settled = [verdict for verdict in verdicts if not verdict.ask_callers]
-        refuted = open_sites - {verdict.site for verdict in answers}
-        return (
-            settled + answers + [_refuted(run, each) for each in verdicts if each.ask_callers and each.site in refuted]
-        )
+        return settled + found + [_refuted(run, each) for each in verdicts if each.ask_callers and each.site in refuted]
+
+
+def _as_notes(verdicts: list[Verdict], but_for: list[Verdict]) -> list[Verdict]:
+    """Those of a doubtful caller, except where the better evidence has a finding too."""
+    confirmed = {each.site for each in but_for if isinstance(each, Candidate)}
+    return [as_note(each) if each.site not in confirmed else each for each in verdicts]
 
 
 def _seen_whole(run: Run) -> set[Definition]:
@@ -226,7 +232,7 @@ def _assumes_grad(verdict: Verdict) -> TypeGuard[Candidate]:
 def _lowered(run: Run, candidate: Candidate) -> Verdict:
     if candidate.finding.level == "note":
         return Dismissed(candidate.finding.code, run.place(candidate.site), "a caller turns grad off")
-    return replace(candidate, finding=replace(candidate.finding, level="note"))
+    return as_note(candidate)
 
 
 def _not_refuted(own: list[Verdict], outer: Run, found: list[Verdict]) -> list[Verdict]:

@@ -172,11 +172,15 @@ class Symbols:
             return self.imported(module, outline.imports[name])
         if name in outline.usage.writes:
             return Variable(module, name)
-        for source in outline.star_imports:
+        outside: Symbol | None = None
+        for source in reversed(outline.star_imports):
             starred = self.module_imported(module, source)
-            if starred and (found := self.lookup(starred, name)):
+            found = self.lookup(starred, name) if starred else None
+            # A library's name may be only a guess, so the project's own definition goes before it.
+            if found and not isinstance(found, Outside):
                 return found
-        return self._from_a_starred_library(module, name)
+            outside = outside or found
+        return outside or self._from_a_starred_library(module, name)
 
     def _from_a_starred_library(self, module: Module, name: str) -> Outside | None:
         """A class that only one `from library import *` can have brought."""

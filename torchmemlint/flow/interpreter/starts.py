@@ -9,13 +9,13 @@ from torchmemlint.flow.semantics import evidence, kinds, operations
 from torchmemlint.flow.semantics.frameworks import (
     EVERY_BATCH,
     EVERY_REQUEST,
-    framework_of,
     has_backward,
     is_handler,
+    step_of,
 )
 from torchmemlint.flow.semantics.reach import Reach, packages_of
 from torchmemlint.flow.state.run import Start, Step
-from torchmemlint.index.classes import keeps_something
+from torchmemlint.index.classes import ClassInfo, keeps_something
 from torchmemlint.index.project import Index, Site, callers_first
 from torchmemlint.index.symbols import Defined
 from torchmemlint.model.options import Declarations
@@ -30,6 +30,13 @@ def _has_look_alike(module: Module, scope: Definition | None) -> bool:
         packages |= scope.usage.packages()
         scope = scope.parent
     return packages.isdisjoint(operations.TORCH_PACKAGES) and not packages.isdisjoint(operations.LOOK_ALIKE_PACKAGES)
+
+
+def _entry_to(cls: ClassInfo, inherited: Defined) -> Defined:
+    """The override that wraps a base's method, as one that only adds `no_grad` does; else the method itself."""
+    name = inherited.definition.name
+    override = cls.method(name)
+    return override if override and f"super().{name}" in override.definition.usage.calls else inherited
 
 
 class Starts:
@@ -70,6 +77,8 @@ class Starts:
         cls = self._index.class_of(home, function)
         for module, caller in self._index.callers(home, function):
             is_inherited = cls is not None and self._index.class_of(module, caller) in cls.lineage
+            if cls is not None and caller is not None and is_inherited:
+                module, caller = _entry_to(cls, Defined(module, caller))
             step = self._step_of(module, caller) if caller else None
             yield Start(module, caller, cls if is_inherited else None, (Defined(home, function), *beyond), step)
 
@@ -115,8 +124,8 @@ class Starts:
         cls = self._index.class_of(module, function)
         if cls is None and is_handler(module.outline, function):
             return EVERY_REQUEST if self._reach.has_torch(module) else None
-        if cls is not None and (framework := framework_of(cls)) and function.name in framework.steps:
-            return framework.steps[function.name]
+        if cls is not None and (step := step_of(cls, function)) is not None:
+            return step
         usage = function.usage
         if not function.parameters or not has_backward(usage.calls - usage.loop_calls):
             return None

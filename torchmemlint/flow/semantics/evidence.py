@@ -13,10 +13,12 @@ from torchmemlint.flow.state.values import Data, Holder, Instance, Plain, Role, 
 from torchmemlint.index.classes import SETUP_METHODS, ClassInfo, own_path
 from torchmemlint.index.project import Index, names_asked_of
 from torchmemlint.index.symbols import Defined, Outside, Symbol
+from torchmemlint.model.options import UnanalysableSource
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition, Usage, last_name
 
+_OF_TENSORS = operations.KNOWN | {"type"}
 _FREEZES = tuple(
     f"{part}.{flag}"
     for part in (".parameters()[]", ".named_parameters()[]", ".children()[]", ".modules()[]", ".eval()", "")
@@ -162,16 +164,39 @@ def has_no_parameters(cls: ClassInfo, weightless: Collection[str] = ()) -> bool:
         return False
     calls = [path for path in cls.calls if last_name(path) not in weightless]
     own = (path.removeprefix("self.") for path in calls if path.startswith("self."))
-    on_no_tensor = (name for name in own if "." not in name or last_name(name) not in operations.VIEWS)
+    on_no_tensor = (name for name in own if "." not in name or last_name(name) not in _OF_TENSORS)
     calls_a_layer = any(not cls.method(name) and name != "register_buffer" for name in on_no_tensor)
     made = (name for name in map(last_name, calls) if name[:1].isupper())
-    makes_weights = any(not name.endswith(("Error", "Tensor")) for name in made)
+    constructor = cls.method("__init__")
+    makes_weights = any(not name.endswith(("Error", "Tensor", "Variable")) for name in made) or (
+        constructor is not None and "Variable" in map(last_name, constructor.definition.usage.calls)
+    )
     calls_a_variable = any(
         path in method.usage.writes or path in method.parameters
         for _, method in cls.methods()
         for path in method.usage.calls
     )
     return not calls_a_layer and not makes_weights and not calls_a_variable
+
+
+@lru_cache(maxsize=4096)
+def returns_without_grad(module: Module, function: Definition) -> bool:
+    """It has `@torch.no_grad()`, or all that it calls is in such a block."""
+    if any(last_name(each) in operations.GRAD_OFF for each in function.decorators):
+        return True
+    if not any(last_name(path) in operations.GRAD_OFF for path in function.usage.calls):
+        return False
+    try:
+        body = module.body(function)
+    except UnanalysableSource:
+        return False
+    recorded = (each for each in body if not _turns_grad_off(each))
+    return not any(isinstance(node, ir.Call) for node in ir.walk(recorded))
+
+
+def _turns_grad_off(statement: ir.Stmt) -> bool:
+    managers = statement.items if isinstance(statement, ir.With) else []
+    return any(ir.called_name(manager) in operations.GRAD_OFF for manager, _ in managers)
 
 
 def annotated_types(index: Index, module: Module, function: Definition, parameter: str) -> list[Symbol]:

@@ -213,6 +213,21 @@ def is_handler(outline: Outline, function: Definition) -> bool:
     return any(function.name in map(last_name, usage.reads) for usage in wiring)
 
 
+def step_of(cls: ClassInfo, method: Definition) -> Step | None:
+    """How a framework calls a method of the class, if one does."""
+    if (framework := framework_of(cls)) and method.name in framework.steps:
+        return framework.steps[method.name]
+    return _ONCE_WITHOUT_GRAD if _is_entry_of_a_node(cls, method) else None
+
+
+def _is_entry_of_a_node(cls: ClassInfo, method: Definition) -> bool:
+    """ComfyUI runs its nodes in inference mode. One of the older kind has no base, and names its method in FUNCTION."""
+    if "FUNCTION" not in cls.fields or "RETURN_TYPES" not in cls.fields:
+        return method.name == "execute" and any(base.endswith(".ComfyNode") for base in cls.outside_bases)
+    names = (value for each in cls.lineage for _, value in each.module.assigned_to(each.definition, "FUNCTION"))
+    return getattr(next(names, None), "value", None) == method.name
+
+
 @cache
 def _framework_of(bases: tuple[str, ...]) -> Framework | None:
     fitting = (

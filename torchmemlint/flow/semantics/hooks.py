@@ -78,7 +78,11 @@ def fire(run: Run, hook: Hook, forward_place: Place, own: Certainty) -> list[Nod
     if hook.kind in ("forward", "backward"):
         given.append(second if hook.kind == "forward" else run.sequence([second]))
     outer, run.stack.hook = run.stack.hook, hook
+    grad = run.heap.grad
+    if role is Role.GRADIENT and not any(each.create_argument for each in run.events.backwards[-1:]):
+        run.heap.set_grad(False)  # As it is during any backward pass that creates no graph.
     run.call(hook.callback, Arguments(forward_place.node, given))
+    run.heap.set_grad(grad)
     run.stack.hook = outer
     return nodes_in([first, second])
 

@@ -124,6 +124,8 @@ def _stored_item(run: Run, container: Holder, key: Value, at: ir.Node) -> Value:
     is_keyed = type(key) is Const and (type(container) is Data or getattr(container, "kind", "") == "dict")
     stored = container.fields.items()
     found = [value for place, value in stored if isinstance(place, tuple) and (place[0] == LOOSE or not is_keyed)]
+    if type(at) is ir.Subscript and type(spelled := at.indices[0]) is ir.Formatted:
+        found = [value for place, value in stored if isinstance(place, tuple) and _may_spell(spelled, place)] or found
     if type(container) is Box and container.factory is not None and (is_keyed or not found):
         return adopt(container, slot, run.call(container.factory, Arguments(at)))
     if type(container) is Instance and not found and container.cls.method("__missing__"):
@@ -136,6 +138,12 @@ def _stored_item(run: Run, container: Holder, key: Value, at: ir.Node) -> Value:
         return run.join(found)
     unknown = run.unknown(at, varies=key.varies)
     return adopt(container, slot, unknown) if container.is_foreign else unknown
+
+
+def _may_spell(key: ir.Formatted, slot: tuple[Hashable, ...]) -> bool:
+    """`f"{name}_size"` is not "loss"."""
+    texts = (part.value for part in key.parts if type(part) is ir.Literal and isinstance(part.value, str))
+    return slot[0] == LOOSE or all(text in str(slot[1]) for text in texts)
 
 
 def adopt(container: Holder, slot: Hashable, item: Value) -> Value:

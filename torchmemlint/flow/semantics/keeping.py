@@ -32,7 +32,7 @@ from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import steps_of
 
 _MOST_COPIES = 32
-"""Of the containers inside one stored value; the rest escape. One that is stored into itself would double each time."""
+"""Of the containers inside one stored value. With more it is stored as it is: linked objects would multiply."""
 
 
 def is_snapshot(data: Data) -> bool:
@@ -56,6 +56,10 @@ class _Tapping:
         self._done: dict[Value, Value] = {}
         self._copies = 0
 
+    @property
+    def is_too_large(self) -> bool:
+        return self._copies > _MOST_COPIES
+
     def __call__(self, value: Value) -> Value:
         if value not in self._done:
             self._done[value] = value  # Ends a cycle.
@@ -78,8 +82,7 @@ class _Tapping:
             self.kept += [Kept(data, data.node) for data in captured if data.forward]
         elif isinstance(value, (Box, Instance)) and not value.is_module:
             self._copies += 1
-            if self._copies > _MOST_COPIES:
-                self._run.escape([value])
+            if self.is_too_large:
                 return value
             # What a new record merely refers to, such as the trainer, is not added to by storing the record.
             is_older = (
@@ -132,6 +135,8 @@ def keep(
     """Records that each iteration of the loops adds such a value. Returns it as it will be read back."""
     tapping = _Tapping(run, place, holder)
     stored, kept = tapping(value), tapping.kept
+    if tapping.is_too_large:
+        stored, kept = value, [Kept(each.data, each.data.node) for each in kept]
     if kept:
         run.events.stores.append(Store(place, holder, target, source, kept, loops, is_keyed))
         if target is not None and any(each.data.forward for each in kept):

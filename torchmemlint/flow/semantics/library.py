@@ -38,6 +38,7 @@ from torchmemlint.syntax.outline import last_name
 _LOAD_AND_RESTORE = ("mmcv.runner.load_checkpoint", "mmengine.runner.load_checkpoint")
 _ONLY_LOAD = ("._load_checkpoint", ".CheckpointLoader.load_checkpoint")
 _ATTRIBUTE_DICTS = ("easydict.EasyDict", "munch.Munch", "attrdict.AttrDict")
+_INDEX_ARRAYS = frozenset({"arange", "array", "argsort", "flatnonzero", "nonzero", "permutation", "unique", "where"})
 _ARRAY_COPIES = frozenset({"numpy.concatenate", "numpy.stack", "numpy.hstack", "numpy.array", "numpy.asarray"})
 
 
@@ -103,7 +104,7 @@ def _of_data(run: Run, dotted: str, arguments: Arguments) -> Value | None:
 def _of_others(run: Run, dotted: str, arguments: Arguments) -> Value:
     package, name = dotted.partition(".")[0], last_name(dotted)
     if package in operations.TENSOR_FREE_PACKAGES or dotted in DETACHING_CALLS or name in torch_calls.NO_TENSOR_NAMES:
-        return Plain(varies=varying(arguments.values))
+        return Plain(varies=varying(arguments.values), is_array=package == "numpy" and name in _INDEX_ARRAYS)
     if dotted.startswith("flask.request."):
         return Plain(varies=run.stack.loops)
     if dotted == "uvicorn.run":

@@ -97,11 +97,10 @@ def forward(run: Run, model: Holder, arguments: Arguments, method: str = "forwar
 
 
 def _is_declared_without_grad(run: Run, model: Holder, name: str) -> bool:
-    """A method that was not followed has `@torch.no_grad()`, in every class of the project that it could be from."""
+    """A method that was not followed runs with grad off, in every class of the project that it could be from."""
     is_open = isinstance(model, Data) and not model.origin and name != "forward"
     classes = run.index.classes_fitting(name, ()) if is_open else [model.cls] if isinstance(model, Instance) else []
-    methods = (found.definition for cls in classes if (found := cls.method(name)))
-    are_without_grad = (any(last_name(each) in operations.GRAD_OFF for each in found.decorators) for found in methods)
+    are_without_grad = (evidence.returns_without_grad(*found) for cls in classes if (found := cls.method(name)))
     return next(are_without_grad, False) and all(are_without_grad)
 
 

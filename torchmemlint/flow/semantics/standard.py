@@ -13,6 +13,7 @@ from torchmemlint.flow.state.values import (
     NONE,
     Arguments,
     Box,
+    ClassRef,
     Const,
     Data,
     External,
@@ -136,7 +137,9 @@ def _named_tuple(run: Run, name: str, arguments: Arguments) -> Value:
 
 
 def _super(run: Run, name: str, arguments: Arguments) -> Value | None:
-    method, receiver = run.stack.frame.function, run.stack.frame.receiver
+    method, receiver, named = run.stack.frame.function, run.stack.frame.receiver, arguments.get(0)
+    if isinstance(receiver, Instance) and isinstance(named, ClassRef) and named.cls in receiver.cls.lineage:
+        return Super(receiver, named.cls.definition)  # `super(Base, self)` skips the base too.
     while method is not None and not (method.parent and method.parent.is_class):
         method = method.parent
     return Super(receiver, method.parent) if isinstance(receiver, Instance) and method and method.parent else None

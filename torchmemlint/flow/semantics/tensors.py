@@ -156,8 +156,8 @@ def index(run: Run, data: Data, key: Value, at: ir.Node) -> Data:
     if type(at) is not ir.Subscript:
         return result
     indices = [(item, run.events.last_value(item) or key) for item in at.indices]
-    if any(type(value) is Box or is_computed(value) or _is_several(item) for item, value in indices):
-        result.shares, result.sliced = None, None  # Indexing by a tensor or a list copies.
+    if any(is_computed(value) or _is_several(item, value) for item, value in indices):
+        result.shares, result.sliced = None, None  # Indexing by a tensor, an array or a list copies.
         result.size = min(result.size, Size.UNKNOWN)
     elif any(_picks_few(item, value) for item, value in indices):
         made = data.made.node
@@ -166,8 +166,10 @@ def index(run: Run, data: Data, key: Value, at: ir.Node) -> Data:
     return result
 
 
-def _is_several(item: ir.Expr) -> bool:
+def _is_several(item: ir.Expr, value: Value) -> bool:
     """`order[:10]` is no single number, whatever `order` is."""
+    if type(value) is Box or (type(value) is Plain and (value.is_array or value.is_range)):
+        return True
     return type(item) is ir.Subscript and any(isinstance(each, (ir.Slice, ir.Display)) for each in item.indices)
 
 

@@ -164,7 +164,7 @@ def settle(nodes: list[Node]) -> None:
             proven |= parent.proven
         if link is unknown:
             inherited = none
-        elif link is output and inherited is maybe:
+        elif link is output and inherited is maybe and node.parents[0].cap is not maybe:
             inherited = Certainty.LIKELY
         elif link is part and inherited > maybe and _is_unknown_whole(node.parents[0]):
             inherited = maybe

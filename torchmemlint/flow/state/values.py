@@ -47,6 +47,8 @@ class Plain(Simple):
     is_remainder: bool = False
     """`step % n`, which as a key comes round again."""
     is_text: bool = False
+    is_array: bool = False
+    """It is from a NumPy function that gives several numbers."""
     is_about_device: bool = False
     """It tells which device there is, as `torch.cuda.is_available()` does."""
 
