@@ -406,3 +406,23 @@ def test_a_second_result_that_unseen_code_makes_may_be_a_number(workspace, added
         total += {added}
     """
     assert levels(workspace, "TML102", train=SETUP + dedent(train)) == [level]
+
+
+@pytest.mark.parametrize(("flag", "level"), [("wants_forces", "note"), ("False", "warning")])
+def test_a_batch_that_is_set_to_require_grad(workspace, flag, level):
+    loop = f"net.eval()\nfor atoms in loader:\n    atoms.positions.requires_grad = {flag}\n    print(net(atoms))\n"
+    assert levels(workspace, "TML104", train=SETUP + loop) == [level]
+
+
+@pytest.mark.parametrize(("taken", "level"), [("torch.autograd.grad(energy, bonds)", "note"), ("bonds", "warning")])
+def test_a_model_out_of_sight_may_be_the_one_that_takes_forces(workspace, taken, level):
+    potential = f"""
+    import torch
+    class Potential(torch.nn.Linear):
+        def forward(self, atoms):
+            bonds = atoms.bonds.requires_grad_()
+            energy = super().forward(bonds).sum()
+            return {taken}
+    """
+    loop = "def validate(model):\n    model.eval()\n    for atoms in loader:\n        print(model(atoms))\n"
+    assert levels(workspace, "TML104", potential=potential, train=SETUP + loop) == [level]

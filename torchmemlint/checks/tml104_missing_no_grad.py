@@ -37,6 +37,7 @@ from torchmemlint.flow.state.values import (
     contents,
     named_attribute,
     nodes_in,
+    truth,
 )
 from torchmemlint.model.findings import Level
 from torchmemlint.syntax import ir
@@ -102,6 +103,12 @@ def _takes_a_gradient(method: Definition) -> bool:
         f"{name}.requires_grad_" in method.usage.calls for name in method.parameters
     )
     return is_of_an_input and names >= {"grad", "requires_grad_"} and "enable_grad" not in names
+
+
+def _sets_a_batch_to_require_grad(run: Run, loop: Loop | None) -> bool:
+    """That is done for a gradient, if only one that the model takes."""
+    flags = (write for write in run.events.attribute_writes if write.target.name == "requires_grad")
+    return any(loop in write.holder.varies and truth(write.value) is not False for write in flags)
 
 
 def _is_teacher(run: Run, forward: Forward) -> bool:
@@ -241,6 +248,7 @@ def check(run: Run) -> Iterator[Verdict]:
         if level == "warning" and (
             is_mostly_frozen(run, forward)
             or _may_be_no_model(run, forward)
+            or _sets_a_batch_to_require_grad(run, loop)
             or any(_may_differentiate_its_input(run, each) for each in group)
         ):
             level = "note"

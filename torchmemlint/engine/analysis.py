@@ -173,6 +173,7 @@ class _FileCheck:
         if root is None or not open_sites:
             return verdicts
         answers: dict[bool, list[Verdict]] = {}  # By whether it is only a guess that the caller reaches this method.
+        surely_with_grad: set[bool] = set()
         callers = (
             start
             for start in self._starts.callers(run.start.module, root, run.start.sought)
@@ -187,10 +188,11 @@ class _FileCheck:
                 if checks.is_test(outer.start.module, outer.start.root):
                     found = _as_notes(found, but_for=verdicts)  # A test leaves grad on where no user would.
                 answers.setdefault(outer.events.guessed, []).extend(found)
+                surely_with_grad |= set() if outer.events.guessed else {root in outer.events.called_with_grad}
         if not answers:
             return _without_an_answer(run, root, verdicts)
-        sure, guessed = answers.get(False), answers.get(True, [])
-        found = guessed if sure is None else sure + _as_notes(guessed, but_for=sure)
+        sure, guessed = answers.get(False, []), answers.get(True, [])
+        found = sure + (_as_notes(guessed, but_for=sure) if surely_with_grad == {False} else guessed)
         refuted = open_sites - {verdict.site for verdict in found}
         settled = [verdict for verdict in verdicts if not verdict.ask_callers]
         return settled + found + [_refuted(run, each) for each in verdicts if each.ask_callers and each.site in refuted]
