@@ -153,6 +153,36 @@ LOOK_ALIKES = {
         "Mini",
         "warning",
     ),
+    "figures that are shown through a function's own import": (
+        "TML311",
+        """
+        def plot(out):
+            import matplotlib.pyplot
+            matplotlib.pyplot.figure()  # here
+            matplotlib.pyplot.{}()
+        for x in loader:
+            plot(net(x))
+        """,
+        "show",
+        "draw",
+        "warning",
+    ),
+    "a function's first argument that gets no gradient": (
+        "TML106",
+        """
+        class Gather(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, first, *rest):
+                ctx.first = first  # here
+                return torch.cat(rest) * first
+            @staticmethod
+            def backward(ctx, gradient):
+                return ({},) + scatter(gradient)
+        """,
+        "None",
+        "gradient",
+        "warning",
+    ),
     "a ComfyUI node": (
         "TML101",
         """
@@ -408,9 +438,11 @@ def test_a_second_result_that_unseen_code_makes_may_be_a_number(workspace, added
     assert levels(workspace, "TML102", train=SETUP + dedent(train)) == [level]
 
 
-@pytest.mark.parametrize(("flag", "level"), [("wants_forces", "note"), ("False", "warning")])
+@pytest.mark.parametrize(
+    ("flag", "level"), [(" = wants_forces", "note"), (" = False", "warning"), ("_()", "note"), ("_(False)", "warning")]
+)
 def test_a_batch_that_is_set_to_require_grad(workspace, flag, level):
-    loop = f"net.eval()\nfor atoms in loader:\n    atoms.positions.requires_grad = {flag}\n    print(net(atoms))\n"
+    loop = f"net.eval()\nfor atoms in loader:\n    atoms.positions.requires_grad{flag}\n    print(net(atoms))\n"
     assert levels(workspace, "TML104", train=SETUP + loop) == [level]
 
 
@@ -426,3 +458,58 @@ def test_a_model_out_of_sight_may_be_the_one_that_takes_forces(workspace, taken,
     """
     loop = "def validate(model):\n    model.eval()\n    for atoms in loader:\n        print(model(atoms))\n"
     assert levels(workspace, "TML104", potential=potential, train=SETUP + loop) == [level]
+
+
+def test_an_evaluation_that_shares_trainings_unrolled_sequence_is_told_to_turn_grad_off(workspace):
+    train = """
+    def unroll(frames):
+        spikes = []
+        for step in range(frames.size(0)):
+            spikes.append(net(frames[step]))
+        return torch.stack(spikes)
+    for frames in loader:
+        unroll(frames).sum().backward()
+        optimizer.step()
+    net.eval()
+    for frames in loader:
+        print(unroll(frames))
+    """
+    text = SETUP + dedent(train)
+    workspace.write("train.py", text)
+    [found] = findings(workspace, "TML1")
+    assert (found["code"], found["level"], found["line"]) == ("TML104", "warning", text.count("\n"))
+
+
+@pytest.mark.parametrize(("method", "level"), [("__init__", "note"), ("describe", "warning")])
+def test_a_constructor_that_probes_its_parts_for_their_widths(workspace, method, level):
+    unet = f"""
+    import torch
+    class Unet(torch.nn.Module):
+        def {method}(self, x):
+            block = torch.nn.Conv2d(3, 3, 1).eval()
+            while x.size(-1) < self.side:
+                print(block(x).shape)
+    """
+    assert levels(workspace, "TML104", unet=unet) == [level]
+
+
+@pytest.mark.parametrize(("exported", "expected"), [("NODE_CLASS_MAPPINGS", []), ("LAYERS", ["warning"])])
+def test_the_layers_of_a_pack_of_comfyui_nodes_run_in_inference_mode(workspace, exported, expected):
+    layer = """
+    import torch
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.drift = torch.zeros(1)
+        def forward(self, x):
+            self.drift = self.drift + x.abs().mean()
+            return x
+    """
+    assert levels(workspace, "TML102", __init__=f"{exported} = dict()\n", layer=layer) == expected
+
+
+@pytest.mark.parametrize(("name", "expected"), [("exporter_test", []), ("exporter", ["warning"])])
+def test_a_test_case_on_a_base_of_another_library(workspace, name, expected):
+    case = "class ExporterTest(Case):\n    def test_export(self):\n        net.eval()\n"
+    text = f"{SETUP}{case}        for x in loader:\n            print(net(x))\n"
+    assert levels(workspace, "TML104", **{name: text}) == expected

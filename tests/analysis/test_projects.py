@@ -131,6 +131,7 @@ def test_a_constructor_has_no_gradients_to_free(workspace, method, count):
 @pytest.mark.parametrize(("package", "level"), [("gymnasium", "note"), ("numpy", "warning")])
 def test_an_agent_for_a_game_has_a_small_checkpoint(workspace, package, level):
     workspace.write("world.py", f"import {package}\n")
+    workspace.write("backbones.py", "import timm\ntimm.create_model(name)\n")
     load = "import world\nsaved = torch.load(path)\nnet.load_state_dict(saved)\n"
     workspace.write("train.py", f"{SETUP}{SCRIPT}{load}for x in loader:\n    net(x).sum().backward()\n")
     assert [each["level"] for each in findings(workspace, "TML305")] == [level]
@@ -162,3 +163,11 @@ def test_a_cache_on_a_mixin_keeps_the_models_that_it_is_mixed_into(workspace):
         "model.py", f"{SETUP}from mixins import Positions\nclass Encoder(Positions, nn.Module):\n    pass\n"
     )
     assert len(findings(workspace, "TML307")) == 1
+
+
+@pytest.mark.parametrize(("built", "level"), [("nn.GRU(8, 8)", "note"), ("AutoModel.from_pretrained(name)", "warning")])
+def test_a_project_with_no_sign_of_a_large_model_has_a_small_checkpoint(workspace, built, level):
+    workspace.write("layers.py", f"from torch import nn\ndef build():\n    return {built}\n")
+    load = "import layers\nsaved = torch.load(path)\nnet.load_state_dict(saved)\n"
+    workspace.write("train.py", f"{SETUP}{SCRIPT}{load}for x in loader:\n    net(x).sum().backward()\n")
+    assert [each["level"] for each in findings(workspace, "TML305")] == [level]

@@ -50,16 +50,23 @@ def check_outline(index: Index) -> Iterator[Verdict]:
 
 def is_test(module: Module, function: Definition | None) -> bool:
     names = [each.name.lower() for each in (function, function and function.parent) if each]
+    words = module.path.stem.split("_")
     return any(name.startswith("test") or name.endswith(_TEST_CLASSES) for name in names) and (
         not packages_of(module).isdisjoint(("unittest", "pytest"))
-        or (module.path.name.startswith("test_") and _is_for_pytest(module, function))
+        or ("test" in (words[0], words[-1]) and _is_for_pytest(module, function))
     )
 
 
 def _is_for_pytest(module: Module, function: Definition | None) -> bool:
-    """Unlike a script that tests a trained model, it is among tests, or takes nothing and is called by nothing."""
-    stands_alone = function is not None and not function.parameters and not module.outline.mentions(function.name)
-    return stands_alone or "tests" in module.path.parent.parts[-3:]
+    """Unlike a script that tests a trained model, it is among tests, in a class, or takes nothing and has no caller."""
+    stands_alone = (
+        function is not None
+        and function.name.startswith("test_")
+        and not function.parameters
+        and not module.outline.mentions(function.name)
+    )
+    is_a_case = function is not None and function.parent is not None and function.name.startswith("test_")
+    return stands_alone or is_a_case or "tests" in module.path.parent.parts[-3:]
 
 
 def _is_nothing_in_a_test(candidate: Candidate) -> bool:

@@ -127,6 +127,8 @@ def judge(
             excuse = Excuse("the loop is over a few things, such as layers or the entries of a dict")
         elif _is_part_of_a_pass(run, loop):
             excuse = Excuse("the model's `forward` runs this loop too, and training needs its whole graph")
+        elif is_unrolled_for_training(run, loop):
+            excuse = Excuse("training runs this loop too, and backpropagates all of its passes together")
         elif loop.ignores_its_elements:
             excuse = Excuse("the loop's elements never reach the model, so they are no batches", is_given(run, origin))
         elif place.guards_within(loop) & ({GuardKind.HANDLER} if is_a_cache else {GuardKind.ABSENT, GuardKind.HANDLER}):
@@ -158,6 +160,15 @@ def _is_part_of_a_pass(run: Run, loop: Loop) -> bool:
     return f"{forward.definition.receiver}.{start.function.name}" in forward.definition.usage.calls
 
 
+def is_unrolled_for_training(run: Run, loop: Loop) -> bool:
+    """As a helper's loop over time steps is. An evaluation that shares it lacks only `no_grad`, around its call."""
+    may_be_shared = loop.call_depth and loop.runs_model and run.events.backwards
+    if loop.start is None or not may_be_shared or loop.trains or _builds_the_graph_of_a_step(run, loop):
+        return False
+    twins = {each for forward in run.events.forwards for each in forward.place.loops if each.start}
+    return any(_builds_the_graph_of_a_step(run, it) for it in twins if it.start and it.start.node is loop.start.node)
+
+
 def _is_a_leaf(node: Node, origin: Node) -> bool:
     """It is the tensor that was made with `requires_grad=True`, and nothing computed from that."""
     past = ancestors([node], origin.place.time)
@@ -172,6 +183,8 @@ def _only_looks_up(run: Run, loop: Loop) -> bool:
 def _is_for_inference(run: Run) -> bool:
     module, root = run.start.module, run.start.root
     cls = run.index.class_of(module, root)
+    if run.index.is_a_pack_of_nodes:
+        return True
     if cls is None:
         return root is not None and all(callers_turn_grad_off(run.index, module, root))
     return runs_without_grad(run.index, cls)

@@ -17,7 +17,7 @@ from torchmemlint.syntax.outline import Outline, last_name
 
 SPREADS_OVER_DEVICES = ("DistributedDataParallel", "FullyShardedDataParallel", "init_process_group", "Accelerator")
 _FOR_LARGE_MODELS = frozenset({*SPREADS_OVER_DEVICES, "fully_shard", "from_pretrained", "autocast", "GradScaler"})
-_BACKBONES = frozenset({"DataParallel", "create_model", "resnet50", "resnet101", "vgg16", "vgg19"})
+_BACKBONES = frozenset({"DataParallel", "create_model", "ResNet", "resnet50", "resnet101", "vgg16", "vgg19"})
 _TINY_DATA_SETS = frozenset({"MNIST", "FashionMNIST", "KMNIST", "EMNIST", "CIFAR10", "CIFAR100", "SVHN", "USPS"})
 _FOR_SMALL_MODELS = ("dgl", "torch_geometric", "gym", "gymnasium", "dm_control")
 _WIDE = 1024

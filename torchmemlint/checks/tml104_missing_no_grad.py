@@ -19,6 +19,7 @@ from torchmemlint.checks.candidates import (
     step,
     tests_around,
 )
+from torchmemlint.checks.retention import is_unrolled_for_training
 from torchmemlint.checks.scale import is_mostly_frozen, looks_large
 from torchmemlint.checks.unused_graphs import is_named_for_inference, level_of
 from torchmemlint.flow.semantics import evidence, kinds
@@ -31,6 +32,8 @@ from torchmemlint.flow.state.graph import Certainty, Link, Node, ancestors, show
 from torchmemlint.flow.state.places import GuardKind, Loop, LoopKind, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
+    NONE,
+    TRUE,
     Const,
     Data,
     Instance,
@@ -50,6 +53,7 @@ _READS_OF_OUTPUTS = ("detach", "cpu", "item", "argmax", "softmax", "sigmoid", "t
 def _is_kept(run: Run, group: list[Forward], nodes: list[Node]) -> bool:
     """Then TML101, TML102 or TML103 has the more telling report."""
     around = {loop for forward in group for loop in forward.place.loops}
+    around = {loop for loop in around if not is_unrolled_for_training(run, loop)}
     kept = [
         kept.tap
         for store in run.events.stores
@@ -108,7 +112,17 @@ def _takes_a_gradient(method: Definition) -> bool:
 def _sets_a_batch_to_require_grad(run: Run, loop: Loop | None) -> bool:
     """That is done for a gradient, if only one that the model takes."""
     flags = (write for write in run.events.attribute_writes if write.target.name == "requires_grad")
-    return any(loop in write.holder.varies and truth(write.value) is not False for write in flags)
+    calls = (call for call in run.events.outside_calls if call.name == "requires_grad_" and call.receiver)
+    switches = [(write.holder, write.value) for write in flags]
+    settings = [*switches, *((call.receiver or NONE, call.arguments.get(0, "requires_grad") or TRUE) for call in calls)]
+    return any(loop in tensor.varies and truth(flag) is not False for tensor, flag in settings)
+
+
+def _probes_shapes(run: Run, forward: Forward, loop: Loop | None) -> bool:
+    """A model's constructor runs its parts on one made-up input, to learn their widths."""
+    is_over_batches = loop is not None and (loop.kind is LoopKind.LOADER or loop.moves_batches)
+    constructors = (frame for frame in frames_of(forward.place) if frame.in_constructor)
+    return not is_over_batches and any(_is_method_of_model(run, frame) for frame in constructors)
 
 
 def _is_teacher(run: Run, forward: Forward) -> bool:
@@ -145,6 +159,8 @@ def _also_serves_training(run: Run, place: Place) -> bool:
         return False
     caller = place.calls[-1].caller if place.calls else None
     if has_backward(place.function.usage.calls) or (caller is not None and _backpropagates_the_result(caller)):
+        return True
+    if any(loop.call_depth == len(place.calls) and is_unrolled_for_training(run, loop) for loop in place.loops):
         return True
     others = (site for site in run.index.callers(place.module, place.function) if site.scope is not None)
     reach = Reach(run.index)
@@ -241,13 +257,15 @@ def check(run: Run) -> Iterator[Verdict]:
             yield Dismissed("TML104", forward.place, "its result goes to `.numpy()`, which would raise on a graph")
             continue
         repeating = (loop for loop in reversed(forward.place.loops) if loop.is_long and not loop.builds_model)
-        loop = next((loop for loop in repeating if loop.kind is not LoopKind.CALLS), None)
+        own = (loop for loop in repeating if not is_unrolled_for_training(run, loop))
+        loop = next((loop for loop in own if loop.kind is not LoopKind.CALLS), None)
         if loop is not None and any(backward.place.within(loop) for backward in run.events.backwards):
             loop = None  # Grad cannot be turned off for all of it, so the forward pass stands alone.
         level = level_of(run, forward, nodes, loop)
         if level == "warning" and (
             is_mostly_frozen(run, forward)
             or _may_be_no_model(run, forward)
+            or _probes_shapes(run, forward, loop)
             or _sets_a_batch_to_require_grad(run, loop)
             or any(_may_differentiate_its_input(run, each) for each in group)
         ):
@@ -261,8 +279,8 @@ def check(run: Run) -> Iterator[Verdict]:
             # A caller may switch the store off, and leave the graph.
             reason = "its graph is kept across iterations, which is reported instead"
             in_reserve |= reported
-            own = _report(run, forward, loop, "warning" if level == "warning" else "note", in_reserve)
-            yield Dismissed("TML104", forward.place, reason, ask_callers=assumes_grad(run), otherwise=list(own))
+            instead = _report(run, forward, loop, "warning" if level == "warning" else "note", in_reserve)
+            yield Dismissed("TML104", forward.place, reason, ask_callers=assumes_grad(run), otherwise=list(instead))
         else:
             yield from _report(run, forward, loop, "warning" if level == "warning" else "note", reported)
 

@@ -90,12 +90,13 @@ def _is_not_differentiable(run: Run, value: Data) -> bool:
 
 
 def _gets_no_gradient(cls: ClassInfo, position: int) -> bool:
-    """Every `return` of `backward` has None in that place."""
+    """Every `return` of `backward` has None in that place, as in `(None, None) + gradients` too."""
     backward = cls.method("backward")
     if backward is None or not can_parse(Func(*backward)):
         return False
     body = ir.statements_in(backward.module.body(backward.definition))
-    results = [getattr(each.value, "items", ()) for each in body if isinstance(each, ir.Return)]
+    returned = (each.value for each in body if isinstance(each, ir.Return))
+    results = [getattr(each.left if isinstance(each, ir.Binary) else each, "items", ()) for each in returned]
     gradients = [result[position] if position < len(result) else None for result in results]
     return bool(gradients) and all(isinstance(each, ir.Literal) and each.value is None for each in gradients)
 

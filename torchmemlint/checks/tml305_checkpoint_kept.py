@@ -24,6 +24,7 @@ from torchmemlint.checks.scale import (
     is_an_application,
     looks_large,
     looks_small,
+    runs_nothing_large,
 )
 from torchmemlint.checks.wishes import wish
 from torchmemlint.flow.semantics.reach import Reach
@@ -336,7 +337,7 @@ def _still_bound(run: Run, load: Load, work: Place) -> Candidate:
     home = f" in {load.bound_in.path.name}" if load.bound_in and load.bound_in is not place.module else ""
     found = finding(
         "TML305",
-        "note" if on_host or has_few_weights(run) or is_left_over(run) else "warning",
+        "note" if on_host or _is_likely_small(run) or is_left_over(run) else "warning",
         place.module,
         place.node,
         f"`{load.bound_as}`{home} still holds the loaded checkpoint after the model is restored from it.",
@@ -351,6 +352,12 @@ def _still_bound(run: Run, load: Load, work: Place) -> Candidate:
         None if on_host else wish("load_on_host", place.node),
     ]
     return Candidate(place.node, found, edits)
+
+
+def _is_likely_small(run: Run) -> bool:
+    """A whole project shows what it takes up for its models. A script that stands alone may not."""
+    is_a_project = is_an_application(run) and any(run.index.imported_modules(run.index.checked))
+    return has_few_weights(run) or (is_a_project and runs_nothing_large(run))
 
 
 def _on_the_device(load: Load) -> Candidate:

@@ -21,6 +21,7 @@ from torchmemlint.checks.loading import HUBS
 from torchmemlint.checks.model_swaps import old_weights_finding, swaps
 from torchmemlint.checks.scale import first_move, is_an_application, looks_large
 from torchmemlint.checks.wishes import wish
+from torchmemlint.flow.semantics.reach import packages_of
 from torchmemlint.flow.semantics.slots import has_weights
 from torchmemlint.flow.semantics.tensor_calls import device_of
 from torchmemlint.flow.state.events import (
@@ -228,9 +229,11 @@ def _scores_a_vocabulary(run: Run, loss: OutsideCall) -> bool:
         return False
     if width is not None and "vocab" in ir.path_of(width).lower():
         return True
-    # A project with scripts of its own would show a language model. Small ones have small vocabularies.
-    signs = ["from_pretrained", "Embedding"] if looks_large(run) else ["from_pretrained"]
-    return not any(run.index.scripts()) or run.index.is_called_anywhere(signs)
+    # Small models have small vocabularies. Only a file that stands alone need not show a large language model.
+    index = run.index
+    if looks_large(run) or "transformers" in packages_of(index.checked):
+        return index.is_called_anywhere(("from_pretrained", "Embedding")) or not any(index.scripts())
+    return not any(index.scripts()) and not any(index.imported_modules(index.checked))
 
 
 def _bound_through_backward(run: Run, binding: Binding, loss: OutsideCall) -> Candidate:

@@ -56,9 +56,8 @@ def check(run: Run) -> Iterator[Verdict]:
 def _closes_figures(place: Place) -> bool:
     module, scope = place.module, place.function
     paths = module.outline.usage_of(scope).calls
-    imported = {
-        alias for alias, name in module.outline.imports.items() if name.module.startswith(("matplotlib", "streamlit"))
-    }
+    imports = (*module.outline.usage.imports, *module.outline.usage_of(scope).imports)
+    imported = {name.alias for name in imports if name.module.startswith(("matplotlib", "streamlit"))}
     return any(
         last_name(path) == "add_figure" or (last_name(path) in _CLOSE_FIGURES and steps_of(path)[0] in imported)
         for path in paths

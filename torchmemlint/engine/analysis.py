@@ -199,8 +199,8 @@ class _FileCheck:
 
 
 def _as_notes(verdicts: list[Verdict], but_for: list[Verdict]) -> list[Verdict]:
-    """Those of a doubtful caller, except where the better evidence has a finding too."""
-    confirmed = {each.site for each in but_for if isinstance(each, Candidate)}
+    """Those of a doubtful caller, except where the better evidence has more than a note too."""
+    confirmed = {each.site for each in but_for if isinstance(each, Candidate) and each.finding.level != "note"}
     return [as_note(each) if each.site not in confirmed else each for each in verdicts]
 
 

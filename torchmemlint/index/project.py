@@ -154,6 +154,12 @@ class Index:
             declared = {}
         return "build-system" in declared or self.symbols.load(script) is not None
 
+    @cached_property
+    def is_a_pack_of_nodes(self) -> bool:
+        """ComfyUI imports its root, and runs all of it in inference mode."""
+        root = self.symbols.load(Path(self._root, "__init__.py"))
+        return root is not None and "NODE_CLASS_MAPPINGS" in (*root.outline.usage.writes, *root.outline.imports)
+
     def is_named_elsewhere(self, name: str) -> bool:
         """Whether another file imports or calls this name, or uses an attribute of this name."""
         return bool(self._files_with(name))
