@@ -25,8 +25,8 @@ FETCHING = """
                 self.known = dict()
             def __getitem__(self, index):
                 try:
-                    return fetch(index)
-                except {}:
+                    return {}
+                except Exception:
                     self.known[index] = describe(index)  # here
         torch.utils.data.DataLoader(Images(), num_workers=4)
         """
@@ -183,6 +183,41 @@ LOOK_ALIKES = {
         "gradient",
         "warning",
     ),
+    "a flag that keeps a loop going": (
+        "TML101",
+        """
+        running, kept = True, []
+        while running:
+            try:
+                running = False
+                kept.append(net(camera.read()))  # here
+                {} = camera.is_open()
+            except OSError:
+                running = True
+        """,
+        "is_open",
+        "running",
+        "error",
+    ),
+    "a layer's list that a getter hands out": (
+        "TML101",
+        """
+        class Router(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.gate, self.losses = nn.Linear(2, 2), []
+            def forward(self, x):
+                self.losses.append(self.gate(x).var())  # here
+                return x
+            def auxiliary(self):
+                return {}
+        def step(model):
+            sum(model.router.losses)
+        """,
+        "self.losses",
+        "0",
+        "warning",
+    ),
     "a ComfyUI node": (
         "TML101",
         """
@@ -232,7 +267,7 @@ LOOK_ALIKES = {
         "register_forward_hook",
         "error",
     ),
-    "samples that could not be read": ("TML312", FETCHING, "OSError", "KeyError", "warning"),
+    "samples that could not be read": ("TML312", FETCHING, "fetch(index)", "self.known[index]", "warning"),
     "an iterator for each file": (
         "TML312",
         """
@@ -321,8 +356,8 @@ def levels(workspace, code, **files):
     return [each["level"] for each in findings(workspace, code)]
 
 
-@pytest.mark.parametrize(("result", "level"), [("self.attend(keys)", "note"), ("self.attend(x)", "warning")])
-def test_a_layers_cache_for_decoding_gets_a_note(workspace, result, level):
+@pytest.mark.parametrize(("axis", "read", "level"), [(1, "keys", "note"), (0, "keys", "warning"), (1, "x", "warning")])
+def test_a_layers_cache_for_decoding_gets_a_note(workspace, axis, read, level):
     layer = f"""
     import torch
     class Attention(torch.nn.Module):
@@ -330,9 +365,9 @@ def test_a_layers_cache_for_decoding_gets_a_note(workspace, result, level):
             super().__init__()
             self.attend, self.cache = torch.nn.Linear(2, 2), torch.empty(0)
         def forward(self, x):
-            keys = torch.cat([self.cache, x], dim=1)
+            keys = torch.cat([self.cache, x], dim={axis})
             self.cache = keys[:, -512:].clone()
-            return {result}
+            return self.attend({read})
     """
     assert levels(workspace, "TML102", layer=layer) == [level]
 
@@ -442,8 +477,16 @@ def test_a_second_result_that_unseen_code_makes_may_be_a_number(workspace, added
     ("flag", "level"), [(" = wants_forces", "note"), (" = False", "warning"), ("_()", "note"), ("_(False)", "warning")]
 )
 def test_a_batch_that_is_set_to_require_grad(workspace, flag, level):
-    loop = f"net.eval()\nfor atoms in loader:\n    atoms.positions.requires_grad{flag}\n    print(net(atoms))\n"
-    assert levels(workspace, "TML104", train=SETUP + loop) == [level]
+    loop = f"""
+    def validate(model):
+        model.eval()
+        for atoms in loader:
+            atoms.positions.requires_grad{flag}
+            print(model(atoms))
+    """
+    forces = "import torch\ndef forces(energy, atoms):\n    return torch.autograd.grad(energy, atoms.positions)\n"
+    assert levels(workspace, "TML104", train=SETUP + dedent(loop), forces=forces) == [level]
+    assert levels(workspace, "TML104", forces="") == ["warning"]
 
 
 @pytest.mark.parametrize(("taken", "level"), [("torch.autograd.grad(energy, bonds)", "note"), ("bonds", "warning")])
@@ -508,8 +551,44 @@ def test_the_layers_of_a_pack_of_comfyui_nodes_run_in_inference_mode(workspace, 
     assert levels(workspace, "TML102", __init__=f"{exported} = dict()\n", layer=layer) == expected
 
 
-@pytest.mark.parametrize(("name", "expected"), [("exporter_test", []), ("exporter", ["warning"])])
-def test_a_test_case_on_a_base_of_another_library(workspace, name, expected):
-    case = "class ExporterTest(Case):\n    def test_export(self):\n        net.eval()\n"
+@pytest.mark.parametrize(
+    ("name", "cls", "expected"),
+    [("export_test", "ExportTest", []), ("export", "ExportTest", ["warning"]), ("export_test", "Solver", ["warning"])],
+)
+def test_a_test_case_on_a_base_of_another_library(workspace, name, cls, expected):
+    case = f"class {cls}(Case):\n    def test_export(self):\n        net.eval()\n"
     text = f"{SETUP}{case}        for x in loader:\n            print(net(x))\n"
     assert levels(workspace, "TML104", **{name: text}) == expected
+
+
+def test_a_forecast_that_shares_trainings_rollout_is_growth(workspace):
+    train = """
+    def roll(state, steps):
+        states = []
+        for step in range(steps):
+            states.append(net(state + step))
+        return torch.stack(states)
+    for state in loader:
+        roll(state, horizon).sum().backward()
+        optimizer.step()
+    print(roll(start, 10_000))
+    """
+    assert levels(workspace, "TML101", train=SETUP + dedent(train)) == ["error"]
+
+
+@pytest.mark.parametrize(("namesake", "level"), [("extract", "note"), ("describe", "warning")])
+def test_a_guessed_caller_yields_to_sure_ones_where_another_class_has_the_method(workspace, namesake, level):
+    model = f"""
+    import torch
+    class Encoder(torch.nn.Linear):
+        def extract(self, data):
+            self.eval()
+            for x in torch.utils.data.DataLoader(data):
+                print(self(x))
+    class Table:
+        def {namesake}(self, data):
+            return data
+    """
+    sure = "import torch\nfrom model import Encoder\nwith torch.no_grad():\n    Encoder(2, 2).extract(data)\n"
+    guessed = "from model import Encoder\ndef run(source):\n    source.extract(data)\n"
+    assert levels(workspace, "TML104", model=model, sure=sure, guessed=guessed) == [level]

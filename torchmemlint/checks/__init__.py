@@ -35,7 +35,7 @@ def check_run(run: Run) -> Iterator[Verdict]:
             if is_a_test and isinstance(verdict, Candidate) and _is_nothing_in_a_test(verdict):
                 yield Dismissed(verdict.finding.code, run.place(verdict.site), "it is in a test, whose model is small")
             else:
-                yield as_note(verdict) if is_a_test else verdict
+                yield as_note(verdict) if is_a_test and _is_named_for_tests(run.index.checked) else verdict
 
 
 def check_outline(index: Index) -> Iterator[Verdict]:
@@ -50,23 +50,24 @@ def check_outline(index: Index) -> Iterator[Verdict]:
 
 def is_test(module: Module, function: Definition | None) -> bool:
     names = [each.name.lower() for each in (function, function and function.parent) if each]
-    words = module.path.stem.split("_")
     return any(name.startswith("test") or name.endswith(_TEST_CLASSES) for name in names) and (
         not packages_of(module).isdisjoint(("unittest", "pytest"))
-        or ("test" in (words[0], words[-1]) and _is_for_pytest(module, function))
+        or (_is_named_for_tests(module) and function is not None and _is_collected(module, function))
     )
 
 
-def _is_for_pytest(module: Module, function: Definition | None) -> bool:
-    """Unlike a script that tests a trained model, it is among tests, in a class, or takes nothing and has no caller."""
-    stands_alone = (
-        function is not None
-        and function.name.startswith("test_")
-        and not function.parameters
-        and not module.outline.mentions(function.name)
-    )
-    is_a_case = function is not None and function.parent is not None and function.name.startswith("test_")
-    return stands_alone or is_a_case or "tests" in module.path.parent.parts[-3:]
+def _is_named_for_tests(module: Module) -> bool:
+    words = module.path.stem.split("_")
+    return "test" in (words[0], words[-1])
+
+
+def _is_collected(module: Module, function: Definition) -> bool:
+    """Unlike a script that tests a trained model, it is among tests, in a test's class, or is called by nothing."""
+    if "tests" in module.path.parent.parts[-3:]:
+        return True
+    if (cls := function.parent) is not None:
+        return "__init__" not in cls.members and (cls.name.startswith("Test") or cls.name.endswith("Test"))
+    return function.name.startswith("test_") and not function.parameters and not module.outline.mentions(function.name)
 
 
 def _is_nothing_in_a_test(candidate: Candidate) -> bool:

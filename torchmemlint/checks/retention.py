@@ -161,10 +161,12 @@ def _is_part_of_a_pass(run: Run, loop: Loop) -> bool:
 
 
 def is_unrolled_for_training(run: Run, loop: Loop) -> bool:
-    """As a helper's loop over time steps is. An evaluation that shares it lacks only `no_grad`, around its call."""
+    """As a helper's loop over one batch's time steps is. An evaluation that shares it lacks only `no_grad`."""
     may_be_shared = loop.call_depth and loop.runs_model and run.events.backwards
     if loop.start is None or not may_be_shared or loop.trains or _builds_the_graph_of_a_step(run, loop):
         return False
+    if loop.kind is LoopKind.LOADER or not any(outer.over_data and not outer.trains for outer in loop.start.loops):
+        return False  # It is no part of one batch's pass, and may be far longer than in training.
     twins = {each for forward in run.events.forwards for each in forward.place.loops if each.start}
     return any(_builds_the_graph_of_a_step(run, it) for it in twins if it.start and it.start.node is loop.start.node)
 

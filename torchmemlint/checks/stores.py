@@ -31,6 +31,7 @@ from torchmemlint.flow.state.values import (
     named_attribute,
     options_of,
 )
+from torchmemlint.index.classes import SETUP_METHODS
 from torchmemlint.model.findings import SEVERITY
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import steps_of
@@ -82,8 +83,9 @@ def _grows_with_every_call(run: Run, store: Store, loops: list[Loop]) -> bool:
     layer, name = named
     if releases_of(store.container) or is_bounded(store) or _is_inherited(store):
         return False
-    if layer.cls.writers(name, in_setup=False) or layer.cls.clearers(name):
-        return False
+    others = (method for _, method in layer.cls.users(name) if method is not store.place.function)
+    if layer.cls.clearers(name) or any(method.name not in SETUP_METHODS for method in others):
+        return False  # A getter may hand it to code that empties it.
     usages = (module.outline.usage_of(scope) for module, scope in run.index.attribute_users(name, run.index.checked))
     return not any(
         usage.aliases or any(name in steps_of(path) for path in (*usage.writes, *usage.drops, *usage.calls))

@@ -34,12 +34,14 @@ from torchmemlint.flow.state.graph import Cost, Node, ancestors
 from torchmemlint.flow.state.places import LoopKind, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
+    FALSE,
     Data,
     Holder,
     Instance,
     Value,
     is_computed,
     nodes_in,
+    truth,
 )
 from torchmemlint.model.findings import SEVERITY
 from torchmemlint.syntax import ir
@@ -139,9 +141,10 @@ def _judge(run: Run, carry: Carry) -> Retention | Excuse:
 
 
 def _is_a_cache_for_decoding(run: Run, carry: Carry) -> bool:
-    """A layer joins its input to its earlier ones and computes from all of them. A second backward pass would raise."""
+    """A layer adds its input to a sequence and computes from all of that. A second backward pass would raise."""
     joins = (call for call in run.events.outside_calls if call.name.startswith(("torch.cat", "torch.concat")))
-    used = (node for node in nodes_in(call.result for call in joins) if node.returned)
+    along_time = (call.result for call in joins if truth(call.arguments.get(1, "dim") or FALSE) is not False)
+    used = (node for node in nodes_in(along_time) if node.returned)
     return carry.loop.kind is LoopKind.CALLS and any(carry.earlier in node.parents for node in used)
 
 

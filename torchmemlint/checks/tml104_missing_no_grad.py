@@ -89,7 +89,8 @@ def _may_be_no_model(run: Run, forward: Forward) -> bool:
 def _may_differentiate_its_input(run: Run, forward: Forward) -> bool:
     """It takes a gradient inside itself, as for surface normals or forces, or is unknown and some model here does."""
     if isinstance(forward.model, Instance):
-        return any(_takes_a_gradient(method) for _, method in filter(None, [forward.model.cls.method("forward")]))
+        found = forward.model.cls.method("forward")
+        return found is not None and found.definition not in run.events.visited and _takes_a_gradient(found.definition)
     if not isinstance(forward.model, Data) or forward.model.origin:
         return False
     for module, method in run.index.sites_calling("grad"):
@@ -109,8 +110,10 @@ def _takes_a_gradient(method: Definition) -> bool:
     return is_of_an_input and names >= {"grad", "requires_grad_"} and "enable_grad" not in names
 
 
-def _sets_a_batch_to_require_grad(run: Run, loop: Loop | None) -> bool:
-    """That is done for a gradient, if only one that the model takes."""
+def _sets_a_batch_to_require_grad(run: Run, forward: Forward, loop: Loop | None) -> bool:
+    """For a gradient that a model out of sight takes. Before one that is known to take none, it is only a habit."""
+    if not isinstance(forward.model, Data) or forward.model.origin or not run.index.is_called_anywhere(["grad"]):
+        return False
     flags = (write for write in run.events.attribute_writes if write.target.name == "requires_grad")
     calls = (call for call in run.events.outside_calls if call.name == "requires_grad_" and call.receiver)
     switches = [(write.holder, write.value) for write in flags]
@@ -120,7 +123,7 @@ def _sets_a_batch_to_require_grad(run: Run, loop: Loop | None) -> bool:
 
 def _probes_shapes(run: Run, forward: Forward, loop: Loop | None) -> bool:
     """A model's constructor runs its parts on one made-up input, to learn their widths."""
-    is_over_batches = loop is not None and (loop.kind is LoopKind.LOADER or loop.moves_batches)
+    is_over_batches = loop is not None and (loop.over_data or loop.moves_batches)
     constructors = (frame for frame in frames_of(forward.place) if frame.in_constructor)
     return not is_over_batches and any(_is_method_of_model(run, frame) for frame in constructors)
 
@@ -266,7 +269,7 @@ def check(run: Run) -> Iterator[Verdict]:
             is_mostly_frozen(run, forward)
             or _may_be_no_model(run, forward)
             or _probes_shapes(run, forward, loop)
-            or _sets_a_batch_to_require_grad(run, loop)
+            or _sets_a_batch_to_require_grad(run, forward, loop)
             or any(_may_differentiate_its_input(run, each) for each in group)
         ):
             level = "note"

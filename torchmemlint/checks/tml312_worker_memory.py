@@ -20,7 +20,6 @@ from torchmemlint.syntax.outline import Definition, last_name, steps_of
 
 _SAMPLE_READERS = frozenset({"load", "imread", "read_image", "read_video", "read"})
 _OPENERS = ("h5py.File", "lmdb.open", "numpy.memmap", "zarr.open", "zipfile.ZipFile", "tarfile.open")
-_MISSES = ("KeyError", "IndexError", "LookupError")
 _MEASURES = frozenset({"len", "int", "float", "bool", "str", "shape", "size", "height", "width", "item"})
 _WHOLE_FILE_READERS = ("json.load", "pickle.load")
 """A file that is read by lines is mostly a list of file names, of a few megabytes at most."""
@@ -79,7 +78,7 @@ def _caches(index: Index, cls: ClassInfo) -> Iterator[Candidate]:
             is_sample = not isinstance(statement.value, ir.Literal | ir.Binary | ir.Compare)
             is_sample &= not _is_a_tool(index, module, method, statement.value) and not _is_a_measure(statement.value)
             is_sample &= not _replaces_an_entry(module.body(method), statement, target)
-            is_sample &= not _is_on_failure(module.body(method), statement)
+            is_sample &= not _is_on_failure(module.body(method), statement, target)
             is_limited = any(
                 ir.called_name(node) == "len" and ir.contains(node, getattr(target, "value", target))
                 for node in ir.walk(module.body(method))
@@ -215,20 +214,19 @@ def _is_on_request(body: list[ir.Stmt], statement: ir.Assign) -> bool:
     )
 
 
-def _is_on_failure(body: list[ir.Stmt], statement: ir.Assign) -> bool:
-    """It lists the few samples that could not be read. Under `except KeyError:` it fills a cache instead."""
-    handlers = (handler for each in ir.statements_in(body) if isinstance(each, ir.Try) for handler in each.handlers)
-    failures = (each for each in handlers if each.type is None or ir.dotted(each.type) not in _MISSES)
-    return any(ir.is_inside(statement, each) for each in failures)
+def _is_on_failure(body: list[ir.Stmt], statement: ir.Assign, target: ir.Expr) -> bool:
+    """It lists the few samples that could not be read. After a failed look in the same place, it fills a cache."""
+    attempts = (each for each in ir.statements_in(body) if isinstance(each, ir.Try))
+    others = (it for it in attempts if not any(ir.contains(each, getattr(target, "value", target)) for each in it.body))
+    return any(ir.is_inside(statement, handler) for each in others for handler in each.handlers)
 
 
 def _is_a_tool(index: Index, module: Module, method: Definition, value: ir.Expr) -> bool:
     """`Resample(rate, 16000)`, of which there is one for each setting, or an open file that holds many samples."""
-    if isinstance(value, ir.Name) and len(sources := module.assigned_to(method, value.id)) == 1:
-        value = sources[0][1]
+    sources = [each for _, each in module.assigned_to(method, value.id)] if isinstance(value, ir.Name) else [value]
     name = index.symbols.outside_name(module, ir.path_of(value.func), method) if isinstance(value, ir.Call) else ""
     is_mapped = any(getattr(node, "keyword", None) in ("mmap_mode", "mmap") for node in ir.walk(value))
-    is_a_source = is_mapped or name in _OPENERS or ir.path_of(value) == "iter()"
+    is_a_source = is_mapped or name in _OPENERS or set(map(ir.path_of, sources)) == {"iter()"}
     return is_a_source or (".transforms." in name and last_name(name)[:1].isupper())
 
 

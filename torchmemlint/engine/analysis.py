@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import TypeGuard
 
@@ -192,7 +193,9 @@ class _FileCheck:
         if not answers:
             return _without_an_answer(run, root, verdicts)
         sure, guessed = answers.get(False, []), answers.get(True, [])
-        found = sure + (_as_notes(guessed, but_for=sure) if surely_with_grad == {False} else guessed)
+        namesakes = islice(self._index.classes_fitting(root.name, ()), 1, None)
+        is_doubtful = bool(guessed) and surely_with_grad == {False} and any(namesakes)
+        found = sure + (_as_notes(guessed, but_for=sure) if is_doubtful else guessed)
         refuted = open_sites - {verdict.site for verdict in found}
         settled = [verdict for verdict in verdicts if not verdict.ask_callers]
         return settled + found + [_refuted(run, each) for each in verdicts if each.ask_callers and each.site in refuted]

@@ -227,8 +227,17 @@ def settles_itself(statement: ir.If) -> bool:
 def retries(loop: ir.While) -> bool:
     """`while not done: try: ...; done = True`, which goes round again only after a failure."""
     attempts = (each for each in loop.body if type(each) is ir.Try)
-    steps = (step for each in attempts for step in (*each.body, *each.orelse))
-    return any(type(step) is ir.Assign and _ends(loop.test, step) for step in steps)
+    steps = (step for each in attempts for step in (*each.body, *each.orelse) if type(step) is ir.Assign)
+    return any(_ends(loop.test, step) and not _is_set_again(loop, step) for step in steps)
+
+
+def _is_set_again(loop: ir.While, assignment: ir.Assign) -> bool:
+    """Later in the loop, other than by a handler."""
+    statements = list(ir.statements_in(loop.body))
+    handlers = [handler for each in statements if type(each) is ir.Try for handler in each.handlers]
+    later = (each for each in statements if type(each) is ir.Assign and each.start > assignment.start)
+    again = (each for each in later if ir.is_same(each.targets, assignment.targets))
+    return not all(any(ir.is_inside(each, handler) for handler in handlers) for each in again)
 
 
 def _ends(test: ir.Expr, assignment: ir.Assign, fails_on: bool = False) -> bool:
