@@ -58,7 +58,7 @@ def is_test(module: Module, function: Definition | None) -> bool:
 
 def _is_named_for_tests(module: Module) -> bool:
     words = module.path.stem.split("_")
-    return "test" in (words[0], words[-1])
+    return "test" in (words[0], words[-1]) or module.path.parent.name == "tests"
 
 
 def _is_collected(module: Module, function: Definition) -> bool:

@@ -90,7 +90,7 @@ def _may_differentiate_its_input(run: Run, forward: Forward) -> bool:
     """It takes a gradient inside itself, as for surface normals or forces, or is unknown and some model here does."""
     if isinstance(forward.model, Instance):
         found = forward.model.cls.method("forward")
-        return found is not None and found.definition not in run.events.visited and _takes_a_gradient(found.definition)
+        return found is not None and _takes_a_gradient(found.definition)
     if not isinstance(forward.model, Data) or forward.model.origin:
         return False
     for module, method in run.index.sites_calling("grad"):
