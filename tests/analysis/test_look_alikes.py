@@ -218,6 +218,31 @@ LOOK_ALIKES = {
         "0",
         "warning",
     ),
+    "a figure that TensorBoard turns into an image": (
+        "TML311",
+        """
+        import matplotlib.pyplot as plt
+        import tensorboardX.utils
+        for x in loader:
+            figure = plt.figure()  # here
+            plt.plot(net(x))
+            show(tensorboardX.utils.{}(figure))
+        """,
+        "figure_to_image",
+        "make_grid",
+        "warning",
+    ),
+    "a tokenizer that was saved with its model": (
+        "TML101",
+        """
+        tokenizer, samples = torch.load(path)["tokenizer"], []
+        for text in loader:
+            samples.append(tokenizer(text, {}="pt"))  # here
+        """,
+        "return_tensors",
+        "language",
+        "warning",
+    ),
     "a ComfyUI node": (
         "TML101",
         """
@@ -592,3 +617,33 @@ def test_a_guessed_caller_yields_to_sure_ones_where_another_class_has_the_method
     sure = "import torch\nfrom model import Encoder\nwith torch.no_grad():\n    Encoder(2, 2).extract(data)\n"
     guessed = "from model import Encoder\ndef run(source):\n    source.extract(data)\n"
     assert levels(workspace, "TML104", model=model, sure=sure, guessed=guessed) == [level]
+
+
+@pytest.mark.parametrize("write", ["self.keys[:, position] = key", "self.keys.index_copy_(1, position, key)"])
+@pytest.mark.parametrize(("result", "level"), [("self.keys", "note"), ("key", "warning")])
+def test_a_buffer_for_decoding_that_a_layer_fills_and_hands_on(workspace, write, result, level):
+    layer = f"""
+    import torch
+    class Cache(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("keys", torch.zeros(8, 512, 64))
+        def forward(self, key, position):
+            {write}
+            return {result}
+    """
+    assert levels(workspace, "TML101", layer=layer) == [level]
+
+
+@pytest.mark.parametrize(("target", "level"), [("self.outputs", "note"), ("self.joined", "warning")])
+def test_a_hooks_list_that_a_method_replaces(workspace, target, level):
+    monitor = f"""
+    import torch
+    class Monitor:
+        def __init__(self, model):
+            self.outputs = []
+            model.head.register_forward_hook(lambda layer, given, output: self.outputs.append(output))
+        def finish(self):
+            {target} = torch.cat(self.outputs)
+    """
+    assert levels(workspace, "TML201", monitor=monitor) == [level]

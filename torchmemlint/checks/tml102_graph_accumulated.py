@@ -39,6 +39,7 @@ from torchmemlint.flow.state.values import (
     Holder,
     Instance,
     Value,
+    contents,
     is_computed,
     nodes_in,
     truth,
@@ -141,23 +142,32 @@ def _judge(run: Run, carry: Carry) -> Retention | Excuse:
 
 
 def _is_a_cache_for_decoding(run: Run, carry: Carry) -> bool:
-    """A layer adds its input to a sequence and computes from all of that. A second backward pass would raise."""
+    """A layer adds its input to a sequence and hands on all of that. A second backward pass would raise."""
+    if carry.loop.kind is not LoopKind.CALLS:
+        return False
+    if any(carry.holder in (data, data.shares) for data in contents(run.events.result)) and _writes_a_part(carry):
+        return True
     joins = (call for call in run.events.outside_calls if call.name.startswith(("torch.cat", "torch.concat")))
     along_time = (call.result for call in joins if truth(call.arguments.get(1, "dim") or FALSE) is not False)
     used = (node for node in nodes_in(along_time) if node.returned)
-    return carry.loop.kind is LoopKind.CALLS and any(carry.earlier in node.parents for node in used)
+    return any(carry.earlier in node.parents for node in used)
+
+
+def _writes_a_part(carry: Carry) -> bool:
+    """Of a buffer, which then serves as a list."""
+    site = carry.place.node
+    is_item = isinstance(site, ir.Subscript) and isinstance(carry.place.statement, ir.Assign)
+    return carry.key == STORAGE and (is_item or ir.called_name(site) in ("copy_", "index_copy_"))
 
 
 def _report(run: Run, place: Place, carry: Carry, retention: Retention, nodes: list[Node]) -> Candidate:
     site = carry.place.node
-    is_item = isinstance(site, ir.Subscript) and isinstance(carry.place.statement, ir.Assign)
-    is_buffer = carry.key == STORAGE and (is_item or ir.called_name(site) in ("copy_", "index_copy_"))
     holder = quoted(carry.place, _written_name(carry))
     helper = carry.place.function if place is not carry.place else None
     subject = f"In `{helper.name}`, {holder}" if helper else holder
     is_inference = retention.cost is Cost.ACTIVATIONS and not retention.loop.trains and retention.loop.start
     found = finding(
-        "TML101" if is_buffer else "TML102",
+        "TML101" if _writes_a_part(carry) else "TML102",
         retention.level,
         place.module,
         span_of(place),

@@ -35,6 +35,7 @@ from torchmemlint.flow.state.values import (
     Data,
     Device,
     Holder,
+    Instance,
     Role,
     Size,
     named_attribute,
@@ -159,13 +160,17 @@ def _left_to_callers(candidate: Candidate) -> Candidate:
     return replace(candidate, finding=replace(candidate.finding, level="note"), ask_callers=True)
 
 
+def _is_replaced(store: Store, owner: Instance, name: str) -> bool:
+    """Another method empties the attribute, or puts something made from it in its place, as `torch.cat` of it."""
+    writers = (method for _, method in owner.cls.writers(name, in_setup=False) if method is not store.place.function)
+    return bool(owner.cls.clearers(name)) or any(f"{each.receiver}.{name}" in each.usage.reads for each in writers)
+
+
 def _level(store: Store, data: Data, loops: list[Loop], has_graph: bool) -> Level:
     trains = any(loop.trains for loop in loops)
     is_seen = any(not loop.is_unwritten for loop in loops)
     named = named_attribute(store.container)
-    may_be_cleared = (
-        releases_of(store.container) or store.container.escaped or (named and named[0].cls.clearers(named[1]))
-    )
+    may_be_cleared = releases_of(store.container) or store.container.escaped or (named and _is_replaced(store, *named))
     if is_bounded(store) or (not is_seen and may_be_cleared):
         return "note"
     hook = store.place.hook

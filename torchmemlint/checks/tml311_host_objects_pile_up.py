@@ -38,8 +38,9 @@ from torchmemlint.syntax.outline import last_name, steps_of
 _OPEN_FIGURES = frozenset(
     {"matplotlib.pyplot.figure", "matplotlib.pyplot.subplots", "matplotlib.pyplot.subplot_mosaic"}
 )
-_CLOSE_FIGURES = frozenset({"close", "show", "add_figure", "pyplot"})
-"""TensorBoard's `add_figure` closes the figure, and so do `show` in a notebook and Streamlit's `pyplot`."""
+_CLOSE_FIGURES = frozenset({"close", "show", "pyplot"})
+"""`show` closes them in a notebook, and so does Streamlit's `pyplot`."""
+_CLOSE_FOR_TENSORBOARD = ("add_figure", "figure_to_image")
 _PROFILERS = frozenset({"torch.profiler.profile", "torch.autograd.profiler.profile"})
 _FEW = 20
 """Open figures, as Matplotlib itself warns from there on."""
@@ -59,7 +60,8 @@ def _closes_figures(place: Place) -> bool:
     imports = (*module.outline.usage.imports, *module.outline.usage_of(scope).imports)
     imported = {name.alias for name in imports if name.module.startswith(("matplotlib", "streamlit"))}
     return any(
-        last_name(path) == "add_figure" or (last_name(path) in _CLOSE_FIGURES and steps_of(path)[0] in imported)
+        last_name(path) in _CLOSE_FOR_TENSORBOARD
+        or (last_name(path) in _CLOSE_FIGURES and steps_of(path)[0] in imported)
         for path in paths
     )
 
