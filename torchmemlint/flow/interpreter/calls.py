@@ -149,7 +149,7 @@ def _call_object(run: Run, callee: Holder, arguments: Arguments) -> Value:
         if callee.role is Role.METRIC:
             return metrics.call_method(run, callee, "__call__", arguments)
         if not operations.TOKENIZER_OPTIONS.isdisjoint(arguments.keywords) and not callee.origin:
-            return run.data(run.place(arguments.call), varies=varying(arguments.values))
+            return call_unknown(run, arguments, callee, is_function=True)
         if callee.origin in operations.INFERERS and (
             output := library_models.run_model(run, arguments, (1, "network"), (0, "inputs"))
         ):

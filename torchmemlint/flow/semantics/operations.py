@@ -185,8 +185,8 @@ TORCH_PACKAGES = _names(
 )
 TRANSFORMS = ("torchvision.transforms.", "torchaudio.transforms.", "pytorch_msssim.")
 """These classes have no parameters."""
-TOKENIZER_OPTIONS = _names("return_tensors truncation add_special_tokens")
-"""What is called with one of these is a tokenizer or a processor, wherever it came from, and gives no graph."""
+TOKENIZER_OPTIONS = _names("return_tensors add_special_tokens")
+"""What is called with one of these is a tokenizer or a processor, wherever it came from, and no model."""
 CONSUMING_PACKAGES = _names("torchvision torchaudio")
 """A function of theirs that is called for its effect only saves or shows its arguments."""
 CACHE_RELEASES = {
