@@ -3,11 +3,12 @@
 import inspect
 import pkgutil
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from torchmemlint.flow.semantics import operations
+from torchmemlint.flow.semantics import library, operations
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -265,3 +266,20 @@ def test_hooks_exist_where_their_kind_says(name):
 @names(operations.CACHE_RELEASES)
 def test_cache_releases_exist(name):
     assert callable(pkgutil.resolve_name(name))
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_backward_hook_has_grad_on_only_where_the_pass_creates_a_graph(create_graph):
+    layer, modes = nn.Linear(2, 2), []
+    layer.register_full_backward_hook(lambda *_: modes.append(torch.is_grad_enabled()))
+    layer.weight.register_hook(lambda _: modes.append(torch.is_grad_enabled()))
+    layer(torch.ones(2, requires_grad=True)).sum().backward(create_graph=create_graph)
+    assert modes == [create_graph] * 2
+
+
+@pytest.mark.parametrize("name", sorted(library._INDEX_ARRAYS))
+def test_indexing_by_a_numpy_array_copies(name):
+    make = getattr(np, name, None) or getattr(np.random, name)
+    whole = torch.ones(SHAPE)
+    part = whole[make(2 if name == "arange" else [1, 0])]
+    assert part.untyped_storage().data_ptr() != whole.untyped_storage().data_ptr()

@@ -8,15 +8,12 @@ from collections.abc import Callable, Iterator
 from functools import cache
 
 from torchmemlint.checks.candidates import Candidate, Dismissed, Verdict, as_note
-from torchmemlint.flow.semantics.reach import packages_of
+from torchmemlint.checks.unit_tests import is_named_for_tests, is_test
 from torchmemlint.flow.state.run import Run
 from torchmemlint.index.project import Index
-from torchmemlint.syntax.module import Module
-from torchmemlint.syntax.outline import Definition
 
 _GROWING_GRAPHS = ("TML101", "TML102", "TML103")
 _NO_GROWTH = ("TML104", "TML305", "TML308", "TML310", "TML401")
-_TEST_CLASSES = ("test", "tests", "tester", "testcase")
 
 
 @cache
@@ -35,7 +32,7 @@ def check_run(run: Run) -> Iterator[Verdict]:
             if is_a_test and isinstance(verdict, Candidate) and _is_nothing_in_a_test(verdict):
                 yield Dismissed(verdict.finding.code, run.place(verdict.site), "it is in a test, whose model is small")
             else:
-                yield as_note(verdict) if is_a_test and _is_named_for_tests(run.index.checked) else verdict
+                yield as_note(verdict) if is_a_test and is_named_for_tests(run.index.checked) else verdict
 
 
 def check_outline(index: Index) -> Iterator[Verdict]:
@@ -46,28 +43,6 @@ def check_outline(index: Index) -> Iterator[Verdict]:
             if any(is_test(module, each) for each in around):
                 continue
         yield verdict
-
-
-def is_test(module: Module, function: Definition | None) -> bool:
-    names = [each.name.lower() for each in (function, function and function.parent) if each]
-    return any(name.startswith("test") or name.endswith(_TEST_CLASSES) for name in names) and (
-        not packages_of(module).isdisjoint(("unittest", "pytest"))
-        or (_is_named_for_tests(module) and function is not None and _is_collected(module, function))
-    )
-
-
-def _is_named_for_tests(module: Module) -> bool:
-    words = module.path.stem.split("_")
-    return "test" in (words[0], words[-1]) or module.path.parent.name == "tests"
-
-
-def _is_collected(module: Module, function: Definition) -> bool:
-    """Unlike a script that tests a trained model, it is among tests, in a test's class, or is called by nothing."""
-    if "tests" in module.path.parent.parts[-3:]:
-        return True
-    if (cls := function.parent) is not None:
-        return "__init__" not in cls.members and (cls.name.startswith("Test") or cls.name.endswith("Test"))
-    return function.name.startswith("test_") and not function.parameters and not module.outline.mentions(function.name)
 
 
 def _is_nothing_in_a_test(candidate: Candidate) -> bool:

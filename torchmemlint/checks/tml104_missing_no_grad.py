@@ -19,10 +19,11 @@ from torchmemlint.checks.candidates import (
     step,
     tests_around,
 )
+from torchmemlint.checks.inner_gradients import may_differentiate_its_input, sets_a_batch_to_require_grad
 from torchmemlint.checks.retention import is_unrolled_for_training
 from torchmemlint.checks.scale import is_mostly_frozen, looks_large
 from torchmemlint.checks.unused_graphs import is_named_for_inference, level_of
-from torchmemlint.flow.semantics import evidence, kinds
+from torchmemlint.flow.semantics import kinds
 from torchmemlint.flow.semantics.frameworks import framework_of, has_backward
 from torchmemlint.flow.semantics.reach import Reach
 from torchmemlint.flow.state.events import (
@@ -32,19 +33,15 @@ from torchmemlint.flow.state.graph import Certainty, Link, Node, ancestors, show
 from torchmemlint.flow.state.places import GuardKind, Loop, LoopKind, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
-    NONE,
-    TRUE,
     Const,
     Data,
-    Instance,
     contents,
     named_attribute,
     nodes_in,
-    truth,
 )
 from torchmemlint.model.findings import Level
 from torchmemlint.syntax import ir
-from torchmemlint.syntax.outline import Definition, last_name
+from torchmemlint.syntax.outline import last_name
 
 _OTHER_FRAMEWORKS = ("tf", "tensorflow", "keras", "jax", "flax", "paddle", "onnx", "onnxruntime")
 _READS_OF_OUTPUTS = ("detach", "cpu", "item", "argmax", "softmax", "sigmoid", "topk")
@@ -84,41 +81,6 @@ def _may_be_no_model(run: Run, forward: Forward) -> bool:
         return False
     classes = run.index.classes_fitting("forward", ())
     return any(all(base.startswith("abc.") for base in cls.outside_bases) for cls in classes)
-
-
-def _may_differentiate_its_input(run: Run, forward: Forward) -> bool:
-    """It takes a gradient inside itself, as for surface normals or forces, or is unknown and some model here does."""
-    if isinstance(forward.model, Instance):
-        found = forward.model.cls.method("forward")
-        return found is not None and _takes_a_gradient(found.definition)
-    if not isinstance(forward.model, Data) or forward.model.origin:
-        return False
-    for module, method in run.index.sites_calling("grad"):
-        cls = run.index.class_of(module, method)
-        if method is None or cls is None or not kinds.is_model_class(cls) or evidence.has_no_parameters(cls):
-            continue
-        if _takes_a_gradient(method) and not any(last_name(path) in ("backward", "enable_grad") for path in cls.calls):
-            return True
-    return False
-
-
-def _takes_a_gradient(method: Definition) -> bool:
-    names = set(map(last_name, method.usage.calls))
-    is_of_an_input = method.name == "forward" or any(
-        f"{name}.requires_grad_" in method.usage.calls for name in method.parameters
-    )
-    return is_of_an_input and names >= {"grad", "requires_grad_"} and "enable_grad" not in names
-
-
-def _sets_a_batch_to_require_grad(run: Run, forward: Forward, loop: Loop | None) -> bool:
-    """For a gradient that a model out of sight takes. Before one that is known to take none, it is only a habit."""
-    if not isinstance(forward.model, Data) or forward.model.origin or not run.index.is_called_anywhere(["grad"]):
-        return False
-    flags = (write for write in run.events.attribute_writes if write.target.name == "requires_grad")
-    calls = (call for call in run.events.outside_calls if call.name == "requires_grad_" and call.receiver)
-    switches = [(write.holder, write.value) for write in flags]
-    settings = [*switches, *((call.receiver or NONE, call.arguments.get(0, "requires_grad") or TRUE) for call in calls)]
-    return any(loop in tensor.varies and truth(flag) is not False for tensor, flag in settings)
 
 
 def _probes_shapes(run: Run, forward: Forward, loop: Loop | None) -> bool:
@@ -269,8 +231,8 @@ def check(run: Run) -> Iterator[Verdict]:
             is_mostly_frozen(run, forward)
             or _may_be_no_model(run, forward)
             or _probes_shapes(run, forward, loop)
-            or _sets_a_batch_to_require_grad(run, forward, loop)
-            or any(_may_differentiate_its_input(run, each) for each in group)
+            or sets_a_batch_to_require_grad(run, forward, loop)
+            or any(may_differentiate_its_input(run, each) for each in group)
         ):
             level = "note"
         if level == "warning" and getattr(forward.model, "origin", "") == "torch.nn.Embedding":

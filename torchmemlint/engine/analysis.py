@@ -11,6 +11,7 @@ from typing import TypeGuard
 from torchmemlint import checks
 from torchmemlint.checks.candidates import Candidate, Dismissed, Verdict, as_note, in_checked_file
 from torchmemlint.checks.owners import callers_turn_grad_off
+from torchmemlint.checks.unit_tests import is_test
 from torchmemlint.engine.collector import collect_young
 from torchmemlint.engine.drafts import Drafts
 from torchmemlint.engine.frames import call_with_room
@@ -186,7 +187,7 @@ class _FileCheck:
                 if outer.budget.unfollowed and root in outer.events.called_with_grad:
                     found += _not_refuted(verdicts, outer, found)
                 found = self._settled(outer, found, (*chain, outer.start.root))
-                if checks.is_test(outer.start.module, outer.start.root):
+                if is_test(outer.start.module, outer.start.root):
                     found = _as_notes(found, but_for=verdicts)  # A test leaves grad on where no user would.
                 answers.setdefault(outer.events.guessed, []).extend(found)
                 surely_with_grad |= set() if outer.events.guessed else {root in outer.events.called_with_grad}
