@@ -29,10 +29,12 @@ def check_run(run: Run) -> Iterator[Verdict]:
     is_a_test = is_test(run.index.checked, run.start.root)
     for first in verdicts:
         for verdict in (not has_growth and isinstance(first, Dismissed) and first.otherwise) or [first]:
-            if is_a_test and isinstance(verdict, Candidate) and _is_nothing_in_a_test(verdict):
+            if not is_a_test or isinstance(verdict, Dismissed):
+                yield verdict
+            elif _is_nothing_in_a_test(verdict):
                 yield Dismissed(verdict.finding.code, run.place(verdict.site), "it is in a test, whose model is small")
             else:
-                yield as_note(verdict) if is_a_test and is_named_for_tests(run.index.checked) else verdict
+                yield as_note(verdict) if is_named_for_tests(run.index.checked) else verdict
 
 
 def check_outline(index: Index) -> Iterator[Verdict]:

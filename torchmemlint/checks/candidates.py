@@ -51,10 +51,8 @@ class Dismissed:
 Verdict = Candidate | Dismissed
 
 
-def as_note(verdict: Verdict) -> Verdict:
-    return (
-        replace(verdict, finding=replace(verdict.finding, level="note")) if isinstance(verdict, Candidate) else verdict
-    )
+def as_note(candidate: Candidate) -> Candidate:
+    return replace(candidate, finding=replace(candidate.finding, level="note"))
 
 
 def where(place: Place) -> str:

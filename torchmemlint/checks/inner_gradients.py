@@ -9,21 +9,21 @@ from torchmemlint.flow.state.events import (
 from torchmemlint.flow.state.places import Loop
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
-    NONE,
     TRUE,
     Data,
+    Holder,
     Instance,
     truth,
 )
 from torchmemlint.syntax.outline import Definition, last_name
 
 
-def may_differentiate_its_input(run: Run, forward: Forward) -> bool:
+def may_differentiate_its_input(run: Run, model: Holder) -> bool:
     """It takes a gradient inside itself, as for surface normals or forces, or is unknown and some model here does."""
-    if isinstance(forward.model, Instance):
-        found = forward.model.cls.method("forward")
+    if isinstance(model, Instance):
+        found = model.cls.method("forward")
         return found is not None and _takes_a_gradient(found.definition)
-    if not isinstance(forward.model, Data) or forward.model.origin:
+    if not isinstance(model, Data) or model.origin:
         return False
     for module, method in run.index.sites_calling("grad"):
         cls = run.index.class_of(module, method)
@@ -44,10 +44,11 @@ def _takes_a_gradient(method: Definition) -> bool:
 
 def sets_a_batch_to_require_grad(run: Run, forward: Forward, loop: Loop | None) -> bool:
     """For a gradient that a model out of sight takes. Before one that is known to take none, it is only a habit."""
-    if not isinstance(forward.model, Data) or forward.model.origin or not run.index.is_called_anywhere(["grad"]):
+    if not isinstance(forward.model, Data) or forward.model.origin:
         return False
-    flags = (write for write in run.events.attribute_writes if write.target.name == "requires_grad")
-    calls = (call for call in run.events.outside_calls if call.name == "requires_grad_" and call.receiver)
-    switches = [(write.holder, write.value) for write in flags]
-    settings = [*switches, *((call.receiver or NONE, call.arguments.get(0, "requires_grad") or TRUE) for call in calls)]
-    return any(loop in tensor.varies and truth(flag) is not False for tensor, flag in settings)
+    events = run.events
+    written = [(each.holder, each.value) for each in events.attribute_writes if each.target.name == "requires_grad"]
+    calls = (call for call in events.outside_calls if call.name == "requires_grad_")
+    called = [(call.receiver, call.arguments.get(0, "requires_grad") or TRUE) for call in calls if call.receiver]
+    is_set = any(loop in tensor.varies and truth(flag) is not False for tensor, flag in (*written, *called))
+    return is_set and run.index.is_called_anywhere(["grad"])

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from torchmemlint.checks.liveness import is_used_by_an_inner_function
 from torchmemlint.flow.semantics import operations
+from torchmemlint.flow.semantics.evidence import is_no_grad_block
 from torchmemlint.flow.semantics.reach import Reach
 from torchmemlint.index.project import Site
 from torchmemlint.model.options import UnanalysableSource
@@ -74,7 +75,7 @@ class Follower:
         if not statements:
             return None
         life = Life([name], start or statements[0], {name})
-        without_grad = [each for each in statements if _turns_grad_off(each)]
+        without_grad = [each for each in statements if is_no_grad_block(each)]
         taken_over: dict[str, int] = {}  # Up to where each name stands for something else.
         for statement in (each for each in statements if start is None or each.start >= start.end):
             holders = [each for each in life.holders if statement.start >= taken_over.get(each, 0)]
@@ -167,11 +168,6 @@ def _end_of_block(statements: list[ir.Node], statement: ir.Node) -> int:
     blocks = (getattr(each, name, []) for each in statements for name in ("body", "orelse", "final"))
     block = next((each for each in blocks if statement in each), None)
     return block[-1].end if block else max(each.end for each in statements)
-
-
-def _turns_grad_off(statement: ir.Node) -> bool:
-    managers = statement.items if isinstance(statement, ir.With) else []
-    return any(ir.called_name(manager) in operations.GRAD_OFF for manager, _ in managers)
 
 
 def _moves(parts: list[ir.Expr], owners: set[str]) -> bool:

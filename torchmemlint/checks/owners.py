@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from torchmemlint.flow.semantics.evidence import is_no_grad_block
 from torchmemlint.flow.semantics.operations import GRAD_OFF
 from torchmemlint.flow.state.run import Run
 from torchmemlint.index.classes import ClassInfo
@@ -51,11 +52,7 @@ def _is_off_around(module: Module, scope: Definition | None, name: str) -> bool:
         statements = list(ir.statements_in(module.body(scope)))
     except UnanalysableSource:
         return False
-    blocks = [
-        each
-        for each in statements
-        if isinstance(each, ir.With) and any(ir.called_name(manager) in GRAD_OFF for manager, _ in each.items)
-    ]
+    blocks = list(filter(is_no_grad_block, statements))
     mentioned = (getattr(node, "id", getattr(node, "name", "")) for node in ir.walk(blocks))
     # With no block, it is a decorator or `set_grad_enabled(False)`, which hold for all of the caller.
     return not blocks or name in mentioned

@@ -163,11 +163,13 @@ def _is_part_of_a_pass(run: Run, loop: Loop) -> bool:
 def is_unrolled_for_training(run: Run, loop: Loop) -> bool:
     """As a helper's loop over one batch's time steps is. An evaluation that shares it lacks only `no_grad`."""
     may_be_shared = loop.call_depth and loop.runs_model and run.events.backwards
-    if loop.start is None or not may_be_shared or loop.trains or _builds_the_graph_of_a_step(run, loop):
+    if loop.start is None or not may_be_shared or loop.trains:
         return False
     if loop.kind is LoopKind.LOADER or not any(outer.over_data and not outer.trains for outer in loop.start.loops):
         return False  # It is no part of one batch's pass, and may be far longer than in training.
-    twins = {each for forward in run.events.forwards for each in forward.place.loops if each.start}
+    if _builds_the_graph_of_a_step(run, loop):
+        return False
+    twins = {each for forward in run.events.forwards for each in forward.place.loops}
     return any(_builds_the_graph_of_a_step(run, it) for it in twins if it.start and it.start.node is loop.start.node)
 
 
@@ -183,10 +185,10 @@ def _only_looks_up(run: Run, loop: Loop) -> bool:
 
 
 def _is_for_inference(run: Run) -> bool:
-    module, root = run.start.module, run.start.root
-    cls = run.index.class_of(module, root)
     if run.index.is_a_pack_of_nodes:
         return True
+    module, root = run.start.module, run.start.root
+    cls = run.index.class_of(module, root)
     if cls is None:
         return root is not None and all(callers_turn_grad_off(run.index, module, root))
     return runs_without_grad(run.index, cls)

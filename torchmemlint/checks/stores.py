@@ -54,11 +54,11 @@ def worst_graph(run: Run, group: list[Store]) -> tuple[Store, Retention] | Excus
     excuses = [Excuse("the value has no graph")]
     for store in group:
         loops = growing_loops(store)
+        is_endless = _grows_with_every_call(run, store, loops)
         for kept in store.kept:
             if kept.tap is None or not kept.tap.certainty:
                 continue
             is_a_cache = store.is_keyed and kept.data.forward is not None
-            is_endless = _grows_with_every_call(run, store, loops)
             found = (
                 judge(run, store.place, kept.tap, loops, store.container, None, is_endless, is_a_cache)
                 if loops

@@ -84,7 +84,7 @@ def _may_be_no_model(run: Run, forward: Forward) -> bool:
 
 
 def _probes_shapes(run: Run, forward: Forward, loop: Loop | None) -> bool:
-    """A model's constructor runs its parts on one made-up input, to learn their widths."""
+    """A model's constructor runs its parts outside any loop over batches, mostly to learn their widths."""
     is_over_batches = loop is not None and (loop.over_data or loop.moves_batches)
     constructors = (frame for frame in frames_of(forward.place) if frame.in_constructor)
     return not is_over_batches and any(_is_method_of_model(run, frame) for frame in constructors)
@@ -232,7 +232,7 @@ def check(run: Run) -> Iterator[Verdict]:
             or _may_be_no_model(run, forward)
             or _probes_shapes(run, forward, loop)
             or sets_a_batch_to_require_grad(run, forward, loop)
-            or any(may_differentiate_its_input(run, each) for each in group)
+            or any(may_differentiate_its_input(run, model) for model in {each.model for each in group})
         ):
             level = "note"
         if level == "warning" and getattr(forward.model, "origin", "") == "torch.nn.Embedding":

@@ -10,6 +10,7 @@ from torchmemlint.checks.candidates import (
     Candidate,
     Dismissed,
     Verdict,
+    as_note,
     by_route,
     finding,
     quoted,
@@ -157,7 +158,7 @@ def _is_the_callers(run: Run, store: Store, loops: list[Loop]) -> bool:
 
 
 def _left_to_callers(candidate: Candidate) -> Candidate:
-    return replace(candidate, finding=replace(candidate.finding, level="note"), ask_callers=True)
+    return replace(as_note(candidate), ask_callers=True)
 
 
 def _is_replaced(store: Store, owner: Instance, name: str) -> bool:

@@ -53,12 +53,10 @@ def _takes_a_part(node: ir.Node, whole: ir.Expr) -> bool:
 def _starts_afresh(event: Concatenation, loop: Loop) -> bool:
     """Each iteration first assigns it something that does not come from its old value."""
     place = event.place
-    is_in_the_loop = loop.start is not None and loop.call_depth == len(place.calls)
-    body = (
-        getattr(loop.start.statement, "body", [])
-        if loop.start and is_in_the_loop
-        else place.module.body(place.function)
-    )
+    if loop.start is not None and loop.call_depth == len(place.calls):
+        body = getattr(loop.start.statement, "body", [])
+    else:
+        body = place.module.body(place.function)
     first = next((each for each in _run_before(body, place.statement) if ir.contains(each, event.target)), None)
     return first is not None and _replaces(first, event.target)
 

@@ -6,7 +6,7 @@ import gc
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import TypeGuard
+from typing import NamedTuple, TypeGuard
 
 from torchmemlint import checks
 from torchmemlint.checks.candidates import Candidate, Dismissed, Verdict, as_note, in_checked_file
@@ -32,6 +32,15 @@ from torchmemlint.syntax import limits
 from torchmemlint.syntax.outline import Definition
 
 _ABOUT_RECORDED_GRAPHS = ("TML101", "TML102", "TML103", "TML104")
+
+
+class _Answer(NamedTuple):
+    """What the run from one caller says."""
+
+    verdicts: list[Verdict]
+    is_guessed: bool
+    """It is only a guess that this caller reaches the function."""
+    has_grad: bool
 
 
 class Analyzer:
@@ -174,8 +183,7 @@ class _FileCheck:
         root, open_sites = run.start.root, {verdict.site for verdict in verdicts if verdict.ask_callers}
         if root is None or not open_sites:
             return verdicts
-        answers: dict[bool, list[Verdict]] = {}  # By whether it is only a guess that the caller reaches this method.
-        surely_with_grad: set[bool] = set()
+        answers: list[_Answer] = []
         callers = (
             start
             for start in self._starts.callers(run.start.module, root, run.start.sought)
@@ -189,23 +197,29 @@ class _FileCheck:
                 found = self._settled(outer, found, (*chain, outer.start.root))
                 if is_test(outer.start.module, outer.start.root):
                     found = _as_notes(found, but_for=verdicts)  # A test leaves grad on where no user would.
-                answers.setdefault(outer.events.guessed, []).extend(found)
-                surely_with_grad |= set() if outer.events.guessed else {root in outer.events.called_with_grad}
+                answers.append(_Answer(found, outer.events.guessed, root in outer.events.called_with_grad))
         if not answers:
             return _without_an_answer(run, root, verdicts)
-        sure, guessed = answers.get(False, []), answers.get(True, [])
-        namesakes = islice(self._index.classes_fitting(root.name, ()), 1, None)
-        is_doubtful = bool(guessed) and surely_with_grad == {False} and any(namesakes)
-        found = sure + (_as_notes(guessed, but_for=sure) if is_doubtful else guessed)
+        found = _weighed(self._index, root, answers)
         refuted = open_sites - {verdict.site for verdict in found}
         settled = [verdict for verdict in verdicts if not verdict.ask_callers]
         return settled + found + [_refuted(run, each) for each in verdicts if each.ask_callers and each.site in refuted]
 
 
+def _weighed(index: Index, root: Definition, answers: list[_Answer]) -> list[Verdict]:
+    """Where every sure caller turns grad off and another class has such a method, a guessed caller earns only notes."""
+    sure = [verdict for answer in answers if not answer.is_guessed for verdict in answer.verdicts]
+    guessed = [verdict for answer in answers if answer.is_guessed for verdict in answer.verdicts]
+    is_surely_off = {answer.has_grad for answer in answers if not answer.is_guessed} == {False}
+    if guessed and is_surely_off and any(islice(index.classes_fitting(root.name, ()), 1, None)):
+        guessed = _as_notes(guessed, but_for=sure)
+    return sure + guessed
+
+
 def _as_notes(verdicts: list[Verdict], but_for: list[Verdict]) -> list[Verdict]:
     """Those of a doubtful caller, except where the better evidence has more than a note too."""
     confirmed = {each.site for each in but_for if isinstance(each, Candidate) and each.finding.level != "note"}
-    return [as_note(each) if each.site not in confirmed else each for each in verdicts]
+    return [as_note(each) if isinstance(each, Candidate) and each.site not in confirmed else each for each in verdicts]
 
 
 def _seen_whole(run: Run) -> set[Definition]:

@@ -190,11 +190,11 @@ def returns_without_grad(module: Module, function: Definition) -> bool:
         body = module.body(function)
     except UnanalysableSource:
         return False
-    recorded = (each for each in body if not _turns_grad_off(each))
+    recorded = (each for each in body if not is_no_grad_block(each))
     return not any(isinstance(node, ir.Call) for node in ir.walk(recorded))
 
 
-def _turns_grad_off(statement: ir.Stmt) -> bool:
+def is_no_grad_block(statement: ir.Node) -> bool:
     managers = statement.items if isinstance(statement, ir.With) else []
     return any(ir.called_name(manager) in operations.GRAD_OFF for manager, _ in managers)
 
