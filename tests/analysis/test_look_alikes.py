@@ -33,6 +33,143 @@ FETCHING = """
 
 # The code, the program with a gap, the correct filling, the leaking one, and its level on the marked line.
 LOOK_ALIKES = {
+    "the smaller of two critics, each of either class": (
+        "TML104",
+        """
+        class Deep(nn.Sequential):
+            def forward(self, x):
+                return self.body(x) if self.is_deep else x.sum(1) * self.head(x)
+        first, second = Deep(), Deep() if is_deep else nn.Linear(2, 2)
+        for x in loader:
+            one = first(x)
+            other = second(x)  # here
+            torch.min(one, {}).sum().backward()
+            optimizer.step()
+        """,
+        "other",
+        "other.detach()",
+        "note",
+    ),
+    "a loop that leaves its backward pass to a callback": (
+        "TML104",
+        """
+        def one_epoch(model: nn.Module, backpropagate):
+            for x in loader:
+                {}
+                scores = model(x)  # here
+                backpropagate(scores.sum())
+        """,
+        "optimizer.zero_grad()",
+        "pass",
+        "note",
+    ),
+    "a step of optimizers that the model hands out": (
+        "TML104",
+        """
+        model = nn.Sequential(*layers).eval()
+        optimizers = {}
+        for x in loader:
+            optimizers["main"].zero_grad()
+            model(x).sum().backward()  # here
+            optimizers["main"].step()
+        """,
+        "model.configure_optimizers()",
+        "dict(main=optimizer)",
+        "warning",
+    ),
+    "methods that are picked by name": (
+        "TML104",
+        """
+        def run(model):
+            model.eval()
+            for x in loader:
+                print(getattr(model, name)({}))  # here
+        """,
+        "",
+        "x",
+        "warning",
+    ),
+    "a method that scores the gathered predictions": (
+        "TML104",
+        """
+        model = build().eval()
+        for x in loader:
+            print(model.summarise({}))  # here
+        """,
+        "[str(x)]",
+        "x",
+        "note",
+    ),
+    "a method's result that nothing treats as a tensor": (
+        "TML101",
+        """
+        model, kept = build().eval(), []
+        for x in loader:
+            kept.append(model.score(x.cuda(), mask, lengths))  # here
+        print({}(kept))
+        """,
+        "sum",
+        "torch.cat",
+        "note",
+    ),
+    "layers that a constructor builds from a class that it is given": (
+        "TML101",
+        """
+        class Stack(nn.Module):
+            def __init__(self, part: nn.Module):
+                super().__init__()
+                parts = []
+                for width in loader:
+                    parts.append(part({}))  # here
+                self.parts = nn.Sequential(*parts)
+        """,
+        "width",
+        "width.cuda()",
+        "warning",
+    ),
+    "state that the loop detaches where it cannot be followed": (
+        "TML103",
+        """
+        cell, state = nn.GRUCell(2, 2), torch.zeros(2)
+        for x in loader:
+            {}
+            state = cell(x, state)  # here
+            state.sum().backward()
+            optimizer.step()
+        """,
+        "registry.lookup().detach_()",
+        "pass",
+        "note",
+    ),
+    "a module that moves the entries of its own table": (
+        "TML303",
+        """
+        class Pruned(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.masks = {{name: None for name in names}}
+            def move(self):
+                for name in {}:
+                    self.masks[name] = torch.ones(4).cuda()  # here
+        """,
+        "self.masks",
+        "loader",
+        "note",
+    ),
+    "a figure on a few of many epochs": (
+        "TML311",
+        """
+        import matplotlib.pyplot as plt
+        period = {}
+        for epoch in range(5000):
+            net(x).sum().backward()
+            if epoch % period == 0:
+                plt.figure()  # here
+        """,
+        "1000",
+        "10",
+        "warning",
+    ),
     "a load that is retried until it is done": ("TML308", RETRY, "not done", "done", "warning"),
     "a load that is retried a few times": ("TML308", RETRY, "failed and patient()", "failed or asked()", "warning"),
     "a load that is retried while a flag is false": ("TML308", RETRY, "done is False", "failed is False", "warning"),
@@ -445,6 +582,46 @@ def test_a_test_that_leaves_grad_on_shows_nothing_about_users(workspace, name, l
 def test_growth_in_a_test_gets_a_note(workspace, call, level):
     text = f"{SETUP}def test_model():\n    kept = []\n    for x in loader:\n        kept.append(net(x))\n{call}"
     assert levels(workspace, "TML101", test_model=text) == [level]
+
+
+def test_a_scaler_that_is_given_the_loss_and_the_optimizer_trains(workspace):
+    engine = """
+    import torch
+    def one_epoch(model: torch.nn.Module, loader: torch.utils.data.DataLoader, optimizer, scaler):
+        total = 0
+        for x in loader:
+            loss = model(x).sum()
+            optimizer.zero_grad()
+            scaler(loss, optimizer, parameters=model.parameters())
+            total += loss
+        return total
+    """
+    workspace.write("engine.py", dedent(engine))
+    [found] = findings(workspace, "TML1")
+    assert (found["code"], found["level"], found["line"]) == ("TML102", "warning", 9)
+
+
+def test_a_map_of_devices_is_not_reported_as_a_missing_one(workspace):
+    text = SETUP + 'saved = torch.load(path, map_location={"cuda:0": mine})\nnet.load_state_dict(saved)\n'
+    workspace.write("train.py", text)
+    [found] = findings(workspace, "TML305")
+    assert found["message"].startswith("The checkpoint is loaded onto the device")
+
+
+@pytest.mark.parametrize(("other", "level"), [("score(x).backward()", "note"), ("print(x)", "warning")])
+def test_a_pass_in_a_helper_of_training_that_a_loop_with_its_own_steps_shares(workspace, other, level):
+    train = f"""
+    def score(x):
+        return net(x).sum()
+    def fit(x):
+        {other}
+    def adapt():
+        net.eval()
+        for x in loader:
+            print(score(x))
+            net(x + 1).sum().backward()
+    """
+    assert levels(workspace, "TML104", train=SETUP + dedent(train)) == [level]
 
 
 def test_a_starred_library_does_not_hide_the_projects_own_function(workspace):

@@ -7,7 +7,9 @@ import pkgutil
 from collections.abc import Callable, Iterator
 from functools import cache
 
+from torchmemlint.checks.callers import is_unused
 from torchmemlint.checks.candidates import Candidate, Dismissed, Verdict, as_note
+from torchmemlint.checks.scale import is_an_application
 from torchmemlint.checks.unit_tests import is_named_for_tests, is_test
 from torchmemlint.flow.state.run import Run
 from torchmemlint.index.project import Index
@@ -29,12 +31,30 @@ def check_run(run: Run) -> Iterator[Verdict]:
     is_a_test = is_test(run.index.checked, run.start.root)
     for first in verdicts:
         for verdict in (not has_growth and isinstance(first, Dismissed) and first.otherwise) or [first]:
-            if not is_a_test or isinstance(verdict, Dismissed):
+            if isinstance(verdict, Dismissed):
                 yield verdict
+            elif not is_a_test:
+                yield _a_step_down(run, verdict) if _is_left_over(run, verdict) else verdict
             elif _is_nothing_in_a_test(verdict):
                 yield Dismissed(verdict.finding.code, run.place(verdict.site), "it is in a test, whose model is small")
             else:
                 yield as_note(verdict) if is_named_for_tests(run.index.checked) else verdict
+
+
+def _is_left_over(run: Run, candidate: Candidate) -> bool:
+    """It is short of an error, in a function that none of a project's scripts leads to."""
+    module, found = run.index.checked, candidate.finding
+    around = (each for each in reversed(module.outline.definitions) if each.line <= found.line <= each.last_line)
+    function = next(around, None)
+    if function is None or found.level == "error" or not is_unused(run.index, module, function):
+        return False
+    return is_an_application(run) and (any(run.index.importers(module)) or module in run.index.scripts())
+
+
+def _a_step_down(run: Run, candidate: Candidate) -> Verdict:
+    if candidate.finding.level != "note":
+        return as_note(candidate)
+    return Dismissed(candidate.finding.code, run.place(candidate.site), "none of the project's scripts leads to it")
 
 
 def check_outline(index: Index) -> Iterator[Verdict]:

@@ -51,7 +51,7 @@ def loader_of(reach: Reach, site: Site, value: ir.Expr, depth: int = _HELPERS_DE
         return None
     path = ir.path_of(value.func)
     name = reach.index.symbols.outside_name(site.module, path, site.scope) or path
-    if name in _OTHER_LOADERS or (name.endswith(_FROM_A_HUB) and _has_weights(name.rpartition(".")[0])):
+    if name in _OTHER_LOADERS or (name.endswith(_FROM_A_HUB) and may_have_weights(name.rpartition(".")[0])):
         return name
     helper = reach.callee(site, path) if depth else None
     return helper and _loader_in(reach, *helper, depth - 1)
@@ -76,7 +76,7 @@ def _results_of(module: Module, function: Definition) -> list[ir.Expr]:
     return [each.value for each in returns if each.value and len(returns) == 1]
 
 
-def _has_weights(cls: str) -> bool:
+def may_have_weights(cls: str) -> bool:
     if cls.startswith(HUBS):
         return kinds.is_model_name(cls) or "Pipeline" in cls
     return not any(word in cls.lower() for word in _WITHOUT_WEIGHTS)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from math import prod
 
+from torchmemlint.checks.callers import callers_turn_grad_off
 from torchmemlint.checks.candidates import (
     assumes_grad,
     at_most,
@@ -13,11 +14,13 @@ from torchmemlint.checks.candidates import (
     step,
     where,
 )
-from torchmemlint.checks.owners import callers_turn_grad_off, runs_without_grad
+from torchmemlint.checks.owners import runs_without_grad
+from torchmemlint.checks.scale import has_only_light_layers
 from torchmemlint.checks.wishes import passed_in
 from torchmemlint.flow.semantics.evidence import builds_nothing_to_train
 from torchmemlint.flow.semantics.frameworks import SIGNS_OF_BACKWARD, has_backward
 from torchmemlint.flow.semantics.kinds import is_model_class
+from torchmemlint.flow.semantics.operations import ONLY_ON_TENSORS
 from torchmemlint.flow.state.events import (
     Carry,
     Store,
@@ -35,6 +38,7 @@ from torchmemlint.flow.state.graph import (
 from torchmemlint.flow.state.places import GuardKind, Loop, LoopKind, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
+    NONE,
     Box,
     Const,
     Data,
@@ -42,6 +46,7 @@ from torchmemlint.flow.state.values import (
     Holder,
     Instance,
     named_attribute,
+    nodes_in,
 )
 from torchmemlint.index.project import Site
 from torchmemlint.model.findings import FlowStep, Level
@@ -49,6 +54,7 @@ from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import last_name, steps_of
 
 SMALL_CAPACITY = 32
+_ON_TENSORS = ONLY_ON_TENSORS | {"cpu", "to", "float"}
 _HANDFUL = 4
 _FEW = 16
 """Iterations, where the code says how many. A few graphs are a cost, but no growth."""
@@ -219,8 +225,19 @@ def _sized(run: Run, place: Place, retention: Retention, loops: list[Loop]) -> R
         level = "note"
     elif count is not None and count <= _FEW and not loop.steps_optimizer:
         level = "note" if count <= _HANDFUL or around or cost is Cost.NODES else at_most(level, "warning")
+    elif _is_one_samples_sequence(loop, around) and has_only_light_layers(run):
+        level = "note"
     is_endless = any(each.is_unwritten or each.trains or each.over is None for each in loops if each.is_long)
     return replace(retention, level=level, is_unbounded=is_endless and level != "note")
+
+
+def _is_one_samples_sequence(loop: Loop, around: list[Loop]) -> bool:
+    """It does not train, and its store starts afresh for each batch."""
+    return (
+        loop.kind is not LoopKind.LOADER
+        and not loop.trains
+        and any(outer.over_data and not outer.trains for outer in around)
+    )
 
 
 def _trains_in_another_mode(loop: Loop) -> bool:
@@ -252,9 +269,18 @@ def _if_it_has_a_graph(run: Run, retention: Retention) -> Retention | Excuse:
     origin, node = retention.origin, retention.node
     is_kept = retention.loop.over_data and not node.escapes and not node.returned and origin.cap is Certainty.SURE
     routes = (forward.place.route for forward in run.events.forwards if forward.place.node is origin.place.node)
-    if is_kept and origin.place.route in routes:
+    if is_kept and origin.place.route in routes and not _may_be_plain_results(run, origin):
         return replace(retention, level="note")
     return Excuse("nothing shows that the value has a graph", retention.ask_callers and is_given(run, origin))
+
+
+def _may_be_plain_results(run: Run, origin: Node) -> bool:
+    """Many methods give numbers, text or arrays. Nothing treats what this one gives as a tensor."""
+    if origin.link is not Link.UNKNOWN:
+        return False
+    calls = (call for call in run.events.outside_calls if call.name.startswith("torch.") or call.name in _ON_TENSORS)
+    used = nodes_in(value for call in calls for value in (call.receiver or NONE, *call.arguments.values))
+    return origin not in ancestors(used, origin.place.time)
 
 
 def is_given(run: Run, origin: Node | None) -> bool:
@@ -315,11 +341,12 @@ def is_too_long_to_backpropagate(run: Run, loop: Loop, may_be_a_loss: bool) -> b
 
     A loop that only moves its elements to the device may be summing a loss over a few crops.
     """
-    is_whole_pass = loop.kind is LoopKind.LOADER or _denoises(run, loop) or (loop.moves_batches and not may_be_a_loss)
-    return is_whole_pass and not loop.trains and not run.events.optimizer_steps
+    is_whole_pass = loop.kind is LoopKind.LOADER or denoises(run, loop) or (loop.moves_batches and not may_be_a_loss)
+    clears_gradients = any(reset.place.within(loop) for reset in run.events.gradient_resets)
+    return is_whole_pass and not (loop.trains or run.events.optimizer_steps or clears_gradients)
 
 
-def _denoises(run: Run, loop: Loop) -> bool:
+def denoises(run: Run, loop: Loop) -> bool:
     """With a library's scheduler, or by hand: it counts down, and takes one state through the model again and again."""
     calls = [node for node in ir.walk([loop.header]) if isinstance(node, ir.Call)]
     steps = (call.arguments[2].value for call in calls if ir.called_name(call) == "range" and call.arguments[2:])

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 
+from torchmemlint.checks.loading import may_have_weights
 from torchmemlint.flow.semantics import evidence
 from torchmemlint.flow.semantics.reach import packages_of
 from torchmemlint.flow.semantics.tensor_calls import device_of
@@ -13,11 +14,16 @@ from torchmemlint.flow.state.places import Loop, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import Const, Device, External, Instance, Value
 from torchmemlint.syntax import ir
+from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Outline, last_name
 
 SPREADS_OVER_DEVICES = ("DistributedDataParallel", "FullyShardedDataParallel", "init_process_group", "Accelerator")
 _FOR_LARGE_MODELS = frozenset({*SPREADS_OVER_DEVICES, "fully_shard", "from_pretrained", "autocast", "GradScaler"})
 _BACKBONES = frozenset({"DataParallel", "create_model", "ResNet", "resnet50", "resnet101", "vgg16", "vgg19"})
+_PRETRAINED = _BACKBONES - {"DataParallel"}
+_LIGHT_LAYERS = frozenset({"Linear", "GRU", "LSTM", "GRUCell", "LSTMCell"})
+_HEAVY = _FOR_LARGE_MODELS | _BACKBONES | {"Conv2d", "Conv3d", "ConvTranspose1d", "scaled_dot_product_attention"}
+_WITH_LARGE_MODELS = ("transformers", "diffusers", "timm", "torchvision", "clip", "open_clip", "monai", "mmcv")
 _TINY_DATA_SETS = frozenset({"MNIST", "FashionMNIST", "KMNIST", "EMNIST", "CIFAR10", "CIFAR100", "SVHN", "USPS"})
 _FOR_SMALL_MODELS = ("dgl", "torch_geometric", "gym", "gymnasium", "dm_control")
 _WIDE = 1024
@@ -26,6 +32,36 @@ _WIDE = 1024
 def looks_large(run: Run) -> bool:
     """The file uses what people take up for large models, or the run builds one."""
     return file_calls(run, _FOR_LARGE_MODELS) or any(map(_builds_something_large, run.events.outside_calls))
+
+
+def program_looks_large(run: Run) -> bool:
+    """The file spreads its model over devices, or a file that it imports, at any depth, takes a pretrained one."""
+    return file_calls(run, SPREADS_OVER_DEVICES) or any(map(_takes_a_pretrained_model, _program(run)))
+
+
+def _takes_a_pretrained_model(module: Module) -> bool:
+    paths = [path for _, usage in module.outline.scopes() for path in usage.calls]
+    from_a_hub = (path.removesuffix(".from_pretrained") for path in paths if path.endswith(".from_pretrained"))
+    return not _PRETRAINED.isdisjoint(map(last_name, paths)) or any(map(may_have_weights, from_a_hub))
+
+
+def has_only_light_layers(run: Run) -> bool:
+    """In a project of scripts, the file and its imports build dense or recurrent layers, and no heavier kind."""
+    if not is_an_application(run) or looks_large(run):
+        return False
+    files = list(_program(run))
+    names = {last_name(path) for each in files for _, usage in each.outline.scopes() for path in usage.calls}
+    has_library_models = any(not packages_of(each).isdisjoint(_WITH_LARGE_MODELS) for each in files)
+    is_heavy = not names.isdisjoint(_HEAVY) or any("Attention" in name or "Transformer" in name for name in names)
+    return len(files) > 1 and not names.isdisjoint(_LIGHT_LAYERS) and not (is_heavy or has_library_models)
+
+
+def _program(run: Run) -> Iterator[Module]:
+    """The checked file, and those of the project that it imports at any depth."""
+    reached = [run.index.checked]
+    for module in reached:
+        yield module
+        reached += [each for each in dict.fromkeys(run.index.imported_modules(module)) if each not in reached]
 
 
 def looks_small(run: Run) -> bool:

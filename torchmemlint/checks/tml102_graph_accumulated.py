@@ -26,6 +26,8 @@ from torchmemlint.checks.retention import (
     flow_of,
     judge,
 )
+from torchmemlint.checks.scale import is_an_application
+from torchmemlint.flow.semantics.operations import GRAD_OFF
 from torchmemlint.flow.semantics.slots import STORAGE
 from torchmemlint.flow.state.events import (
     Carry,
@@ -93,6 +95,9 @@ def _sums_of_arguments(run: Run) -> Iterator[Verdict]:
         )
         if is_chained and not place.iterations and not value.node.backwards and _keeps_graph_of(run, value, given):
             reported.add(meter)
+            if is_an_application(run):
+                yield Dismissed("TML102", place, "none of the project's loops is seen to give it a graph", True)
+                continue
             found = finding(
                 "TML102",
                 "note",
@@ -129,6 +134,8 @@ def _judge(run: Run, carry: Carry) -> Retention | Excuse:
     is_endless = loop.kind is LoopKind.CALLS and not is_cut
     found = judge(run, carry.place, carry.node, [loop], carry.holder, attribute_of(carry), is_endless)
     if isinstance(found, Retention) and _is_a_cache_for_decoding(run, carry):
+        if run.index.is_called_anywhere(GRAD_OFF):
+            return Excuse("it is a cache for decoding, in a project that turns grad off")
         return replace(found, level="note")
     is_guessed = any(isinstance(holder, Instance) and holder.is_guessed for holder in carry.holder.lineage())
     if isinstance(found, Retention) and (is_cut or is_guessed):

@@ -64,6 +64,9 @@ def _retention(run: Run, carry: Carry) -> Retention | Excuse:
         return Excuse("one backward pass goes through the whole sequence")
     # Without retain_graph the second step would raise, so code that runs must cut the graph somewhere unseen.
     level: Level = "error" if any(backward.retains for backward in each_step) else "note"
+    cuts = (call for call in run.events.outside_calls if call.name in ("detach", "detach_"))
+    if level == "note" and any(call.place.within(carry.loop) for call in cuts):
+        return Excuse("a second step would raise, so one of the loop's `detach` calls must reach it")
     return Retention(level, Cost.ACTIVATIONS, carry.loop, origin, carry.node, ask_callers=False)
 
 

@@ -35,6 +35,7 @@ from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     Const,
     Data,
+    Role,
     contents,
     named_attribute,
     nodes_in,
@@ -93,7 +94,7 @@ def _probes_shapes(run: Run, forward: Forward, loop: Loop | None) -> bool:
 def _is_teacher(run: Run, forward: Forward) -> bool:
     """A copy, or a model in evaluation mode, that gets gradients which no optimizer applies, and passes none on."""
     stepped = [optimizer for _, optimizer in run.events.optimizer_steps]
-    owners = [optimizer.owner if isinstance(optimizer, Data) else None for optimizer in stepped]
+    owners = [each.owner if isinstance(each, Data) and each.role is Role.OPTIMIZER else None for each in stepped]
     related = [
         owner is None or owner in forward.model.lineage() or forward.model in owner.lineage() for owner in owners
     ]
@@ -127,6 +128,14 @@ def _also_serves_training(run: Run, place: Place) -> bool:
         return True
     if any(loop.call_depth == len(place.calls) and is_unrolled_for_training(run, loop) for loop in place.loops):
         return True
+    return _is_called_by_training(run, place)
+
+
+def _is_called_by_training(run: Run, place: Place) -> bool:
+    """Its function has another caller than this one, which backpropagates."""
+    if place.function is None:
+        return False
+    caller = place.calls[-1].caller if place.calls else None
     others = (site for site in run.index.callers(place.module, place.function) if site.scope is not None)
     reach = Reach(run.index)
     return any(reach.trains(*site) for site in others if caller is None or site.scope is not caller.function)
@@ -230,6 +239,7 @@ def check(run: Run) -> Iterator[Verdict]:
         if level == "warning" and (
             is_mostly_frozen(run, forward)
             or _may_be_no_model(run, forward)
+            or (loop is None and bool(forward.place.calls) and _is_called_by_training(run, forward.place))
             or _probes_shapes(run, forward, loop)
             or sets_a_batch_to_require_grad(run, forward, loop)
             or any(may_differentiate_its_input(run, model) for model in {each.model for each in group})

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from torchmemlint.checks.callers import grad_on_the_ways_to
 from torchmemlint.checks.candidates import (
     Candidate,
     Dismissed,
@@ -94,12 +95,23 @@ def _left_until_the_next_call(run: Run) -> Iterator[Verdict]:
         place, target, source, _ = same[-1]
         taps = [left.tap for left in same]
         is_unused = not any(tap.backwards or tap.escapes or tap.returned for tap in taps)
-        if target and place.iterations and is_unused and all(tap.certainty >= Certainty.LIKELY for tap in taps):
+        has_graph = all(tap.certainty >= Certainty.LIKELY for tap in taps)
+        if target and place.iterations and is_unused and has_graph and not _is_set_up_without_grad(run, place):
             message = f"A hook leaves a tensor with its autograd graph in {quoted(place, target)}."
             cost = (
                 "Where no backward pass follows, as in evaluation, the activations behind it stay until the next call."
             )
             yield from _report(run, place, "note", message, cost, source, has_graph=True)
+
+
+def _is_set_up_without_grad(run: Run, place: Place) -> bool:
+    """No loop is in sight, and a way to the function that registers the hook turns grad off, as decoding does."""
+    root = run.start.root
+    if root is None or not all(loop.is_unwritten for loop in place.loops):
+        return False
+    while root.parent is not None and not root.parent.is_class:
+        root = root.parent
+    return False in grad_on_the_ways_to(run.index, run.start.module, root)
 
 
 def _severity(candidate: Candidate) -> int:

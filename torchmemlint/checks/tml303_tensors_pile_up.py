@@ -17,9 +17,10 @@ from torchmemlint.checks.candidates import (
     step,
 )
 from torchmemlint.checks.retention import (
+    denoises,
     is_bounded,
 )
-from torchmemlint.checks.scale import acts_on_one_observation, looks_small
+from torchmemlint.checks.scale import acts_on_one_observation, is_an_application, looks_large, looks_small
 from torchmemlint.checks.stores import graph_free, holder_name, lasts_one_pass, never_cleared, store_groups
 from torchmemlint.checks.wishes import tensor_parts, wish
 from torchmemlint.flow.semantics.keeping import is_snapshot
@@ -77,7 +78,7 @@ def _judge(run: Run, store: Store, data: Data, loops: list[Loop]) -> tuple[Level
         is_cache = store.is_keyed and data.device is Device.ACCELERATOR and named is not None and named[0].is_module
         return (
             ("note", "a tensor on the device for every new key", loops[0])
-            if is_cache and not is_bounded(store)
+            if is_cache and not is_bounded(store) and not _goes_over_its_own_entries(store, loops[0])
             else None
         )
     loops = [loop for loop in loops if data.forward.within(loop)]
@@ -100,9 +101,22 @@ def _judge(run: Run, store: Store, data: Data, loops: list[Loop]) -> tuple[Level
         return "warning", "a batch of outputs on every iteration, and nothing clears it", loops[-1]
     is_sampled = GuardKind.PERIODIC in store.place.guards_within(loops[-1])
     is_slight = is_bounded(store) or is_sampled or _is_for_one_batch(run, store, loops) or looks_small(run)
-    if data.device is not Device.HOST and is_each_batch and not is_slight:
+    if data.device is not Device.HOST and is_each_batch and not is_slight and _may_be_long(run, store, loops):
         return "note", "a batch of outputs on the device on every iteration", loops[-1]
     return None
+
+
+def _goes_over_its_own_entries(store: Store, loop: Loop) -> bool:
+    return store.target is not None and loop.header is not None and ir.contains(loop.header, store.target)
+
+
+def _may_be_long(run: Run, store: Store, loops: list[Loop]) -> bool:
+    """A project of scripts shows where its data sets go. Its other loops are mostly over the pieces of one batch."""
+    kinds = (LoopKind.LOADER, LoopKind.STEP)
+    if any(loop.kind in kinds or loop.moves_batches or denoises(run, loop) for loop in loops):
+        return True
+    is_in_a_method = store.place.function is not None and store.place.function.receiver is not None
+    return (looks_large(run) and not is_in_a_method) or not is_an_application(run)
 
 
 def _replaces_what_it_read(store: Store, loop: Loop) -> bool:

@@ -15,7 +15,6 @@ from torchmemlint.checks.candidates import (
     tests_around,
     where,
 )
-from torchmemlint.checks.owners import is_left_over
 from torchmemlint.checks.scale import (
     SPREADS_OVER_DEVICES,
     file_calls,
@@ -24,6 +23,7 @@ from torchmemlint.checks.scale import (
     is_an_application,
     looks_large,
     looks_small,
+    program_looks_large,
     runs_nothing_large,
 )
 from torchmemlint.checks.wishes import wish
@@ -36,6 +36,7 @@ from torchmemlint.flow.state.graph import Link
 from torchmemlint.flow.state.places import Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
+    NONE,
     Arguments,
     Box,
     Const,
@@ -46,6 +47,7 @@ from torchmemlint.flow.state.values import (
     Role,
     Value,
     contents,
+    is_none,
     lineage_of,
     options_of,
 )
@@ -98,7 +100,7 @@ def _restored(run: Run, load: Load) -> Iterator[Verdict]:
         yield Dismissed("TML305", place, reason) if reason else _still_bound(run, load, load.training)
     elif load.checkpoint.device is not Device.HOST:
         reason = _why_a_passing_copy_is_harmless(run, load)
-        yield Dismissed("TML305", place, reason) if reason else _on_the_device(load)
+        yield Dismissed("TML305", place, reason) if reason else _on_the_device(run, load)
         if load.checkpoint in options_of(run.events.result):
             yield Dismissed("TML305", place, "no caller is seen to keep it through training", ask_callers=True)
 
@@ -108,7 +110,7 @@ def _unrestored(run: Run, load: Load) -> Iterator[Verdict]:
     checkpoint = load.checkpoint
     if checkpoint.device is Device.UNKNOWN and _holds_weights(run, load) and not looks_small(run):
         is_slight = is_an_application(run) and not (looks_large(run) or _may_run_on_several_ranks(run))
-        yield Dismissed("TML305", load.place, _BRIEF) if is_slight else _on_the_device(load)
+        yield Dismissed("TML305", load.place, _BRIEF) if is_slight else _on_the_device(run, load)
     elif checkpoint.device is not Device.HOST and checkpoint in options_of(run.events.result):
         yield Dismissed("TML305", load.place, "no model is seen to be restored from it", ask_callers=True)
 
@@ -215,7 +217,8 @@ def _excuse(run: Run, load: Load) -> str | None:
         return "the model is restored from it again later"
     if _is_emptied(run, load):
         return "what is restored is taken out of it"
-    if load.checkpoint.device is Device.HOST and not looks_large(run) and (_is_bare(load) or is_an_application(run)):
+    is_of_unknown_size = load.checkpoint.device is Device.HOST and not (looks_large(run) or program_looks_large(run))
+    if is_of_unknown_size and (_is_bare(load) or is_an_application(run)):
         return "it is one copy in host memory, and nothing shows that it is large"
     for release in load.checkpoint.releases:
         if release.statement is not place.statement and ir.is_same(release.statement, place.statement):
@@ -334,10 +337,11 @@ def _note_attribute(run: Run, load: Load) -> None:
 
 def _still_bound(run: Run, load: Load, work: Place) -> Candidate:
     place, on_host = load.place, load.checkpoint.device is Device.HOST
+    is_costly = _is_large_on_the_host(run, load, work) if on_host else not _is_likely_small(run)
     home = f" in {load.bound_in.path.name}" if load.bound_in and load.bound_in is not place.module else ""
     found = finding(
         "TML305",
-        "note" if on_host or _is_likely_small(run) or is_left_over(run) else "warning",
+        "warning" if is_costly else "note",
         place.module,
         place.node,
         f"`{load.bound_as}`{home} still holds the loaded checkpoint after the model is restored from it.",
@@ -354,21 +358,30 @@ def _still_bound(run: Run, load: Load, work: Place) -> Candidate:
     return Candidate(place.node, found, edits)
 
 
+def _is_large_on_the_host(run: Run, load: Load, work: Place) -> bool:
+    """safetensors maps its file, whose pages the system can take back. What a loop loads is mostly adapters."""
+    if ir.called_name(load.place.node) == "load_file" or load.place.iterations:
+        return False
+    is_the_job = not work.loops or any(loop.is_long and loop.surely_runs_model for loop in work.loops)
+    return is_the_job and program_looks_large(run)
+
+
 def _is_likely_small(run: Run) -> bool:
     """A whole project shows what it takes up for its models. A script that stands alone may not."""
     is_a_project = is_an_application(run) and any(run.index.imported_modules(run.index.checked))
     return has_few_weights(run) or (is_a_project and runs_nothing_large(run))
 
 
-def _on_the_device(load: Load) -> Candidate:
-    is_named = load.checkpoint.device is Device.ACCELERATOR
+def _on_the_device(run: Run, load: Load) -> Candidate:
+    is_named = load.location is not None and not is_none(load.location)
     message = (
         "The checkpoint is loaded onto the device, next to the model that it restores."
         if is_named
         else "With no `map_location`, the checkpoint lands on the device that saved it, next to the model."
     )
     found = _passing_copy(load.place, message, f"{_LOAD_ON_HOST}; `load_state_dict` copies to the device itself.")
-    return Candidate(load.place.node, found, [wish("load_on_host", load.place.node)])
+    is_the_callers = any(each in run.events.parameters.values() for each in options_of(load.location or NONE))
+    return Candidate(load.place.node, found, [wish("load_on_host", load.place.node)], is_the_callers)
 
 
 def _passing_copy(place: Place, message: str, advice: str) -> Finding:

@@ -19,14 +19,16 @@ from torchmemlint.checks.candidates import (
     step,
     tests_around,
 )
+from torchmemlint.checks.retention import most_iterations
 from torchmemlint.checks.stores import graph_free, holder_name, lasts_one_pass, never_cleared, store_groups
 from torchmemlint.flow.interpreter.guards import settles_itself
 from torchmemlint.flow.state.events import (
     OutsideCall,
 )
-from torchmemlint.flow.state.places import GuardKind, LoopKind, Place
+from torchmemlint.flow.state.places import GuardKind, Loop, LoopKind, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
+    Const,
     Data,
     Plain,
     Role,
@@ -80,6 +82,16 @@ def _is_given_axes(run: Run, place: Place) -> bool:
     )
 
 
+def _is_seldom(run: Run, place: Place, loops: list[Loop]) -> bool:
+    """`if epoch % 1000 == 0:` in a loop of 5,000."""
+    tests = (test for frame in frames_of(place) for test in tests_around(frame))
+    remainders = (test.left for test in tests if isinstance(test, ir.Compare) and test.operator == "Equal")
+    divisors = (each.right for each in remainders if isinstance(each, ir.Binary) and each.operator == "Modulo")
+    periods = [each.value for node in divisors if isinstance(each := run.events.last_value(node), Const)]
+    count = most_iterations(loops)
+    return count is not None and any(isinstance(each, int) and count < each * _FEW for each in periods)
+
+
 def _figure(run: Run, call: OutsideCall) -> Verdict:
     place, arguments = call.place, call.arguments
     if "num" in arguments.keywords or (
@@ -101,6 +113,8 @@ def _figure(run: Run, call: OutsideCall) -> Verdict:
     )
     if not is_each_epoch and (not loops or all(loop.count is not None and loop.count < _FEW for loop in loops)):
         return Dismissed("TML311", place, "nothing shows that it runs again and again in a job", assumes_grad(run))
+    if not is_each_epoch and _is_seldom(run, place, loops):
+        return Dismissed("TML311", place, "its loop's count and period come to a few figures")
     if _is_given_axes(run, place):
         return Dismissed("TML311", place, "it opens one only when it is given no axes, and its caller gives some")
     is_now_and_then = not is_each_epoch and all(

@@ -12,8 +12,13 @@ from torchmemlint.checks.candidates import (
     is_here,
     quoted,
 )
-from torchmemlint.checks.owners import is_left_over
-from torchmemlint.checks.scale import file_calls, has_few_weights, looks_small, runs_nothing_large
+from torchmemlint.checks.scale import (
+    file_calls,
+    has_few_weights,
+    has_only_light_layers,
+    looks_small,
+    runs_nothing_large,
+)
 from torchmemlint.checks.wishes import wish
 from torchmemlint.flow.state.events import (
     GradientReset,
@@ -94,7 +99,7 @@ def _of_zero_grad(run: Run, reset: GradientReset, call: ir.Call) -> tuple[Level,
         return "the torch that this project asks for has no `set_to_none`"
     if _is_slight(run, reset):
         return "the gradients are small, or freeing them here would not lower the peak"
-    if _follows_the_forward_pass(run, reset) or runs_nothing_large(run):
+    if _follows_the_forward_pass(run, reset) or runs_nothing_large(run) or has_only_light_layers(run):
         return "note", OLD_FLOOR_MESSAGE, "Require torch 2.0 or later, or pass `set_to_none=True`."
     release = f"{version[0]}.{version[1]}"
     message = f"On torch {release}, which this project asks for, a bare `zero_grad()` keeps the gradients' memory."
@@ -111,9 +116,9 @@ def _must_stay_in_place(run: Run) -> bool:
 
 
 def _is_slight(run: Run, reset: GradientReset) -> bool:
-    """The gradients are small, freeing them here would not lower the peak, or the code never runs."""
+    """The gradients are small, or freeing them here would not lower the peak."""
     are_small = looks_small(run) or has_few_weights(run) or _fits_a_few_tensors(run, reset)
-    return are_small or _saves_little(run, reset) or is_left_over(run)
+    return are_small or _saves_little(run, reset)
 
 
 def _saves_little(run: Run, reset: GradientReset) -> bool:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from torchmemlint.checks.callers import is_called_without_grad
 from torchmemlint.checks.candidates import (
     frames_of,
 )
-from torchmemlint.checks.owners import is_called_without_grad
 from torchmemlint.checks.retention import is_too_long_to_backpropagate
-from torchmemlint.checks.scale import acts_on_one_observation, file_calls, looks_small
+from torchmemlint.checks.scale import acts_on_one_observation, file_calls, looks_small, program_looks_large
 from torchmemlint.flow.semantics.frameworks import SIGNS_OF_BACKWARD
 from torchmemlint.flow.state.events import (
     Forward,
@@ -18,6 +18,8 @@ from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     Const,
     Data,
+    Device,
+    Role,
     Size,
     contents,
     nodes_in,
@@ -105,8 +107,34 @@ def _prepares_a_batch(run: Run, forward: Forward, nodes: list[Node]) -> bool:
     return not set(nodes).isdisjoint(ancestors(nodes_in(inputs), since=nodes[0].place.time))
 
 
+def _is_detached(run: Run, nodes: list[Node]) -> bool:
+    """Its result, or something made from that: the author has met a graph there, and does not want it."""
+    return not set(nodes).isdisjoint(ancestors(run.events.detached, since=nodes[0].place.time))
+
+
 def level_of(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -> str:
     """The level, or else the reason for no finding."""
+    level = _level_by_use(run, forward, nodes, loop)
+    if level != "note":
+        return level
+    if not forward.is_direct:
+        is_a_pass = _is_detached(run, nodes) or _is_an_evaluation_step(run, forward) or _is_given_a_batch(forward)
+        return level if is_a_pass else "nothing shows that this method runs the model"
+    is_sure = any(node.certainty is Certainty.SURE for node in nodes) and not _may_be_backpropagated_later(run, nodes)
+    is_large = is_sure and _is_detached(run, nodes) and not _is_one_layer(forward) and program_looks_large(run)
+    return "warning" if is_large else level
+
+
+def _is_given_a_batch(forward: Forward) -> bool:
+    given = (value for value in forward.inputs if isinstance(value, Data))
+    return any(data.device is Device.ACCELERATOR or any(loop.over_data for loop in data.varies) for data in given)
+
+
+def _is_one_layer(forward: Forward) -> bool:
+    return isinstance(forward.model, Data) and forward.model.role is Role.LAYER
+
+
+def _level_by_use(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -> str:
     returned, is_open = any(node.returned for node in nodes), _may_be_backpropagated_later(run, nodes)
     is_sure = any(node.certainty >= Certainty.LIKELY for node in nodes)
     is_over_data = loop is not None and loop.over_data and forward.evaluating

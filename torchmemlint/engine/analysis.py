@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple, TypeGuard
 
 from torchmemlint import checks
+from torchmemlint.checks.callers import callers_turn_grad_off, grad_on_the_ways_to
 from torchmemlint.checks.candidates import Candidate, Dismissed, Verdict, as_note, in_checked_file
-from torchmemlint.checks.owners import callers_turn_grad_off
 from torchmemlint.checks.unit_tests import is_test
 from torchmemlint.engine.collector import collect_young
 from torchmemlint.engine.drafts import Drafts
@@ -239,20 +239,25 @@ def _is_silent(start: Start, found: list[Verdict]) -> bool:
 
 
 def _without_an_answer(run: Run, root: Definition, verdicts: list[Verdict]) -> list[Verdict]:
-    """No run from a caller got there. If one of them turns grad off, what assumes that it is on drops a step."""
-    if not any(map(_assumes_grad, verdicts)) or not any(callers_turn_grad_off(run.index, run.start.module, root)):
+    """No run from a caller got there, so what assumes that grad is on is weighed by the callers' names.
+
+    It goes if every way there turns grad off, and a note goes if any does. A direct caller that does lowers the rest.
+    """
+    if not any(map(_assumes_grad, verdicts)):
         return verdicts
-    return [_lowered(run, each) if _assumes_grad(each) else each for each in verdicts]
+    modes = grad_on_the_ways_to(run.index, run.start.module, root)
+    is_off_nearby = any(callers_turn_grad_off(run.index, run.start.module, root))
+
+    def weighed(candidate: Candidate) -> Verdict:
+        if modes == {False} or (candidate.finding.level == "note" and (is_off_nearby or False in modes)):
+            return Dismissed(candidate.finding.code, run.place(candidate.site), "a caller turns grad off")
+        return as_note(candidate) if is_off_nearby else candidate
+
+    return [weighed(each) if _assumes_grad(each) else each for each in verdicts]
 
 
 def _assumes_grad(verdict: Verdict) -> TypeGuard[Candidate]:
     return isinstance(verdict, Candidate) and verdict.ask_callers and verdict.finding.code in _ABOUT_RECORDED_GRAPHS
-
-
-def _lowered(run: Run, candidate: Candidate) -> Verdict:
-    if candidate.finding.level == "note":
-        return Dismissed(candidate.finding.code, run.place(candidate.site), "a caller turns grad off")
-    return as_note(candidate)
 
 
 def _not_refuted(own: list[Verdict], outer: Run, found: list[Verdict]) -> list[Verdict]:

@@ -114,6 +114,11 @@ class Index:
                 if any(last_name(path) in names for path in usage.calls):
                     yield Site(module, scope)
 
+    def sites_naming(self, method: str, home: Module) -> Iterator[Site]:
+        """Whatever calls a method of this name or hands one on, on any object."""
+        for module in self._modules_with(method, home):
+            yield from (Site(module, scope) for scope in module.outline.receivers.get(method, ()))
+
     def is_called_anywhere(self, names: Collection[str]) -> bool:
         return any(next(self.sites_calling(name), None) for name in sorted(names))
 

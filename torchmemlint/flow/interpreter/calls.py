@@ -34,6 +34,7 @@ from torchmemlint.flow.state.values import (
     ClassRef,
     Const,
     Data,
+    Device,
     Either,
     External,
     Func,
@@ -47,6 +48,8 @@ from torchmemlint.flow.state.values import (
     Simple,
     Super,
     Value,
+    contents,
+    is_computed,
     is_exact,
     is_none,
     items_of,
@@ -174,12 +177,27 @@ def _call_object(run: Run, callee: Holder, arguments: Arguments) -> Value:
     is_layer = type(callee) is Data and bool(
         run.stack.models and callee.attribute and callee.owner and callee.owner.is_module
     )
+    if not arguments.values and ir.called_name(getattr(arguments.call, "func", None)) == "getattr":
+        return call_unknown(run, arguments, callee)  # A method that is picked by its name, and no layer.
+    if _builds_a_layer(run, callee, arguments):
+        return run.data(run.place(arguments.call), is_module=True)
     if callee.is_module or is_layer or kinds.is_functional(callee):
         _note_picked_layer(run, arguments.call.func if type(arguments.call) is ir.Call else None)
         return models.forward(run, callee, arguments)
+    if methods.call_scaler(run, arguments):
+        return run.unknown(arguments.call)
     if run.stack.iterations and callee in run.events.parameters.values():
         run.events.activity += 1  # A caller may show it to be a model, and a second pass shows what is carried.
     return call_unknown(run, arguments, callee, is_function=True)
+
+
+def _builds_a_layer(run: Run, callee: Holder, arguments: Arguments) -> bool:
+    """`norm_layer(width)` in a constructor. People annotate such a class as `nn.Module`, as they do a model."""
+    function = run.stack.frame.function
+    if not (callee.is_module and callee.is_foreign and function is not None and function.name == "__init__"):
+        return False
+    given = (data for value in arguments.values for data in contents(value))
+    return not any(is_computed(data) or data.device is not Device.UNKNOWN for data in given)
 
 
 def _note_picked_layer(run: Run, layer: ir.Expr | None) -> None:

@@ -175,7 +175,7 @@ def _well_known(run: Run, receiver: Holder, name: str, arguments: Arguments) -> 
         return hooks.register(run, receiver, operations.HOOK_KINDS[name], arguments)
     elif name == "load_state_dict":
         # An optimizer takes the loaded tensors over, so there is no second copy.
-        if not _is_optimizer_or_scheduler(receiver):
+        if not (_is_optimizer_or_scheduler(receiver) or _is_stepped(run, receiver, arguments.receiver)):
             models.restore(run, arguments)
     elif (name in DETACHING_CALLS and arguments.values) or name in _LOGGING:
         return Plain()
@@ -221,7 +221,31 @@ def _is_optimizer_or_scheduler(receiver: Holder) -> bool:
     call = receiver.made.node
     keywords = {each.keyword for each in call.arguments} if isinstance(call, ir.Call) else set()
     is_made_as_one = not keywords.isdisjoint(("lr", "num_warmup_steps"))
-    return receiver.role is Role.OPTIMIZER or "lr_scheduler" in receiver.origin or is_made_as_one
+    is_torchs = receiver.role is Role.OPTIMIZER or "lr_scheduler" in receiver.origin or "GradScaler" in receiver.origin
+    return is_torchs or is_made_as_one
+
+
+def _is_stepped(run: Run, receiver: Holder, written: ir.Expr | None) -> bool:
+    """Something unknown that is used as only an optimizer, a scheduler or a gradient scaler is."""
+    if written is None or not isinstance(receiver, Data) or receiver.is_module:
+        return False
+    frame, path = run.stack.frame, ir.path_of(written)
+    usages = evidence.usages(frame.module, evidence.scope_of(run.index, frame.module, frame.function, path))
+    return any(f"{path}.step" in each.bare_calls or f"{path}.scale().backward" in each.calls for each in usages)
+
+
+def call_scaler(run: Run, arguments: Arguments) -> bool:
+    """`scaler(loss, optimizer, parameters=...)`, as of timm's `NativeScaler`, backpropagates and steps."""
+    if len(arguments.positional) < 2 or "parameters" not in arguments.keywords:
+        return False
+    loss, optimizer = arguments.positional[:2]
+    is_zeroed = any(reset.target is optimizer for reset in run.events.gradient_resets)
+    if not (nodes_in([loss]) and (is_zeroed or getattr(optimizer, "role", None) is Role.OPTIMIZER)):
+        return False
+    backward.backward(run, [loss], Arguments(arguments.call, [loss]))
+    if isinstance(optimizer, Holder):
+        _step(run, optimizer, None, Arguments(arguments.call))
+    return True
 
 
 def _is_trainer(receiver: Holder) -> bool:

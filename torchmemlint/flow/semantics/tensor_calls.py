@@ -145,7 +145,8 @@ def _slice(run: Run, name: str, data: Data, arguments: Arguments) -> Value:
 
 def _is_pairwise(name: str, arguments: Arguments) -> bool:
     """`torch.max(a, b)`, as opposed to the largest of `a`."""
-    return name in ("max", "min") and ("other" in arguments.keywords or any(map(is_computed, arguments.positional)))
+    others = (option for value in arguments.positional for option in options_of(value))
+    return name in ("max", "min") and ("other" in arguments.keywords or any(map(is_computed, others)))
 
 
 def _reduced_size(name: str, data: Data, arguments: Arguments) -> Size | None:

@@ -142,6 +142,8 @@ def view(run: Run, data: Data, at: ir.Node) -> Data:
 
 
 def detached(run: Run, data: Data, at: ir.Node) -> Data:
+    if data.node is not None:
+        run.events.detached.append(data.node)
     result = view(run, data, at)
     result.node, result.is_tensor, result.is_detached = None, True, True
     result.owner = data.owner if data.role is Role.GRADIENT else None

@@ -176,6 +176,8 @@ class Events:
     loads: list[Load] = field(default_factory=list)
     read_as_arrays: list[Node] = field(default_factory=list)
     """What `.numpy()` or `np.array` is called on, which would raise if it had a graph."""
+    detached: list[Node] = field(default_factory=list)
+    """What `.detach()` or `.data` is taken of."""
     deletions: list[Deletion] = field(default_factory=list)
     attempts: list[Attempt] = field(default_factory=list)
     iterations: list[Iteration] = field(default_factory=list)

@@ -1,0 +1,129 @@
+"""What the names in a project show about how a function is reached, where no run has followed the way to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchmemlint.checks.unit_tests import is_test
+from torchmemlint.flow.semantics.evidence import is_no_grad_block
+from torchmemlint.flow.semantics.operations import GRAD_OFF
+from torchmemlint.index.project import Index, Site
+from torchmemlint.model.options import UnanalysableSource
+from torchmemlint.syntax import ir
+from torchmemlint.syntax.module import Module
+from torchmemlint.syntax.outline import Definition, last_name
+
+_MOST_FUNCTIONS = 24
+"""A name with more ways to it is too common to say anything of one function."""
+_BASES_THAT_CALL_NOTHING = frozenset({"torch.nn.Module", "abc.ABC"})
+_PLAIN_DECORATORS = frozenset({*GRAD_OFF, "staticmethod", "classmethod"})
+_LOOKING_UP = frozenset({"globals", "locals", "eval", "Fire", "fire.Fire", "import_module", "importlib.import_module"})
+
+
+def is_unused(index: Index, module: Module, function: Definition) -> bool:
+    """Nothing names it, but for functions that nothing names."""
+    reached = [Site(module, function)]
+    for home, scope in reached:
+        if scope is None or len(reached) > _MOST_FUNCTIONS or _may_be_called_unnamed(index, home, scope):
+            return False
+        reached += [site for site in dict.fromkeys(_users(index, home, scope)) if site not in reached]
+    homes = dict.fromkeys(home for home, _ in reached)
+    return not any(_looks_names_up(each) for home in homes for each in (home, *index.importers(home)))
+
+
+def _users(index: Index, home: Module, function: Definition) -> Iterator[Site]:
+    if index.class_of(home, function) is None:
+        return index.callers(home, function)
+    return index.sites_naming(function.name, home)
+
+
+def _may_be_called_unnamed(index: Index, module: Module, function: Definition) -> bool:
+    """By Python, a framework or a registry."""
+    if function.is_class or not _PLAIN_DECORATORS.issuperset(map(last_name, function.decorators)):
+        return True
+    cls = index.class_of(module, function)
+    return cls is not None and (
+        function.name == "forward"
+        or function.name.startswith("__")
+        or function.name in cls.definition.usage.reads
+        or not _BASES_THAT_CALL_NOTHING.issuperset(cls.outside_bases)
+    )
+
+
+def _looks_names_up(module: Module) -> bool:
+    """It calls `globals()` or the like, or `getattr` in a scope that hands on an imported module or its own object."""
+    for scope, usage in module.outline.scopes():
+        subjects = {*module.outline.imports, scope and scope.receiver}
+        is_reflective = not usage.calls.isdisjoint(("getattr", "vars")) and not subjects.isdisjoint(usage.reads)
+        if is_reflective or not _LOOKING_UP.isdisjoint(usage.calls):
+            return True
+    return False
+
+
+def grad_on_the_ways_to(index: Index, module: Module, function: Definition) -> set[bool]:
+    """Has False if a chain of callers turns grad off, and True if one may leave it on. Tests do not count."""
+    reached = [Site(module, function)]
+    modes: set[bool] = set()
+    for home, scope in reached:
+        if len(reached) > _MOST_FUNCTIONS:
+            return {*modes, True}
+        if scope is None or scope.is_class or scope.name == "forward":
+            modes.add(True)
+            continue
+        users = [site for site in dict.fromkeys(_users(index, home, scope)) if site.scope is not scope]
+        users = [site for site in users if not is_test(*site)]
+        if not users:
+            modes.add(True)
+        for site in users:
+            if scope.name not in map(last_name, site.module.outline.usage_of(site.scope).calls):
+                modes.add(True)  # What is handed on runs later, in any mode.
+            elif _is_off_around(*site, scope.name):
+                modes.add(False)
+            elif site not in reached:
+                reached.append(site)
+    return modes
+
+
+def is_called_without_grad(index: Index, method: Definition) -> bool:
+    """Something calls a method of this name on a model that it is given, in a file that turns grad off."""
+    users = (module for module, _ in index.attribute_users(method.name, index.checked))
+    return any(module is not index.checked and _turns_grad_off(module) for module in users)
+
+
+def _turns_grad_off(module: Module) -> bool:
+    return any(_names_grad_off(module, scope) for scope, _ in module.outline.scopes())
+
+
+def callers_turn_grad_off(index: Index, module: Module, function: Definition) -> list[bool]:
+    """For each possible caller, whether it does so around the call. With none, the file's own statements stand in."""
+    sites = list(index.callers(module, function))
+    # A class body may wrap its method, as in `sample = torch.no_grad()(_sample)`.
+    wrapper = function.parent if function.parent and function.name in function.parent.usage.reads else None
+    # `getattr(self, f"{mode}_epoch")()` may call any method.
+    siblings = function.parent.children if function.parent else []
+    dispatchers = (each.usage.calls for each in siblings if "getattr()" in each.usage.calls)
+    is_dispatched = any(last_name(path) in (*GRAD_OFF, "set_grad_enabled") for calls in dispatchers for path in calls)
+    return [_is_off_around(*site, function.name) for site in sites] or [
+        is_dispatched or _names_grad_off(module, wrapper)
+    ]
+
+
+def _is_off_around(module: Module, scope: Definition | None, name: str) -> bool:
+    if not _names_grad_off(module, scope):
+        return False
+    try:
+        statements = list(ir.statements_in(module.body(scope)))
+    except UnanalysableSource:
+        return False
+    blocks = list(filter(is_no_grad_block, statements))
+    mentioned = (getattr(node, "id", getattr(node, "name", "")) for node in ir.walk(blocks))
+    # With no block, it is a decorator or `set_grad_enabled(False)`, which hold for all of the caller.
+    return not blocks or name in mentioned
+
+
+def _names_grad_off(module: Module, scope: Definition | None) -> bool:
+    """Around its own code: the decorators of the functions in it are for those."""
+    usage, inner = module.outline.usage_of(scope), scope.children if scope else module.outline.definitions
+    paths = usage.calls.difference(*(each.decorators for each in inner)).union(scope.decorators if scope else ())
+    is_switched_off = "set_grad_enabled" in map(last_name, usage.switched_off)
+    return is_switched_off or any(last_name(path) in GRAD_OFF for path in paths)
