@@ -145,15 +145,15 @@ LOOK_ALIKES = {
         "TML303",
         """
         class Pruned(nn.Module):
-            def __init__(self):
-                super().__init__()
-                self.masks = {{name: None for name in names}}
             def move(self):
-                for name in {}:
-                    self.masks[name] = torch.ones(4).cuda()  # here
+                masks = [torch.ones(4) for crop in range(crops)]
+                for number in range(len({})):
+                    masks[number] = torch.ones(4).cuda()  # here
+                self.masks = masks
+                self.eval()
         """,
-        "self.masks",
-        "loader",
+        "masks",
+        "data",
         "note",
     ),
     "a figure on a few of many epochs": (

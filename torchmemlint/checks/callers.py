@@ -77,9 +77,10 @@ def grad_on_the_ways_to(index: Index, module: Module, function: Definition) -> s
         for site in users:
             if scope.name not in map(last_name, site.module.outline.usage_of(site.scope).calls):
                 modes.add(True)  # What is handed on runs later, in any mode.
-            elif _is_off_around(*site, scope.name):
-                modes.add(False)
-            elif site not in reached:
+                continue
+            around = _grad_around(*site, scope.name)
+            modes |= around - {True}
+            if True in around and site not in reached:
                 reached.append(site)
     return modes
 
@@ -103,22 +104,24 @@ def callers_turn_grad_off(index: Index, module: Module, function: Definition) ->
     siblings = function.parent.children if function.parent else []
     dispatchers = (each.usage.calls for each in siblings if "getattr()" in each.usage.calls)
     is_dispatched = any(last_name(path) in (*GRAD_OFF, "set_grad_enabled") for calls in dispatchers for path in calls)
-    return [_is_off_around(*site, function.name) for site in sites] or [
+    return [False in _grad_around(*site, function.name) for site in sites] or [
         is_dispatched or _names_grad_off(module, wrapper)
     ]
 
 
-def _is_off_around(module: Module, scope: Definition | None, name: str) -> bool:
+def _grad_around(module: Module, scope: Definition | None, name: str) -> set[bool]:
+    """Has False if the scope turns grad off around a mention of the name, and True if it leaves one as it is."""
     if not _names_grad_off(module, scope):
-        return False
+        return {True}
     try:
         statements = list(ir.statements_in(module.body(scope)))
     except UnanalysableSource:
-        return False
+        return {True}
     blocks = list(filter(is_no_grad_block, statements))
-    mentioned = (getattr(node, "id", getattr(node, "name", "")) for node in ir.walk(blocks))
-    # With no block, it is a decorator or `set_grad_enabled(False)`, which hold for all of the caller.
-    return not blocks or name in mentioned
+    if not blocks:
+        return {False}  # It is a decorator or `set_grad_enabled(False)`, which hold for all of the caller.
+    mentions = (node for node in ir.walk(module.body(scope)) if getattr(node, "id", getattr(node, "name", "")) == name)
+    return {not any(ir.is_inside(node, block) for block in blocks) for node in mentions} or {True}
 
 
 def _names_grad_off(module: Module, scope: Definition | None) -> bool:
