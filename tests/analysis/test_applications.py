@@ -37,6 +37,12 @@ VALIDATION = """
         ("getattr(engine, options.task)(load(), data)", "warning"),
         ("task = getattr(engine, options.task)\ntask(load(), data)", "warning"),
         ("vars(engine)[options.task](load(), data)", "warning"),
+        ("engine.__dict__[options.task](load(), data)", "warning"),
+        ("METHODS[options.method].report(load(), data)", "warning"),
+        ("from engine import report as run", "warning"),
+        ("worker.report.remote(load(), data)", "warning"),
+        ("hydra.utils.instantiate(options.task)", "warning"),
+        ("print(getattr(options, 'seed', 0))", "note"),
     ],
 )
 def test_a_function_that_no_script_leads_to_drops_a_level(workspace, use, level):
@@ -62,21 +68,32 @@ def test_a_library_may_call_the_methods_of_its_subclass(workspace, base, level):
 
 @pytest.mark.parametrize(
     ("mode", "other", "expected"),
-    [("no_grad", "", []), ("no_grad", "build().draw(z)", ["warning"]), ("autocast", "", ["warning"])],
+    [("no_grad", "", []), ("no_grad", "draw(model)", ["warning"]), ("autocast", "", ["warning"])],
 )
-def test_grad_is_turned_off_several_calls_away_on_objects_of_unknown_class(workspace, mode, other, expected):
+def test_grad_is_turned_off_several_calls_away_on_a_way_that_no_run_takes(workspace, mode, other, expected):
+    sampler = "from engine import report\ndef draw(model):\n    slow = False\n    if slow:\n        report(model)\n"
+    main = f"import torch\nfrom sampler import draw\nwith torch.{mode}():\n    draw(model)\n{other}\n"
+    assert levels(workspace, "TML104", engine=VALIDATION, sampler=sampler, main=main) == expected
+
+
+def test_a_namesake_that_is_called_with_grad_off_says_nothing_of_a_method(workspace):
     model = """
     import torch
-    class Decoder(torch.nn.Linear):
-        def unroll(self, data):
+    class Detector(torch.nn.Linear):
+        def evaluate(self, data):
             self.eval()
             for x in torch.utils.data.DataLoader(data):
                 print(self(x))
     """
-    table = "class Table:\n    def unroll(self, data):\n        return data\n"
-    sampler = "class Sampler:\n    def draw(self, data):\n        return self.parts[0].unroll(data)\n"
-    main = f"import torch\nwith torch.{mode}():\n    build().draw(z)\n{other}\n"
-    assert levels(workspace, "TML104", model=model, table=table, sampler=sampler, main=main) == expected
+    scores = """
+    import torch
+    class Scores:
+        def evaluate(self): ...
+    @torch.no_grad()
+    def summarise(scores):
+        scores.evaluate()
+    """
+    assert levels(workspace, "TML104", model=model, scores=scores) == ["warning"]
 
 
 RESUMING = """
@@ -99,8 +116,11 @@ RESUMING = """
         ("", "torch.nn.Linear(2, 2)", "", []),
         ("", "AutoModel.from_pretrained(name)", "", ["warning"]),
         ("", "AutoModel.from_pretrained(name)", "del saved", []),
+        ("", "torch.nn.Embedding.from_pretrained(vectors)", "", []),
+        ("", "create_model(name)", "", []),
         ("", "AutoTokenizer.from_pretrained(name).embedding", "", ["note"]),
-        ("torch.nn.parallel.DistributedDataParallel", "torch.nn.Linear(2, 2)", "", ["warning"]),
+        ("torch.nn.parallel.DistributedDataParallel", "torch.nn.Sequential(*layers)", "", ["warning"]),
+        ("torch.nn.parallel.DistributedDataParallel", "torch.nn.Linear(2, 2)", "", ["note"]),
     ],
 )
 def test_a_checkpoint_in_host_memory_warns_with_several_ranks_or_a_pretrained_model(
@@ -155,9 +175,18 @@ def test_one_pass_of_a_pretrained_model_whose_result_is_only_detached(workspace,
     assert levels(workspace, "TML104", script=script) == [level]
 
 
-@pytest.mark.parametrize(("layer", "level"), [("GRU", "note"), ("Conv2d", "error")])
-def test_one_samples_sequence_through_light_layers_gets_a_note(workspace, layer, level):
-    loop = """
+@pytest.mark.parametrize(
+    ("layer", "line", "level"),
+    [
+        ("GRU", "import numpy", "note"),
+        ("Conv1d", "import numpy", "error"),
+        ("GRU", "import efficientnet_pytorch", "error"),
+        ("GRU", "backbone = torch.hub.load(home, name)", "error"),
+    ],
+)
+def test_one_samples_sequence_through_light_layers_gets_a_note(workspace, layer, line, level):
+    loop = f"""
+    {line}
     from layers import Net
     net = Net().eval()
     for sample in torch.utils.data.DataLoader(data):
@@ -199,12 +228,13 @@ def test_only_a_library_is_told_of_a_meter_that_no_loop_is_seen_to_feed(workspac
 def test_a_project_of_scripts_is_spared_the_note_on_the_pieces_of_one_batch(workspace, over, main, expected):
     embed = f"""
     import torch
-    @torch.no_grad()
-    def embed(net: torch.nn.Module, images):
-        pieces = []
-        for piece in {over}:
-            pieces.append(net(piece))
-        return torch.cat(pieces)
+    class Embedder:
+        @torch.no_grad()
+        def embed(self, net: torch.nn.Module, images):
+            pieces = []
+            for piece in {over}:
+                pieces.append(net(piece))
+            return torch.cat(pieces)
     """
     assert levels(workspace, "TML303", embed=embed, main=main) == expected
 

@@ -119,7 +119,7 @@ LOOK_ALIKES = {
             def __init__(self, part: nn.Module):
                 super().__init__()
                 parts = []
-                for width in loader:
+                for width in widths:
                     parts.append(part({}))  # here
                 self.parts = nn.Sequential(*parts)
         """,

@@ -42,11 +42,12 @@ def check_run(run: Run) -> Iterator[Verdict]:
 
 
 def _is_left_over(run: Run, candidate: Candidate) -> bool:
-    """It is short of an error, in a function that none of a project's scripts leads to."""
+    """It is in a function that none of a project's scripts leads to. A leak is worth telling before the first call."""
     module, found = run.index.checked, candidate.finding
     around = (each for each in reversed(module.outline.definitions) if each.line <= found.line <= each.last_line)
     function = next(around, None)
-    if function is None or found.level == "error" or not is_unused(run.index, module, function):
+    is_a_leak = found.level == "error" or (found.level == "warning" and found.code in _GROWING_GRAPHS)
+    if function is None or is_a_leak or not is_unused(run.index, module, function):
         return False
     return is_an_application(run) and (any(run.index.importers(module)) or module in run.index.scripts())
 

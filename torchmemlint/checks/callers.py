@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from torchmemlint.checks.unit_tests import is_test
 from torchmemlint.flow.semantics.evidence import is_no_grad_block
 from torchmemlint.flow.semantics.operations import GRAD_OFF
@@ -17,24 +15,19 @@ _MOST_FUNCTIONS = 24
 """A name with more ways to it is too common to say anything of one function."""
 _BASES_THAT_CALL_NOTHING = frozenset({"torch.nn.Module", "abc.ABC"})
 _PLAIN_DECORATORS = frozenset({*GRAD_OFF, "staticmethod", "classmethod"})
-_LOOKING_UP = frozenset({"globals", "locals", "eval", "Fire", "fire.Fire", "import_module", "importlib.import_module"})
+_LOOKING_UP = ("globals", "locals", "eval", "Fire", "import_module", "instantiate")
+_BY_A_COMPUTED_NAME = ("getattr()", "vars()[]", ".__dict__[]")
 
 
 def is_unused(index: Index, module: Module, function: Definition) -> bool:
-    """Nothing names it, but for functions that nothing names."""
+    """Nothing names it, but for functions that nothing names, and the project looks no function up by a string."""
     reached = [Site(module, function)]
     for home, scope in reached:
         if scope is None or len(reached) > _MOST_FUNCTIONS or _may_be_called_unnamed(index, home, scope):
             return False
-        reached += [site for site in dict.fromkeys(_users(index, home, scope)) if site not in reached]
-    homes = dict.fromkeys(home for home, _ in reached)
-    return not any(_looks_names_up(each) for home in homes for each in (home, *index.importers(home)))
-
-
-def _users(index: Index, home: Module, function: Definition) -> Iterator[Site]:
-    if index.class_of(home, function) is None:
-        return index.callers(home, function)
-    return index.sites_naming(function.name, home)
+        reached += [site for site in index.sites_naming(scope.name, home) if site not in reached]
+    names = (*_LOOKING_UP, "getattr", "vars", "__dict__")
+    return not any(_looks_a_name_up(*site) for name in names for site in index.sites_naming(name, module))
 
 
 def _may_be_called_unnamed(index: Index, module: Module, function: Definition) -> bool:
@@ -45,19 +38,19 @@ def _may_be_called_unnamed(index: Index, module: Module, function: Definition) -
     return cls is not None and (
         function.name == "forward"
         or function.name.startswith("__")
-        or function.name in cls.definition.usage.reads
+        or bool(cls.definition.decorators)
         or not _BASES_THAT_CALL_NOTHING.issuperset(cls.outside_bases)
     )
 
 
-def _looks_names_up(module: Module) -> bool:
-    """It calls `globals()` or the like, or `getattr` in a scope that hands on an imported module or its own object."""
-    for scope, usage in module.outline.scopes():
-        subjects = {*module.outline.imports, scope and scope.receiver}
-        is_reflective = not usage.calls.isdisjoint(("getattr", "vars")) and not subjects.isdisjoint(usage.reads)
-        if is_reflective or not _LOOKING_UP.isdisjoint(usage.calls):
-            return True
-    return False
+def _looks_a_name_up(module: Module, scope: Definition | None) -> bool:
+    """`getattr` mostly reads a setting. It counts where its result is called, or a module or `self` is handed on."""
+    usage = module.outline.usage_of(scope)
+    subjects = {*module.outline.imports, scope and scope.receiver}
+    if "getattr" in usage.calls and not subjects.isdisjoint(usage.reads):
+        return True
+    functions = (path for path in usage.calls if path == "eval" or last_name(path) != "eval")
+    return any(last_name(path) in _LOOKING_UP or path.endswith(_BY_A_COMPUTED_NAME) for path in functions)
 
 
 def grad_on_the_ways_to(index: Index, module: Module, function: Definition) -> set[bool]:
@@ -67,11 +60,10 @@ def grad_on_the_ways_to(index: Index, module: Module, function: Definition) -> s
     for home, scope in reached:
         if len(reached) > _MOST_FUNCTIONS:
             return {*modes, True}
-        if scope is None or scope.is_class or scope.name == "forward":
+        if scope is None or scope.name == "forward":
             modes.add(True)
             continue
-        users = [site for site in dict.fromkeys(_users(index, home, scope)) if site.scope is not scope]
-        users = [site for site in users if not is_test(*site)]
+        users = [site for site in index.callers(home, scope) if not is_test(*site)]
         if not users:
             modes.add(True)
         for site in users:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Collection, Iterator
 from functools import lru_cache
+from itertools import islice
 
 from torchmemlint.checks.loading import may_have_weights
 from torchmemlint.flow.semantics import evidence
+from torchmemlint.flow.semantics.operations import TENSOR_FREE_PACKAGES
 from torchmemlint.flow.semantics.reach import packages_of
 from torchmemlint.flow.semantics.tensor_calls import device_of
 from torchmemlint.flow.state.events import Forward, OutsideCall
@@ -20,10 +23,11 @@ from torchmemlint.syntax.outline import Outline, last_name
 SPREADS_OVER_DEVICES = ("DistributedDataParallel", "FullyShardedDataParallel", "init_process_group", "Accelerator")
 _FOR_LARGE_MODELS = frozenset({*SPREADS_OVER_DEVICES, "fully_shard", "from_pretrained", "autocast", "GradScaler"})
 _BACKBONES = frozenset({"DataParallel", "create_model", "ResNet", "resnet50", "resnet101", "vgg16", "vgg19"})
-_PRETRAINED = _BACKBONES - {"DataParallel"}
+_PRETRAINED = (".from_pretrained", "create_model", "resnet50", "resnet101", "resnet152")
 _LIGHT_LAYERS = frozenset({"Linear", "GRU", "LSTM", "GRUCell", "LSTMCell"})
-_HEAVY = _FOR_LARGE_MODELS | _BACKBONES | {"Conv2d", "Conv3d", "ConvTranspose1d", "scaled_dot_product_attention"}
-_WITH_LARGE_MODELS = ("transformers", "diffusers", "timm", "torchvision", "clip", "open_clip", "monai", "mmcv")
+_HEAVY = _FOR_LARGE_MODELS | _BACKBONES | {"import_module", "__import__"}
+_WITHOUT_MODELS = sys.stdlib_module_names | TENSOR_FREE_PACKAGES | {"torch", "tensorboardX", "dill", "nltk", "networkx"}
+_MOST_FILES = 40
 _TINY_DATA_SETS = frozenset({"MNIST", "FashionMNIST", "KMNIST", "EMNIST", "CIFAR10", "CIFAR100", "SVHN", "USPS"})
 _FOR_SMALL_MODELS = ("dgl", "torch_geometric", "gym", "gymnasium", "dm_control")
 _WIDE = 1024
@@ -35,33 +39,54 @@ def looks_large(run: Run) -> bool:
 
 
 def program_looks_large(run: Run) -> bool:
-    """The file spreads its model over devices, or a file that it imports, at any depth, takes a pretrained one."""
-    return file_calls(run, SPREADS_OVER_DEVICES) or any(map(_takes_a_pretrained_model, _program(run)))
+    """The file spreads its model over devices, or it or one of its imports takes a pretrained one."""
+    if _names_a_tiny_data_set(run.index.checked.outline):
+        return False
+    return file_calls(run, SPREADS_OVER_DEVICES) or any(_takes_a_pretrained_model(run, each) for each in _program(run))
 
 
-def _takes_a_pretrained_model(module: Module) -> bool:
-    paths = [path for _, usage in module.outline.scopes() for path in usage.calls]
-    from_a_hub = (path.removesuffix(".from_pretrained") for path in paths if path.endswith(".from_pretrained"))
-    return not _PRETRAINED.isdisjoint(map(last_name, paths)) or any(map(may_have_weights, from_a_hub))
+def _takes_a_pretrained_model(run: Run, module: Module) -> bool:
+    """VGG is left out, since it is mostly there for a loss."""
+    for scope, usage in module.outline.scopes():
+        for path in (each for each in usage.calls if each.endswith(_PRETRAINED)):
+            name = run.index.symbols.outside_name(module, path, scope) or path
+            maker, _, function = name.rpartition(".")
+            if function == "from_pretrained" and may_have_weights(maker) and not maker.startswith("torch.nn"):
+                return True
+            if function != "from_pretrained" and (function != "create_model" or name.startswith("timm")):
+                return True
+    return False
 
 
 def has_only_light_layers(run: Run) -> bool:
-    """In a project of scripts, the file and its imports build dense or recurrent layers, and no heavier kind."""
+    """In a project of scripts, the file and its imports build dense or recurrent layers, and can have no other kind."""
     if not is_an_application(run) or looks_large(run):
         return False
     files = list(_program(run))
     names = {last_name(path) for each in files for _, usage in each.outline.scopes() for path in usage.calls}
-    has_library_models = any(not packages_of(each).isdisjoint(_WITH_LARGE_MODELS) for each in files)
-    is_heavy = not names.isdisjoint(_HEAVY) or any("Attention" in name or "Transformer" in name for name in names)
-    return len(files) > 1 and not names.isdisjoint(_LIGHT_LAYERS) and not (is_heavy or has_library_models)
+    if not 1 < len(files) < _MOST_FILES or names.isdisjoint(_LIGHT_LAYERS) or not names.isdisjoint(_HEAVY):
+        return False
+    is_heavy = any(name.startswith(("Conv", "Transformer")) or "attention" in name.lower() for name in names)
+    return not is_heavy and not any(_may_import_a_model(run, each) for each in files)
+
+
+def _may_import_a_model(run: Run, module: Module) -> bool:
+    """From a hub, or from a library that is not known to have none."""
+    usages = [usage for _, usage in module.outline.scopes()]
+    others = (
+        name for usage in usages for name in usage.imports if name.module.partition(".")[0] not in _WITHOUT_MODELS
+    )
+    is_outside = any(not (run.index.symbols.module_imported(module, it.module) or it.module[0] == ".") for it in others)
+    return is_outside or any(path.endswith(("hub.load", "jit.load")) for usage in usages for path in usage.calls)
 
 
 def _program(run: Run) -> Iterator[Module]:
-    """The checked file, and those of the project that it imports at any depth."""
+    """The checked file, and the nearest of the project's files that it imports at any depth."""
     reached = [run.index.checked]
     for module in reached:
         yield module
-        reached += [each for each in dict.fromkeys(run.index.imported_modules(module)) if each not in reached]
+        others = (each for each in run.index.imported_modules(module) if each not in reached)
+        reached.extend(islice(others, _MOST_FILES - len(reached)))
 
 
 def looks_small(run: Run) -> bool:

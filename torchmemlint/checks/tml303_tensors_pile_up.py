@@ -20,7 +20,7 @@ from torchmemlint.checks.retention import (
     denoises,
     is_bounded,
 )
-from torchmemlint.checks.scale import acts_on_one_observation, is_an_application, looks_large, looks_small
+from torchmemlint.checks.scale import acts_on_one_observation, is_an_application, looks_small
 from torchmemlint.checks.stores import graph_free, holder_name, lasts_one_pass, never_cleared, store_groups
 from torchmemlint.checks.wishes import tensor_parts, wish
 from torchmemlint.flow.semantics.keeping import is_snapshot
@@ -111,12 +111,12 @@ def _goes_over_its_own_entries(store: Store, loop: Loop) -> bool:
 
 
 def _may_be_long(run: Run, store: Store, loops: list[Loop]) -> bool:
-    """A project of scripts shows where its data sets go. Its other loops are mostly over the pieces of one batch."""
+    """A project of scripts shows where its data sets go. Its methods' other loops are mostly over one batch."""
     kinds = (LoopKind.LOADER, LoopKind.STEP)
     if any(loop.kind in kinds or loop.moves_batches or denoises(run, loop) for loop in loops):
         return True
     is_in_a_method = store.place.function is not None and store.place.function.receiver is not None
-    return (looks_large(run) and not is_in_a_method) or not is_an_application(run)
+    return not (is_in_a_method and is_an_application(run))
 
 
 def _replaces_what_it_read(store: Store, loop: Loop) -> bool:

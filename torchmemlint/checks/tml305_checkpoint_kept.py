@@ -359,8 +359,11 @@ def _still_bound(run: Run, load: Load, work: Place) -> Candidate:
 
 
 def _is_large_on_the_host(run: Run, load: Load, work: Place) -> bool:
-    """safetensors maps its file, whose pages the system can take back. What a loop loads is mostly adapters."""
-    if ir.called_name(load.place.node) == "load_file" or load.place.iterations:
+    """The system can take back the pages of a file that is mapped. What a loop loads is mostly adapters."""
+    calls = (call for call in run.events.outside_calls if call.result is load.checkpoint)
+    is_mapped = any(call.name.startswith("safetensors") or "mmap" in call.arguments.keywords for call in calls)
+    filled = (call.receiver for call in _restorings(run) if call.arguments.get(0) in load.restored)
+    if is_mapped or load.place.iterations or any(getattr(each, "role", None) is Role.LAYER for each in filled):
         return False
     is_the_job = not work.loops or any(loop.is_long and loop.surely_runs_model for loop in work.loops)
     return is_the_job and program_looks_large(run)

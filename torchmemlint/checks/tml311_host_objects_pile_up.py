@@ -89,7 +89,9 @@ def _is_seldom(run: Run, place: Place, loops: list[Loop]) -> bool:
     divisors = (each.right for each in remainders if isinstance(each, ir.Binary) and each.operator == "Modulo")
     periods = [each.value for node in divisors if isinstance(each := run.events.last_value(node), Const)]
     count = most_iterations(loops)
-    return count is not None and any(isinstance(each, int) and count < each * _FEW for each in periods)
+    if count is None or place.loops != loops:
+        return False
+    return any(isinstance(each, int) and count < each * _FEW for each in periods)
 
 
 def _figure(run: Run, call: OutsideCall) -> Verdict:

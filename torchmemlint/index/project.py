@@ -114,10 +114,13 @@ class Index:
                 if any(last_name(path) in names for path in usage.calls):
                     yield Site(module, scope)
 
-    def sites_naming(self, method: str, home: Module) -> Iterator[Site]:
-        """Whatever calls a method of this name or hands one on, on any object."""
-        for module in self._modules_with(method, home):
-            yield from (Site(module, scope) for scope in module.outline.receivers.get(method, ()))
+    def sites_naming(self, name: str, home: Module) -> Iterator[Site]:
+        """Whatever uses a variable or an attribute of this name, or imports the name as another."""
+        for module in self._modules_with(name, home):
+            for scope, usage in module.outline.scopes():
+                is_renamed = any(each.member == name != each.alias for each in usage.imports)
+                if is_renamed or any(name in steps_of(path) for path in usage.paths() if name in path):
+                    yield Site(module, scope)
 
     def is_called_anywhere(self, names: Collection[str]) -> bool:
         return any(next(self.sites_calling(name), None) for name in sorted(names))

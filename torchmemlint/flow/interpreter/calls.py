@@ -192,12 +192,15 @@ def _call_object(run: Run, callee: Holder, arguments: Arguments) -> Value:
 
 
 def _builds_a_layer(run: Run, callee: Holder, arguments: Arguments) -> bool:
-    """`norm_layer(width)` in a constructor. People annotate such a class as `nn.Module`, as they do a model."""
-    function = run.stack.frame.function
+    """`norm_layer(width)` in a model's constructor. People annotate such a class as `nn.Module`."""
+    function, owner = run.stack.frame.function, run.stack.frame.receiver
     if not (callee.is_module and callee.is_foreign and function is not None and function.name == "__init__"):
         return False
+    if not getattr(owner, "is_module", False) or models.is_evaluating(callee):
+        return False
+    is_given_a_batch = any(loop.kind is LoopKind.LOADER for loop in varying(arguments.values))
     given = (data for value in arguments.values for data in contents(value))
-    return not any(is_computed(data) or data.device is not Device.UNKNOWN for data in given)
+    return not (is_given_a_batch or any(is_computed(data) or data.device is not Device.UNKNOWN for data in given))
 
 
 def _note_picked_layer(run: Run, layer: ir.Expr | None) -> None:

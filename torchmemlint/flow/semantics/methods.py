@@ -230,7 +230,9 @@ def _is_stepped(run: Run, receiver: Holder, written: ir.Expr | None) -> bool:
     if written is None or not isinstance(receiver, Data) or receiver.is_module:
         return False
     frame, path = run.stack.frame, ir.path_of(written)
-    usages = evidence.usages(frame.module, evidence.scope_of(run.index, frame.module, frame.function, path))
+    usages = list(evidence.usages(frame.module, evidence.scope_of(run.index, frame.module, frame.function, path)))
+    if any(path in each.calls or f"{path}.backward" in each.calls for each in usages):
+        return False  # DeepSpeed's engine is the model too.
     return any(f"{path}.step" in each.bare_calls or f"{path}.scale().backward" in each.calls for each in usages)
 
 
