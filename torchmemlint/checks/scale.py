@@ -15,7 +15,7 @@ from torchmemlint.flow.semantics.tensor_calls import device_of
 from torchmemlint.flow.state.events import Forward, OutsideCall
 from torchmemlint.flow.state.places import Loop, Place
 from torchmemlint.flow.state.run import Run
-from torchmemlint.flow.state.values import Const, Device, External, Instance, Value
+from torchmemlint.flow.state.values import Const, Data, Device, External, Instance, Role, Value
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Outline, last_name
@@ -139,6 +139,11 @@ def first_move(run: Run, models: Collection[Value | None]) -> Place | None:
         if call.name == "cuda" or is_a_device:
             return call.place
     return None
+
+
+def is_one_layer(model: Value | None) -> bool:
+    """As the head on a large model's features is."""
+    return isinstance(model, Data) and model.role is Role.LAYER and model.origin != "torch.nn.Sequential"
 
 
 def is_mostly_frozen(run: Run, forward: Forward) -> bool:

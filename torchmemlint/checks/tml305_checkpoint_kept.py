@@ -21,6 +21,7 @@ from torchmemlint.checks.scale import (
     first_move,
     has_few_weights,
     is_an_application,
+    is_one_layer,
     looks_large,
     looks_small,
     program_looks_large,
@@ -363,7 +364,7 @@ def _is_large_on_the_host(run: Run, load: Load, work: Place) -> bool:
     calls = (call for call in run.events.outside_calls if call.result is load.checkpoint)
     is_mapped = any(call.name.startswith("safetensors") or "mmap" in call.arguments.keywords for call in calls)
     filled = (call.receiver for call in _restorings(run) if call.arguments.get(0) in load.restored)
-    if is_mapped or load.place.iterations or any(getattr(each, "role", None) is Role.LAYER for each in filled):
+    if is_mapped or load.place.iterations or any(map(is_one_layer, filled)):
         return False
     is_the_job = not work.loops or any(loop.is_long and loop.surely_runs_model for loop in work.loops)
     return is_the_job and program_looks_large(run)

@@ -7,7 +7,13 @@ from torchmemlint.checks.candidates import (
     frames_of,
 )
 from torchmemlint.checks.retention import is_too_long_to_backpropagate
-from torchmemlint.checks.scale import acts_on_one_observation, file_calls, looks_small, program_looks_large
+from torchmemlint.checks.scale import (
+    acts_on_one_observation,
+    file_calls,
+    is_one_layer,
+    looks_small,
+    program_looks_large,
+)
 from torchmemlint.flow.semantics.frameworks import SIGNS_OF_BACKWARD
 from torchmemlint.flow.state.events import (
     Forward,
@@ -19,7 +25,6 @@ from torchmemlint.flow.state.values import (
     Const,
     Data,
     Device,
-    Role,
     Size,
     contents,
     nodes_in,
@@ -121,17 +126,13 @@ def level_of(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -
         is_a_pass = _is_detached(run, nodes) or _is_an_evaluation_step(run, forward) or _is_given_a_batch(forward)
         return level if is_a_pass else "nothing shows that this method runs the model"
     is_sure = any(node.certainty is Certainty.SURE for node in nodes) and not _may_be_backpropagated_later(run, nodes)
-    is_large = is_sure and _is_detached(run, nodes) and not _is_one_layer(forward) and program_looks_large(run)
+    is_large = is_sure and _is_detached(run, nodes) and not is_one_layer(forward.model) and program_looks_large(run)
     return "warning" if is_large else level
 
 
 def _is_given_a_batch(forward: Forward) -> bool:
     given = (value for value in forward.inputs if isinstance(value, Data))
     return any(data.device is Device.ACCELERATOR or any(loop.over_data for loop in data.varies) for data in given)
-
-
-def _is_one_layer(forward: Forward) -> bool:
-    return isinstance(forward.model, Data) and forward.model.role is Role.LAYER
 
 
 def _level_by_use(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -> str:
