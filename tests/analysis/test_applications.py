@@ -8,15 +8,6 @@ from tests.analysis.test_look_alikes import levels
 from tests.analysis.test_sizes import SETUP
 
 SCRIPT = "import argparse\nimport torch\noptions = argparse.ArgumentParser().parse_args()\n"
-LAYERS = """
-    import torch
-    class Net(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.body, self.head = torch.nn.{}(8, 8, 1), torch.nn.Linear(8, 8)
-        def forward(self, x):
-            return self.head(self.body(x))
-    """
 VALIDATION = """
     import torch
     def validate(model, data):
@@ -173,42 +164,6 @@ def test_one_pass_of_a_pretrained_model_whose_result_is_only_detached(workspace,
     print({result})
     """
     assert levels(workspace, "TML104", script=script) == [level]
-
-
-@pytest.mark.parametrize(
-    ("layer", "line", "level"),
-    [
-        ("GRU", "import numpy", "note"),
-        ("Conv1d", "import numpy", "error"),
-        ("GRU", "import efficientnet_pytorch", "error"),
-        ("GRU", "backbone = torch.hub.load(home, name)", "error"),
-    ],
-)
-def test_one_samples_sequence_through_light_layers_gets_a_note(workspace, layer, line, level):
-    loop = f"""
-    {line}
-    from layers import Net
-    net = Net().eval()
-    for sample in torch.utils.data.DataLoader(data):
-        steps = []
-        for time in range(length):
-            steps.append(net(sample[time]))
-        print(len(steps))
-    """
-    assert levels(workspace, "TML101", layers=LAYERS.format(layer), main=SCRIPT + dedent(loop)) == [level]
-
-
-def test_a_whole_data_set_through_light_layers_is_still_growth(workspace):
-    loop = "net, kept = Net().eval(), []\nfor x in torch.utils.data.DataLoader(data):\n    kept.append(net(x))\n"
-    main = f"{SCRIPT}from layers import Net\n{loop}"
-    assert levels(workspace, "TML101", layers=LAYERS.format("GRU"), main=main) == ["error"]
-
-
-@pytest.mark.parametrize(("layer", "level"), [("GRU", "note"), ("Conv2d", "warning")])
-def test_one_retained_graph_of_light_layers_gets_a_note(workspace, layer, level):
-    loop = "net = Net()\nfor x in torch.utils.data.DataLoader(data):\n    net(x).sum().backward(retain_graph=True)\n"
-    main = f"{SCRIPT}from layers import Net\n{loop}"
-    assert levels(workspace, "TML105", layers=LAYERS.format(layer), main=main) == [level]
 
 
 @pytest.mark.parametrize(("main", "expected"), [(SCRIPT, []), ("", ["note"])])

@@ -15,7 +15,6 @@ from torchmemlint.checks.candidates import (
     where,
 )
 from torchmemlint.checks.owners import runs_without_grad
-from torchmemlint.checks.scale import has_only_light_layers
 from torchmemlint.checks.wishes import passed_in
 from torchmemlint.flow.semantics.evidence import builds_nothing_to_train
 from torchmemlint.flow.semantics.frameworks import SIGNS_OF_BACKWARD, has_backward
@@ -225,19 +224,8 @@ def _sized(run: Run, place: Place, retention: Retention, loops: list[Loop]) -> R
         level = "note"
     elif count is not None and count <= _FEW and not loop.steps_optimizer:
         level = "note" if count <= _HANDFUL or around or cost is Cost.NODES else at_most(level, "warning")
-    elif _is_one_samples_sequence(loop, around) and has_only_light_layers(run):
-        level = "note"
     is_endless = any(each.is_unwritten or each.trains or each.over is None for each in loops if each.is_long)
     return replace(retention, level=level, is_unbounded=is_endless and level != "note")
-
-
-def _is_one_samples_sequence(loop: Loop, around: list[Loop]) -> bool:
-    """It does not train, and its store starts afresh for each batch."""
-    return (
-        loop.kind is not LoopKind.LOADER
-        and not loop.trains
-        and any(outer.over_data and not outer.trains for outer in around)
-    )
 
 
 def _trains_in_another_mode(loop: Loop) -> bool:

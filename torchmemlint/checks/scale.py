@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Collection, Iterator
 from functools import lru_cache
 from itertools import islice
 
 from torchmemlint.checks.loading import may_have_weights
 from torchmemlint.flow.semantics import evidence
-from torchmemlint.flow.semantics.operations import TENSOR_FREE_PACKAGES
 from torchmemlint.flow.semantics.reach import packages_of
 from torchmemlint.flow.semantics.tensor_calls import device_of
 from torchmemlint.flow.state.events import Forward, OutsideCall
@@ -24,9 +22,6 @@ SPREADS_OVER_DEVICES = ("DistributedDataParallel", "FullyShardedDataParallel", "
 _FOR_LARGE_MODELS = frozenset({*SPREADS_OVER_DEVICES, "fully_shard", "from_pretrained", "autocast", "GradScaler"})
 _BACKBONES = frozenset({"DataParallel", "create_model", "ResNet", "resnet50", "resnet101", "vgg16", "vgg19"})
 _PRETRAINED = (".from_pretrained", "create_model", "resnet50", "resnet101", "resnet152")
-_LIGHT_LAYERS = frozenset({"Linear", "GRU", "LSTM", "GRUCell", "LSTMCell"})
-_HEAVY = _FOR_LARGE_MODELS | _BACKBONES | {"import_module", "__import__"}
-_WITHOUT_MODELS = sys.stdlib_module_names | TENSOR_FREE_PACKAGES | {"torch", "tensorboardX", "dill", "nltk", "networkx"}
 _MOST_FILES = 40
 _TINY_DATA_SETS = frozenset({"MNIST", "FashionMNIST", "KMNIST", "EMNIST", "CIFAR10", "CIFAR100", "SVHN", "USPS"})
 _FOR_SMALL_MODELS = ("dgl", "torch_geometric", "gym", "gymnasium", "dm_control")
@@ -56,28 +51,6 @@ def _takes_a_pretrained_model(run: Run, module: Module) -> bool:
             if function != "from_pretrained" and (function != "create_model" or name.startswith("timm")):
                 return True
     return False
-
-
-def has_only_light_layers(run: Run) -> bool:
-    """In a project of scripts, the file and its imports build dense or recurrent layers, and can have no other kind."""
-    if not is_an_application(run) or looks_large(run):
-        return False
-    files = list(_program(run))
-    names = {last_name(path) for each in files for _, usage in each.outline.scopes() for path in usage.calls}
-    if not 1 < len(files) < _MOST_FILES or names.isdisjoint(_LIGHT_LAYERS) or not names.isdisjoint(_HEAVY):
-        return False
-    is_heavy = any(name.startswith(("Conv", "Transformer")) or "attention" in name.lower() for name in names)
-    return not is_heavy and not any(_may_import_a_model(run, each) for each in files)
-
-
-def _may_import_a_model(run: Run, module: Module) -> bool:
-    """From a hub, or from a library that is not known to have none."""
-    usages = [usage for _, usage in module.outline.scopes()]
-    others = (
-        name for usage in usages for name in usage.imports if name.module.partition(".")[0] not in _WITHOUT_MODELS
-    )
-    is_outside = any(not (run.index.symbols.module_imported(module, it.module) or it.module[0] == ".") for it in others)
-    return is_outside or any(path.endswith(("hub.load", "jit.load")) for usage in usages for path in usage.calls)
 
 
 def _program(run: Run) -> Iterator[Module]:

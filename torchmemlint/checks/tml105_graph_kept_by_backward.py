@@ -12,7 +12,6 @@ from torchmemlint.checks.candidates import (
     finding,
     is_here,
 )
-from torchmemlint.checks.scale import has_only_light_layers
 from torchmemlint.checks.wishes import wish
 from torchmemlint.flow.state.graph import Backward, Link, ancestors
 from torchmemlint.flow.state.run import Run
@@ -86,7 +85,7 @@ def _needless_retain(run: Run, backward: Backward, call: ir.Call) -> Iterator[Ve
         call,
         finding(
             "TML105",
-            "warning" if iteration and is_visible and not has_only_light_layers(run) else "note",
+            "warning" if iteration and is_visible else "note",
             place.module,
             call,
             "`retain_graph=True` keeps a graph that no later backward pass is seen to use.",

@@ -15,7 +15,6 @@ from torchmemlint.checks.candidates import (
     span_of,
     tests_around,
 )
-from torchmemlint.checks.scale import has_only_light_layers
 from torchmemlint.flow.semantics import items, operations
 from torchmemlint.flow.state.events import (
     Concatenation,
@@ -154,7 +153,7 @@ def check(run: Run) -> Iterator[Verdict]:
             )
             # The host has room for a second copy, and no allocator's cache to fragment.
             is_costly = _holds_outputs(event) and is_whole_pass and event.result.device is not Device.HOST
-            is_costly = is_costly and not (_gathers_predictions(run, event, loop) or has_only_light_layers(run))
+            is_costly = is_costly and not _gathers_predictions(run, event, loop)
             if loop in reported and not is_costly:
                 yield Dismissed("TML304", event.place, "another concatenation in this loop is reported")
                 continue

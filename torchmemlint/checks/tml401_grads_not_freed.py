@@ -12,13 +12,7 @@ from torchmemlint.checks.candidates import (
     is_here,
     quoted,
 )
-from torchmemlint.checks.scale import (
-    file_calls,
-    has_few_weights,
-    has_only_light_layers,
-    looks_small,
-    runs_nothing_large,
-)
+from torchmemlint.checks.scale import file_calls, has_few_weights, looks_small, runs_nothing_large
 from torchmemlint.checks.wishes import wish
 from torchmemlint.flow.state.events import (
     GradientReset,
@@ -99,7 +93,7 @@ def _of_zero_grad(run: Run, reset: GradientReset, call: ir.Call) -> tuple[Level,
         return "the torch that this project asks for has no `set_to_none`"
     if _is_slight(run, reset):
         return "the gradients are small, or freeing them here would not lower the peak"
-    if _follows_the_forward_pass(run, reset) or runs_nothing_large(run) or has_only_light_layers(run):
+    if _follows_the_forward_pass(run, reset) or runs_nothing_large(run):
         return "note", OLD_FLOOR_MESSAGE, "Require torch 2.0 or later, or pass `set_to_none=True`."
     release = f"{version[0]}.{version[1]}"
     message = f"On torch {release}, which this project asks for, a bare `zero_grad()` keeps the gradients' memory."

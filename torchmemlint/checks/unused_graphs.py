@@ -125,7 +125,7 @@ def level_of(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -
     if not forward.is_direct:
         is_a_pass = _is_detached(run, nodes) or _is_an_evaluation_step(run, forward) or _is_given_a_batch(forward)
         return level if is_a_pass else "nothing shows that this method runs the model"
-    is_sure = any(node.certainty is Certainty.SURE for node in nodes) and not _may_be_backpropagated_later(run, nodes)
+    is_sure = not (getattr(forward.model, "is_guessed", False) or _may_be_backpropagated_later(run, nodes))
     is_large = is_sure and _is_detached(run, nodes) and not is_one_layer(forward.model) and program_looks_large(run)
     return "warning" if is_large else level
 
