@@ -50,6 +50,20 @@ LOOK_ALIKES = {
         "other.detach()",
         "note",
     ),
+    "a loss that is scaled by one of several kinds of setting": (
+        "TML104",
+        """
+        weight = [1, 2] if is_layered else 45.0
+        other = nn.Linear(2, 2)
+        for x in loader:
+            extra = other(x){}  # here
+            (net(x).sum() + extra * weight).backward()
+            optimizer.step()
+        """,
+        "",
+        ".argmax()",
+        "note",
+    ),
     "a loop that leaves its backward pass to a callback": (
         "TML104",
         """
