@@ -274,8 +274,11 @@ def _not_refuted(own: list[Verdict], outer: Run, found: list[Verdict]) -> list[V
 def _refuted(run: Run, verdict: Verdict) -> Dismissed:
     if isinstance(verdict, Dismissed):
         return Dismissed(verdict.code, verdict.place, verdict.reason)
-    place = run.place(verdict.site)
-    return Dismissed(verdict.finding.code, place, "its callers turn grad off, or use the graph")
+    code = verdict.finding.code
+    reason = (
+        "its callers turn grad off, or use the graph" if code in _ABOUT_RECORDED_GRAPHS else "no caller confirms it"
+    )
+    return Dismissed(code, run.place(verdict.site), reason)
 
 
 def _may_have_a_model(run: Run) -> bool:
