@@ -64,6 +64,88 @@ LOOK_ALIKES = {
         ".argmax()",
         "note",
     ),
+    "a file that a data set opens once for each source": (
+        "TML312",
+        """
+        import h5py
+        class Features(torch.utils.data.Dataset):
+            def __init__(self):
+                self.files = dict()
+            def __getitem__(self, index):
+                source = self.sources[index]
+                kept = h5py.File(source)
+                {}
+                self.files[source] = kept  # here
+        torch.utils.data.DataLoader(Features(), num_workers=4)
+        """,
+        "pass",
+        "kept = kept[index]",
+        "warning",
+    ),
+    "a first state, made after the last epoch's evaluation": (
+        "TML104",
+        """
+        model = build()
+        for epoch in range(epochs):
+            state = model.first_state({})  # here
+            state = state.detach()
+            for x in loader:
+                net(x).sum().backward()
+            model.eval()
+        """,
+        "options.batch_size",
+        "samples[epoch].cuda()",
+        "warning",
+    ),
+    "a pass that is given the last one's key-value cache": (
+        "TML104",
+        """
+        def advance(model: nn.Module, tokens, cache):
+            return model(tokens, past_key_values=cache, use_cache={})  # here
+        """,
+        "False",
+        "True",
+        "note",
+    ),
+    "the whole output of a model that is handed in": (
+        "TML308",
+        """
+        from transformers import {}
+        def train(model: nn.Module):
+            for batch in loader:
+                outputs = model(**batch)
+                loss = outputs.loss
+                loss.backward()  # here
+        """,
+        "BertForSequenceClassification",
+        "LlamaForCausalLM",
+        "note",
+    ),
+    "predictions that Lightning is asked for": (
+        "TML303",
+        """
+        import lightning
+        class Runner:
+            def __init__(self):
+                self.trainer = lightning.Trainer()
+            def export(self, module):
+                self.trainer.predict(module, loader{})  # here
+        """,
+        ", return_predictions=False",
+        "",
+        "note",
+    ),
+    "a `predict` of a trainer that is not Lightning's": (
+        "TML303",
+        """
+        from {} import Trainer
+        def export(trainer: Trainer, module):
+            trainer.predict(module)  # here
+        """,
+        "transformers",
+        "pytorch_lightning",
+        "note",
+    ),
     "a loop that leaves its backward pass to a callback": (
         "TML104",
         """
@@ -636,6 +718,14 @@ def test_a_pass_in_a_helper_of_training_that_a_loop_with_its_own_steps_shares(wo
             net(x + 1).sum().backward()
     """
     assert levels(workspace, "TML104", train=SETUP + dedent(train)) == [level]
+
+
+@pytest.mark.parametrize(("use", "expected"), [("assert scores", ["note"]), ("scores.sum().backward()", [])])
+def test_a_unit_test_does_not_take_away_a_functions_note(workspace, use, expected):
+    serving = "import torch\ndef predict(model: torch.nn.Module, x):\n    model.eval()\n    return model(x)\n"
+    case = f"{SETUP}import pytest\nfrom serving import predict\ndef test_it():\n"
+    case += f"    scores = predict(nn.Identity(), x)\n    {use}\n"
+    assert levels(workspace, "TML104", serving=serving, test_serving=case) == expected
 
 
 def test_a_starred_library_does_not_hide_the_projects_own_function(workspace):

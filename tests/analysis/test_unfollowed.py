@@ -35,3 +35,21 @@ def test_only_the_effect_that_the_index_shows_silences_the_leak(workspace, parts
         workspace.write("parts.py", FLUSH + parts.format(padding=PADDING, effect=effect))
         findings = workspace.report("train.py")["findings"]
         assert any(each["code"] == "TML101" and each["level"] != "note" for each in findings) is leaks, effect
+
+
+@pytest.mark.parametrize(("use", "leaks"), [("self.loss.backward()", False), ("net(x).backward()", True)])
+def test_a_backward_pass_outweighs_callers_that_the_budget_ran_out_on(workspace, use, leaks):
+    """Evaluation gives no weight, so its runs never get to the sum."""
+    work = "        self.note(self.net(self.x))\n" * 4000
+    callers = f"    def evaluate(self):\n        self.rollout(None)\n{work}"
+    training = f"    def train(self):\n        for x in loader:\n            self.rollout(1)\n            {use}\n"
+    note = "    def note(self, scores):\n        return scores.exp().sum().log()\n"
+    workspace.write("parts.py", f"import torch\nclass Base:\n{note}{callers}{training}")
+    agent = (
+        "class Agent(Base):\n    def rollout(self, weight):\n        total = 0\n        self.net.eval()\n"
+        "        for x in loader:\n            if weight is not None:\n                total += self.net(x).sum()\n"
+        "        self.loss += total\n        self.logs.append(total.item())\n"
+    )
+    workspace.write("agent.py", HEAD + agent)
+    findings = workspace.report("agent.py")["findings"]
+    assert any(each["code"] == "TML102" and each["level"] != "note" for each in findings) is leaks

@@ -161,6 +161,22 @@ def test_lightning_hands_a_callback_each_batchs_predictions():
     assert len(given) == BATCHES and torch.equal(torch.stack(given), torch.stack(predictions))
 
 
+@pytest.mark.parametrize(("options", "kept"), [({}, BATCHES), ({"return_predictions": False}, 1)])
+def test_lightning_keeps_every_prediction_unless_it_is_told_not_to(options, kept):
+    import lightning
+
+    given, alive = [], []
+
+    class Counter(lightning.Callback):
+        def on_predict_batch_end(self, trainer, module, outputs, *_):
+            given.append(weakref.ref(outputs))
+            alive.append(sum(each() is not None for each in given))
+
+    trainer = lightning_trainer(callbacks=[Counter()])
+    trainer.predict(lightning_module()(), DataLoader(torch.randn(BATCHES, 2)), **options)
+    assert max(alive) == kept
+
+
 def test_lightning_logs_detach_and_manual_backward_backpropagates():
     seen = {}
 

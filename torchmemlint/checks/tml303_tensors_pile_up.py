@@ -16,6 +16,7 @@ from torchmemlint.checks.candidates import (
     span_of,
     step,
 )
+from torchmemlint.checks.predictions import dropped_predictions
 from torchmemlint.checks.retention import (
     denoises,
     is_bounded,
@@ -42,6 +43,7 @@ from torchmemlint.flow.state.values import (
     named_attribute,
 )
 from torchmemlint.index.classes import SETUP_METHODS, own_path
+from torchmemlint.index.project import Index
 from torchmemlint.model.findings import Level
 from torchmemlint.syntax import ir
 
@@ -207,6 +209,10 @@ def _cache_behind(place: Place, entry: ir.Expr) -> ir.Expr | None:
     if isinstance(picked, ir.Subscript) and is_indexed and own_path(method, ir.dotted(picked.value) or ""):
         return picked.value
     return None
+
+
+def check_outline(index: Index) -> Iterator[Verdict]:
+    return dropped_predictions(index)
 
 
 def check(run: Run) -> Iterator[Verdict]:

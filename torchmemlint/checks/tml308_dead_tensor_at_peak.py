@@ -263,8 +263,10 @@ def _has_a_language_models_scores(run: Run, binding: Binding) -> bool:
     if not (isinstance(loss, Data) and loss.node and loss.node.backwards) or "logits" in output.fields:
         return False
     models = (forward.model for forward in run.events.forwards if forward.place is output.forward)
+    imported = " ".join(place.module.outline.imports)
+    classes = (getattr(model, "origin", "") or imported for model in models if model.is_module)
     return (
-        any(head in getattr(model, "origin", "") for model in models for head in _LANGUAGE_HEADS)
+        any(head in name for name in classes for head in _LANGUAGE_HEADS)
         and not ir.contains(place.statement, ir.Name(0, 0, name))
         and not is_read_after(place, name)
     )

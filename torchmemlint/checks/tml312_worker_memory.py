@@ -226,7 +226,9 @@ def _is_a_tool(index: Index, module: Module, method: Definition, value: ir.Expr)
     sources = [each for _, each in module.assigned_to(method, value.id)] if isinstance(value, ir.Name) else [value]
     name = index.symbols.outside_name(module, ir.path_of(value.func), method) if isinstance(value, ir.Call) else ""
     is_mapped = any(getattr(node, "keyword", None) in ("mmap_mode", "mmap") for node in ir.walk(value))
-    is_a_source = is_mapped or name in _OPENERS or set(map(ir.path_of, sources)) == {"iter()"}
+    calls = (each for each in sources[-1:] if isinstance(each, ir.Call))
+    is_opened = any(index.symbols.outside_name(module, ir.path_of(each.func), method) in _OPENERS for each in calls)
+    is_a_source = is_mapped or is_opened or set(map(ir.path_of, sources)) == {"iter()"}
     return is_a_source or (".transforms." in name and last_name(name)[:1].isupper())
 
 

@@ -101,6 +101,13 @@ def _goes_to_the_host(run: Run, nodes: list[Node]) -> bool:
     return not run.events.backwards and not set(nodes).isdisjoint(ancestors(moved, since=nodes[0].place.time))
 
 
+def _decodes(run: Run, forward: Forward) -> bool:
+    """A model of transformers is given its key-value cache and asked for the next, which training has no use for."""
+    given = {each.keyword: each.value for each in getattr(forward.place.node, "arguments", ())}
+    is_asked = "past_key_values" in given and getattr(given.get("use_cache"), "value", None) is True
+    return is_asked and not run.events.backwards and getattr(run.start.root, "name", "") != "forward"
+
+
 def _asks_for_grad(forward: Forward) -> bool:
     functions = (frame.function for frame in frames_of(forward.place) if frame.function)
     return any(last_name(path) == "enable_grad" for function in functions for path in function.usage.calls)
@@ -159,6 +166,7 @@ def _level_by_use(run: Run, forward: Forward, nodes: list[Node], loop: Loop | No
     is_unlikely = is_named or _only_evaluates(run, forward)
     if is_open and not is_unlikely and not _returns_a_loss(run):
         is_unlikely = _is_switched_to_evaluation_for_it(run, forward) or _goes_to_the_host(run, nodes)
+        is_unlikely |= _decodes(run, forward)
     is_unlikely |= loop is not None and is_too_long_to_backpropagate(run, loop, may_be_a_loss=returned)
     if is_open and (not is_unlikely or _asks_for_grad(forward)):
         return "a caller or unseen code may backpropagate the result"
@@ -183,7 +191,7 @@ def _level_of_one_pass(run: Run, forward: Forward, is_named: bool) -> str:
     if is_given_settings or not (forward.is_direct or given):
         return "a method that is given no tensor, such as `init_hidden`, is no forward pass"
     training = next((each for each in reversed(forward.place.loops) if each.trains), None)
-    if training is not None and forward.evaluating:
+    if training is not None and forward.evaluating and (forward.is_direct or _is_given_a_batch(forward)):
         return "warning"
     if training is not None and _is_beside_a_training_pass(run, forward, training):
         return "note"
@@ -193,7 +201,7 @@ def _level_of_one_pass(run: Run, forward: Forward, is_named: bool) -> str:
         return "warning"
     if run.start.root is None or is_test:
         return "note" if forward.evaluating and is_real and not looks_small(run) else "it runs once"
-    return "note" if forward.evaluating or is_named else "it runs once"
+    return "note" if forward.evaluating or is_named or _decodes(run, forward) else "it runs once"
 
 
 def _only_reads_a_pretrained_model(run: Run, forward: Forward) -> bool:

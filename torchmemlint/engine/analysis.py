@@ -28,7 +28,7 @@ from torchmemlint.index.project import Index
 from torchmemlint.index.workspace import Workspace
 from torchmemlint.model.findings import Remark
 from torchmemlint.model.options import SET_UP_NOT_FOLLOWED, AnalysisOptions, FileResult, UnanalysableSource
-from torchmemlint.syntax import limits
+from torchmemlint.syntax import ir, limits
 from torchmemlint.syntax.outline import Definition
 
 _ABOUT_RECORDED_GRAPHS = ("TML101", "TML102", "TML103", "TML104")
@@ -72,6 +72,7 @@ class _FileCheck:
         self._starts = Starts(self._reach, options.declarations)
         self._left_for_callers: float = 0
         self._called_with_grad: set[Definition] = set()
+        self._unconfirmed: list[Verdict] = []
         self._out_of_budget: dict[int, str] = {}
         self._left_unread: dict[int, str] = {}
 
@@ -93,6 +94,7 @@ class _FileCheck:
             verdicts += self._from_start(start, done, drafts)
         self._left_for_callers = WORK_BUDGET * USUAL
         verdicts += self._from_elsewhere(self._starts.training_loops(), None)
+        verdicts = _but_for_needed(verdicts, self._unconfirmed)
         with_fixes = not (drafts and drafts.is_draft)
         self._result.findings, self._result.dismissed = merged(self._index, verdicts, with_fixes)
         reasons = sorted((self._left_unread | self._out_of_budget).items())
@@ -112,6 +114,7 @@ class _FileCheck:
         self._note_unfollowed(run)
         found = list(checks.check_run(run))
         verdicts = self._settled(run, found, (start.root,))
+        self._unconfirmed += (each for each in found if each.ask_callers and _is_in_the_root(run, each))
         if run.events.met_abstract_method and (run.events.backwards or self._starts.loops_over_a_model(start)):
             verdicts += self._from_elsewhere(self._starts.subclasses(start), start.root)
         elif drafts and _is_silent(start, found):
@@ -196,6 +199,8 @@ class _FileCheck:
                     found += _not_refuted(verdicts, outer, found)
                 found = self._settled(outer, found, (*chain, outer.start.root))
                 if is_test(outer.start.module, outer.start.root):
+                    if _says_nothing(outer, root, found):
+                        continue
                     found = _as_notes(found, but_for=verdicts)  # A test leaves grad on where no user would.
                 answers.append(_Answer(found, outer.events.guessed, root in outer.events.called_with_grad))
         if not answers:
@@ -214,6 +219,27 @@ def _weighed(index: Index, root: Definition, answers: list[_Answer]) -> list[Ver
     if guessed and is_surely_off and any(islice(index.classes_fitting(root.name, ()), 1, None)):
         guessed = _as_notes(guessed, but_for=sure)
     return sure + guessed
+
+
+def _says_nothing(test: Run, root: Definition, found: list[Verdict]) -> bool:
+    """A test's stand-in for a model may record no graph, and tests are spared notes. Neither speaks for users."""
+    has_finding = any(isinstance(each, Candidate) for each in found)
+    return root in test.events.called_with_grad and not (has_finding or test.events.backwards)
+
+
+def _but_for_needed(found: list[Verdict], unconfirmed: list[Verdict]) -> list[Verdict]:
+    """A run that backpropagates a function's graph outweighs the function's own run, which saw no caller."""
+    needed = {each.site for each in found if isinstance(each, Dismissed) and each.graph_is_needed}
+    outweighed = {id(each) for each in unconfirmed if each.site in needed}
+    return [each for each in found if id(each) not in outweighed]
+
+
+def _is_in_the_root(run: Run, verdict: Verdict) -> bool:
+    module, root = run.start.module, run.start.root
+    if root is None or not isinstance(verdict, Candidate):
+        return False
+    is_in_this_file = all(last.path == verdict.finding.path for last in verdict.finding.flow[-1:])
+    return is_in_this_file and ir.is_inside(verdict.site, module.function(root))
 
 
 def _as_notes(verdicts: list[Verdict], but_for: list[Verdict]) -> list[Verdict]:

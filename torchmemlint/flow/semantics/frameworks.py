@@ -34,7 +34,7 @@ _BATCH_WITHOUT_GRAD = Step(grad=False, backpropagates_result=False)
 _ONCE_WITH_GRAD = Step(grad=True, backpropagates_result=False, per_batch=False)
 _ONCE_WITHOUT_GRAD = Step(grad=False, backpropagates_result=False, per_batch=False)
 
-_LIGHTNING = ("lightning", "pytorch_lightning")
+LIGHTNING = ("lightning", "pytorch_lightning")
 _EVALUATION_STAGES = ("validation", "test", "predict")
 
 # Modules and callbacks share these. The outputs that on_train_batch_end receives have their "loss" detached and any
@@ -63,7 +63,7 @@ _HTTP_METHODS = dict.fromkeys(["do_GET", "do_POST", "get", "post"], EVERY_REQUES
 FRAMEWORKS: tuple[Framework, ...] = (
     Framework(
         name="Lightning",
-        packages=_LIGHTNING,
+        packages=LIGHTNING,
         bases=("LightningModule",),
         steps={
             **_LIGHTNING_HOOKS,
@@ -85,7 +85,7 @@ FRAMEWORKS: tuple[Framework, ...] = (
     ),
     Framework(
         name="Lightning callback",
-        packages=_LIGHTNING,
+        packages=LIGHTNING,
         bases=(
             *(
                 "Callback",
