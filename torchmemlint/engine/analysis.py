@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeGuard
 from torchmemlint import checks
 from torchmemlint.checks.callers import callers_turn_grad_off, grad_on_the_ways_to
 from torchmemlint.checks.candidates import Candidate, Dismissed, Verdict, as_note, in_checked_file
-from torchmemlint.checks.unit_tests import is_test
+from torchmemlint.checks.unit_tests import is_named_for_tests, is_test
 from torchmemlint.engine.collector import collect_young
 from torchmemlint.engine.drafts import Drafts
 from torchmemlint.engine.frames import call_with_room
@@ -224,7 +224,8 @@ def _weighed(index: Index, root: Definition, answers: list[_Answer]) -> list[Ver
 def _says_nothing(test: Run, root: Definition, found: list[Verdict]) -> bool:
     """A test's stand-in for a model may record no graph, and tests are spared notes. Neither speaks for users."""
     has_finding = any(isinstance(each, Candidate) for each in found)
-    return root in test.events.called_with_grad and not (has_finding or test.events.backwards)
+    is_a_tests_helper = is_named_for_tests(test.index.checked) or test.start.module is test.index.checked
+    return root in test.events.called_with_grad and not (has_finding or test.events.backwards or is_a_tests_helper)
 
 
 def _but_for_needed(found: list[Verdict], unconfirmed: list[Verdict]) -> list[Verdict]:
