@@ -47,9 +47,9 @@ def _is_left_over(run: Run, candidate: Candidate) -> bool:
     around = (each for each in reversed(module.outline.definitions) if each.line <= found.line <= each.last_line)
     function = next(around, None)
     is_a_leak = found.level == "error" or (found.level == "warning" and found.code in _GROWING_GRAPHS)
-    if function is None or is_a_leak or not is_unused(run.index, module, function):
+    if function is None or is_a_leak or not is_an_application(run) or not is_unused(run.index, module, function):
         return False
-    return is_an_application(run) and (any(run.index.importers(module)) or module in run.index.scripts())
+    return any(run.index.importers(module)) or module in run.index.scripts()
 
 
 def _a_step_down(run: Run, candidate: Candidate) -> Verdict:
