@@ -13,6 +13,8 @@ from torchmemlint.checks.scale import is_an_application
 from torchmemlint.checks.unit_tests import is_named_for_tests, is_test
 from torchmemlint.flow.state.run import Run
 from torchmemlint.index.project import Index
+from torchmemlint.syntax.module import Module
+from torchmemlint.syntax.outline import Definition
 
 _GROWING_GRAPHS = ("TML101", "TML102", "TML103")
 _NO_GROWTH = ("TML104", "TML305", "TML308", "TML310", "TML401")
@@ -44,12 +46,16 @@ def check_run(run: Run) -> Iterator[Verdict]:
 def _is_left_over(run: Run, candidate: Candidate) -> bool:
     """It is in a function that none of a project's scripts leads to. A leak is worth telling before the first call."""
     module, found = run.index.checked, candidate.finding
-    around = (each for each in reversed(module.outline.definitions) if each.line <= found.line <= each.last_line)
-    function = next(around, None)
+    function = next(_definitions_around(module, found.line), None)
     is_a_leak = found.level == "error" or (found.level == "warning" and found.code in _GROWING_GRAPHS)
     if function is None or is_a_leak or not is_an_application(run) or not is_unused(run.index, module, function):
         return False
     return any(run.index.importers(module)) or module in run.index.scripts()
+
+
+def _definitions_around(module: Module, line: int) -> Iterator[Definition]:
+    """The innermost first."""
+    return (each for each in reversed(module.outline.definitions) if each.line <= line <= each.last_line)
 
 
 def _a_step_down(run: Run, candidate: Candidate) -> Verdict:
@@ -62,7 +68,7 @@ def check_outline(index: Index) -> Iterator[Verdict]:
     module = index.checked
     for verdict in (verdict for check in _functions("check_outline") for verdict in check(index)):
         if isinstance(verdict, Candidate) and _is_nothing_in_a_test(verdict):
-            around = (it for it in module.outline.definitions if it.line <= verdict.finding.line <= it.last_line)
+            around = _definitions_around(module, verdict.finding.line)
             if any(is_test(module, each) for each in around):
                 continue
         yield verdict

@@ -218,8 +218,8 @@ def _excuse(run: Run, load: Load) -> str | None:
         return "the model is restored from it again later"
     if _is_emptied(run, load):
         return "what is restored is taken out of it"
-    is_of_unknown_size = load.checkpoint.device is Device.HOST and not (looks_large(run) or program_looks_large(run))
-    if is_of_unknown_size and (_is_bare(load) or is_an_application(run)):
+    may_be_slight = load.checkpoint.device is Device.HOST and not looks_large(run)
+    if may_be_slight and (_is_bare(load) or is_an_application(run)) and not program_looks_large(run):
         return "it is one copy in host memory, and nothing shows that it is large"
     for release in load.checkpoint.releases:
         if release.statement is not place.statement and ir.is_same(release.statement, place.statement):

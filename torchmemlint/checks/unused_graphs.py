@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from torchmemlint.checks.callers import is_called_without_grad
 from torchmemlint.checks.candidates import (
     frames_of,
@@ -95,10 +97,14 @@ def _returns_a_loss(run: Run) -> bool:
     return any(data.size is Size.SCALAR and data.node for data in contents(run.events.result))
 
 
+def _leads_to(nodes: list[Node], later: Iterable[Node]) -> bool:
+    return not set(nodes).isdisjoint(ancestors(later, since=nodes[0].place.time))
+
+
 def _goes_to_the_host(run: Run, nodes: list[Node]) -> bool:
     """Hardly any loss is backpropagated through a `.cpu()`."""
     moved = nodes_in(call.result for call in run.events.outside_calls if call.name == "cpu")
-    return not run.events.backwards and not set(nodes).isdisjoint(ancestors(moved, since=nodes[0].place.time))
+    return not run.events.backwards and _leads_to(nodes, moved)
 
 
 def _decodes(run: Run, forward: Forward) -> bool:
@@ -116,12 +122,12 @@ def _asks_for_grad(forward: Forward) -> bool:
 def _prepares_a_batch(run: Run, forward: Forward, nodes: list[Node]) -> bool:
     """What this method gives goes into a plain call of a model."""
     inputs = [value for other in run.events.forwards if other.is_direct for value in other.inputs]
-    return not set(nodes).isdisjoint(ancestors(nodes_in(inputs), since=nodes[0].place.time))
+    return _leads_to(nodes, nodes_in(inputs))
 
 
 def _is_detached(run: Run, nodes: list[Node]) -> bool:
     """Its result, or something made from that: the author has met a graph there, and does not want it."""
-    return not set(nodes).isdisjoint(ancestors(run.events.detached, since=nodes[0].place.time))
+    return _leads_to(nodes, run.events.detached)
 
 
 def level_of(run: Run, forward: Forward, nodes: list[Node], loop: Loop | None) -> str:

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, TypeGuard
 
 from torchmemlint import checks
-from torchmemlint.checks.callers import callers_turn_grad_off, grad_on_the_ways_to
-from torchmemlint.checks.candidates import Candidate, Dismissed, Verdict, as_note, in_checked_file
-from torchmemlint.checks.unit_tests import is_named_for_tests, is_test
+from torchmemlint.checks.candidates import Candidate, Verdict, in_checked_file
+from torchmemlint.checks.unit_tests import is_test
+from torchmemlint.engine import answers
 from torchmemlint.engine.collector import collect_young
 from torchmemlint.engine.drafts import Drafts
 from torchmemlint.engine.frames import call_with_room
@@ -28,19 +26,8 @@ from torchmemlint.index.project import Index
 from torchmemlint.index.workspace import Workspace
 from torchmemlint.model.findings import Remark
 from torchmemlint.model.options import SET_UP_NOT_FOLLOWED, AnalysisOptions, FileResult, UnanalysableSource
-from torchmemlint.syntax import ir, limits
+from torchmemlint.syntax import limits
 from torchmemlint.syntax.outline import Definition
-
-_ABOUT_RECORDED_GRAPHS = ("TML101", "TML102", "TML103", "TML104")
-
-
-class _Answer(NamedTuple):
-    """What the run from one caller says."""
-
-    verdicts: list[Verdict]
-    is_guessed: bool
-    """It is only a guess that this caller reaches the function."""
-    has_grad: bool
 
 
 class Analyzer:
@@ -94,7 +81,7 @@ class _FileCheck:
             verdicts += self._from_start(start, done, drafts)
         self._left_for_callers = WORK_BUDGET * USUAL
         verdicts += self._from_elsewhere(self._starts.training_loops(), None)
-        verdicts = _but_for_needed(verdicts, self._unconfirmed)
+        verdicts = answers.but_for_needed(verdicts, self._unconfirmed)
         with_fixes = not (drafts and drafts.is_draft)
         self._result.findings, self._result.dismissed = merged(self._index, verdicts, with_fixes)
         reasons = sorted((self._left_unread | self._out_of_budget).items())
@@ -114,7 +101,7 @@ class _FileCheck:
         self._note_unfollowed(run)
         found = list(checks.check_run(run))
         verdicts = self._settled(run, found, (start.root,))
-        self._unconfirmed += (each for each in found if each.ask_callers and _is_in_the_root(run, each))
+        self._unconfirmed += (each for each in found if each.ask_callers and answers.is_in_the_root(run, each))
         if run.events.met_abstract_method and (run.events.backwards or self._starts.loops_over_a_model(start)):
             verdicts += self._from_elsewhere(self._starts.subclasses(start), start.root)
         elif drafts and _is_silent(start, found):
@@ -186,7 +173,7 @@ class _FileCheck:
         root, open_sites = run.start.root, {verdict.site for verdict in verdicts if verdict.ask_callers}
         if root is None or not open_sites:
             return verdicts
-        answers: list[_Answer] = []
+        given: list[answers.Answer] = []
         callers = (
             start
             for start in self._starts.callers(run.start.module, root, run.start.sought)
@@ -196,57 +183,23 @@ class _FileCheck:
             if root in outer.events.visited:
                 found = [verdict for verdict in checks.check_run(outer) if verdict.site in open_sites]
                 if outer.budget.unfollowed and root in outer.events.called_with_grad:
-                    found += _not_refuted(verdicts, outer, found)
+                    found += answers.not_refuted(verdicts, outer, found)
                 found = self._settled(outer, found, (*chain, outer.start.root))
                 if is_test(outer.start.module, outer.start.root):
-                    if _says_nothing(outer, root, found):
+                    if answers.says_nothing(outer, root, found):
                         continue
-                    found = _as_notes(found, but_for=verdicts)  # A test leaves grad on where no user would.
-                answers.append(_Answer(found, outer.events.guessed, root in outer.events.called_with_grad))
-        if not answers:
-            return _without_an_answer(run, root, verdicts)
-        found = _weighed(self._index, root, answers)
+                    found = answers.as_notes(found, but_for=verdicts)  # A test leaves grad on where no user would.
+                given.append(answers.Answer(found, outer.events.guessed, root in outer.events.called_with_grad))
+        if not given:
+            return answers.without_an_answer(run, root, verdicts)
+        found = answers.weighed(self._index, root, given)
         refuted = open_sites - {verdict.site for verdict in found}
         settled = [verdict for verdict in verdicts if not verdict.ask_callers]
-        return settled + found + [_refuted(run, each) for each in verdicts if each.ask_callers and each.site in refuted]
-
-
-def _weighed(index: Index, root: Definition, answers: list[_Answer]) -> list[Verdict]:
-    """Where every sure caller turns grad off and another class has such a method, a guessed caller earns only notes."""
-    sure = [verdict for answer in answers if not answer.is_guessed for verdict in answer.verdicts]
-    guessed = [verdict for answer in answers if answer.is_guessed for verdict in answer.verdicts]
-    is_surely_off = {answer.has_grad for answer in answers if not answer.is_guessed} == {False}
-    if guessed and is_surely_off and any(islice(index.classes_fitting(root.name, ()), 1, None)):
-        guessed = _as_notes(guessed, but_for=sure)
-    return sure + guessed
-
-
-def _says_nothing(test: Run, root: Definition, found: list[Verdict]) -> bool:
-    """A test's stand-in for a model may record no graph, and tests are spared notes. Neither speaks for users."""
-    has_finding = any(isinstance(each, Candidate) for each in found)
-    is_a_tests_helper = is_named_for_tests(test.index.checked) or test.start.module is test.index.checked
-    return root in test.events.called_with_grad and not (has_finding or test.events.backwards or is_a_tests_helper)
-
-
-def _but_for_needed(found: list[Verdict], unconfirmed: list[Verdict]) -> list[Verdict]:
-    """A run that backpropagates a function's graph outweighs the function's own run, which saw no caller."""
-    needed = {each.site for each in found if isinstance(each, Dismissed) and each.graph_is_needed}
-    outweighed = {id(each) for each in unconfirmed if each.site in needed}
-    return [each for each in found if id(each) not in outweighed]
-
-
-def _is_in_the_root(run: Run, verdict: Verdict) -> bool:
-    module, root = run.start.module, run.start.root
-    if root is None or not isinstance(verdict, Candidate):
-        return False
-    is_in_this_file = all(last.path == verdict.finding.path for last in verdict.finding.flow[-1:])
-    return is_in_this_file and ir.is_inside(verdict.site, module.function(root))
-
-
-def _as_notes(verdicts: list[Verdict], but_for: list[Verdict]) -> list[Verdict]:
-    """Those of a doubtful caller, except where the better evidence has more than a note too."""
-    confirmed = {each.site for each in but_for if isinstance(each, Candidate) and each.finding.level != "note"}
-    return [as_note(each) if isinstance(each, Candidate) and each.site not in confirmed else each for each in verdicts]
+        return (
+            settled
+            + found
+            + [answers.refuted(run, each) for each in verdicts if each.ask_callers and each.site in refuted]
+        )
 
 
 def _seen_whole(run: Run) -> set[Definition]:
@@ -263,49 +216,6 @@ def _is_silent(start: Start, found: list[Verdict]) -> bool:
     """What a method's run dismisses may rest on other methods, such as one that clears the list."""
     is_method = start.root is not None and start.root.receiver is not None
     return not any(is_method or isinstance(each, Candidate) or each.ask_callers for each in found)
-
-
-def _without_an_answer(run: Run, root: Definition, verdicts: list[Verdict]) -> list[Verdict]:
-    """No run from a caller got there, so what assumes that grad is on is weighed by the callers' names.
-
-    It goes if every way there turns grad off, and a note goes if any does. A direct caller that does lowers the rest.
-    """
-    if not any(map(_assumes_grad, verdicts)):
-        return verdicts
-    modes = grad_on_the_ways_to(run.index, run.start.module, root)
-    is_off_nearby = any(callers_turn_grad_off(run.index, run.start.module, root))
-
-    def weighed(candidate: Candidate) -> Verdict:
-        if modes == {False} or (candidate.finding.level == "note" and (is_off_nearby or False in modes)):
-            return Dismissed(candidate.finding.code, run.place(candidate.site), "a caller turns grad off")
-        return as_note(candidate) if is_off_nearby else candidate
-
-    return [weighed(each) if _assumes_grad(each) else each for each in verdicts]
-
-
-def _assumes_grad(verdict: Verdict) -> TypeGuard[Candidate]:
-    return isinstance(verdict, Candidate) and verdict.ask_callers and verdict.finding.code in _ABOUT_RECORDED_GRAPHS
-
-
-def _not_refuted(own: list[Verdict], outer: Run, found: list[Verdict]) -> list[Verdict]:
-    """A caller's run that gave out on the way has still shown that grad is on. What it lost track of proves nothing."""
-    decided = {each.site for each in found if isinstance(each, Candidate) or each.graph_is_needed}
-    return [
-        each
-        for each in own
-        if isinstance(each, Candidate) and each.ask_callers and each.site not in decided
-        if (each.asks_only_for_grad and each.site not in outer.events.seen) or outer.budget.lost_results
-    ]
-
-
-def _refuted(run: Run, verdict: Verdict) -> Dismissed:
-    if isinstance(verdict, Dismissed):
-        return Dismissed(verdict.code, verdict.place, verdict.reason)
-    code = verdict.finding.code
-    reason = (
-        "its callers turn grad off, or use the graph" if code in _ABOUT_RECORDED_GRAPHS else "no caller confirms it"
-    )
-    return Dismissed(code, run.place(verdict.site), reason)
 
 
 def _may_have_a_model(run: Run) -> bool:
