@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 from torchmemlint.checks.candidates import (
     Candidate,
@@ -13,16 +14,17 @@ from torchmemlint.checks.candidates import (
     is_here,
 )
 from torchmemlint.checks.wishes import wish
-from torchmemlint.flow.state.graph import Backward, Link, ancestors
+from torchmemlint.flow.state.graph import Backward, Certainty, Link, Node, ancestors
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import nodes_in
 from torchmemlint.syntax import ir
 
 
 def check(run: Run) -> Iterator[Verdict]:
-    needed = {backward.place.node for backward in run.events.backwards if backward.graph_reused}
+    reused = _reused(run)
     for group in by_route(run, run.events.backwards, lambda backward: backward.place):
-        backward, place = group[-1], group[-1].place
+        backward = next((each for each in reversed(group) if each.roots), group[-1])
+        place = backward.place
         if not is_here(run, place) or not backward.accumulates or not isinstance(place.node, ir.Call):
             continue
         if backward.create_argument is not None:
@@ -39,10 +41,46 @@ def check(run: Run) -> Iterator[Verdict]:
                     "Take the gradients with `torch.autograd.grad(..., create_graph=True)`.",
                 ),
             )
-        elif backward.retain_argument is not None and place.node in needed:
+        elif backward.retain_argument is not None and reused.get(place.node, Certainty.NONE) >= Certainty.LIKELY:
             yield Dismissed("TML105", place, "a later backward pass uses the graph")
         elif backward.retain_argument is not None and backward.roots:
-            yield from _needless_retain(run, backward, place.node)
+            yield from _needless_retain(run, backward, place.node, is_in_doubt=place.node in reused)
+
+
+def _reused(run: Run) -> dict[ir.Node, Certainty]:
+    """For each call that retains its graph, how sure it is that a later pass goes through a part of that graph.
+
+    Settings, labels and constant tensors go into every step too, but they have no graph.
+    """
+    found: dict[ir.Node, Certainty] = {}
+    if all(backward.retain_argument is None for backward in run.events.backwards):
+        return found
+    for node in (each for each in run.heap.nodes if len(each.backwards) > 1 and _may_have_saved_tensors(each)):
+        for earlier, later in (pair for pair in pairwise(node.backwards) if not _are_alternatives(*pair)):
+            certainty = Certainty.MAYBE if _is_stale(run, node, earlier, later) else node.certainty
+            found[earlier.place.node] = max(certainty, found.get(earlier.place.node, Certainty.NONE))
+    return found
+
+
+def _may_have_saved_tensors(node: Node) -> bool:
+    """Unseen code that is given no variable, as `parse_args()` is, most likely computes nothing."""
+    if node.certainty is Certainty.MAYBE:
+        given = ir.walk(getattr(node.place.node, "arguments", [node.place.node]))
+        return node.link in (Link.UNKNOWN, Link.FORWARD) and any(isinstance(each, ir.Name) for each in given)
+    return bool(node.certainty) and node.link not in (Link.SOURCE, Link.SAME, Link.PART, Link.FIELD, Link.SUM)
+
+
+def _are_alternatives(one: Backward, other: Backward) -> bool:
+    """One call, on a loss that comes from either of two branches."""
+    return one.place.route == other.place.route and one.place.iterations == other.place.iterations
+
+
+def _is_stale(run: Run, node: Node, earlier: Backward, later: Backward) -> bool:
+    """It seems to reach the next step only because a variable is set in branches that need not all be taken."""
+    is_next_step = later.place.node is earlier.place.node and bool(earlier.place.iterations)
+    if not is_next_step or earlier.place.iterations[-1] not in node.place.iterations:
+        return False
+    return not any(carry.loop in earlier.place.loops and carry.node.backwards for carry in run.events.carries)
 
 
 def _is_cleared_for_the_real_pass(run: Run, backward: Backward) -> bool:
@@ -57,7 +95,7 @@ def _is_cleared_for_the_real_pass(run: Run, backward: Backward) -> bool:
     )
 
 
-def _needless_retain(run: Run, backward: Backward, call: ir.Call) -> Iterator[Verdict]:
+def _needless_retain(run: Run, backward: Backward, call: ir.Call, is_in_doubt: bool) -> Iterator[Verdict]:
     place = backward.place
     iteration = next((found for found in reversed(place.iterations) if found.loop.is_long), None)
     if iteration is None and run.start.root is None:
@@ -85,7 +123,7 @@ def _needless_retain(run: Run, backward: Backward, call: ir.Call) -> Iterator[Ve
         call,
         finding(
             "TML105",
-            "warning" if iteration and is_visible else "note",
+            "warning" if iteration and is_visible and not is_in_doubt else "note",
             place.module,
             call,
             "`retain_graph=True` keeps a graph that no later backward pass is seen to use.",

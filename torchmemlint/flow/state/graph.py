@@ -81,7 +81,6 @@ class Backward:
     create_argument: ir.Argument | None = None
     accumulates: bool = True
     """False for `autograd.grad`, which leaves `.grad` alone."""
-    graph_reused: bool = False
 
 
 def ancestors(nodes: Iterable[Node], since: int = 0) -> Iterator[Node]:
@@ -119,9 +118,6 @@ def backpropagate(nodes: list[Node], backward: Backward) -> None:
         node = pending.pop()
         if node.backwards and node.backwards[-1] is backward:
             continue
-        if node.link is not Link.SOURCE:
-            for earlier in node.backwards[-2:]:
-                earlier.graph_reused = True
         node.backwards.append(backward)
         if len(node.backwards) <= _TELLING_PASSES:
             pending += node.parents

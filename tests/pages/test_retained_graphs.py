@@ -1,0 +1,51 @@
+"""TML105 against real backward passes: it speaks where the program runs without `retain_graph=True`, and only there."""
+
+import pytest
+
+from tests.pages import measure
+from tests.pages.checking import check
+
+TRAINING = """\
+import argparse
+import torch
+from torch import nn
+parser = argparse.ArgumentParser()
+parser.add_argument("--weight", default=0.5)
+options = parser.parse_known_args([])[0]
+net, encoder = nn.Linear(4, 4), nn.Linear(4, 4)
+optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+{setup}
+for x in torch.utils.data.DataLoader(torch.rand(8, 4), batch_size=2):
+    optimizer.zero_grad()
+    {step}
+    loss.backward({flag})
+"""
+
+
+@pytest.mark.parametrize(
+    ("setup", "step", "is_needed"),
+    [
+        ("", "loss = net(x).sum() * options.weight", False),
+        ("scale = torch.rand(4).sqrt()", "loss = (net(x) * scale).sum()", False),
+        ("table = torch.rand(8, 4)", "loss = (net(x) - table[:2]).square().sum()", False),
+        ("", "if options.weight: loss = net(x).sum()\n    else: loss = net(x).square().mean()", False),
+        ("features = encoder(torch.rand(2, 4)).tanh()", "loss = net(x * features).sum()", True),
+        ("scale = torch.rand(4, requires_grad=True).exp()", "loss = (net(x) * scale).sum()", True),
+        ("state = torch.zeros(2, 4)", "state = net(x + state).tanh()\n    loss = state.sum()", True),
+        ("loss = 0", "loss = loss + net(x).square().sum()", True),
+    ],
+)
+def test_only_a_graph_that_a_later_step_goes_through_needs_the_flag(setup, step, is_needed):
+    without, flagged = (TRAINING.format(setup=setup, step=step, flag=flag) for flag in ("", "retain_graph=True"))
+    if is_needed:
+        with pytest.raises(RuntimeError, match="second time"):
+            measure.run(without)
+    else:
+        measure.run(without)
+    assert [each["level"] for each in check(flagged) if each["code"] == "TML105"] == ["warning"] * (not is_needed)
+
+
+def test_what_unseen_code_computed_before_the_loop_may_have_a_graph():
+    setup = "import library\nfeatures = library.encode(encoder, images)"
+    source = TRAINING.format(setup=setup, step="loss = net(x * features).sum()", flag="retain_graph=True")
+    assert [each["level"] for each in check(source) if each["code"] == "TML105"] == ["note"]
