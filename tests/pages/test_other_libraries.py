@@ -192,6 +192,91 @@ def test_a_pipeline_turns_grad_off_and_its_model_does_not(value, graph):
     assert_stores(graph, setup, value, batches="torch.rand(50, 2, 3, 8, 8)")
 
 
+@pytest.fixture(scope="module")
+def saved_pipeline(tmp_path_factory):
+    import diffusers
+    import transformers
+
+    blocks = {"block_out_channels": [4], "norm_num_groups": 2}
+    ends = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    text = transformers.CLIPTextConfig(
+        vocab_size=4, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2
+    )
+    words = {"<|startoftext|>": 0, "<|endoftext|>": 1, "a</w>": 2}
+    folder = tmp_path_factory.mktemp("pipeline")
+    diffusers.StableDiffusionPipeline(
+        diffusers.AutoencoderKL(**blocks),
+        transformers.CLIPTextModel(text),
+        transformers.CLIPTokenizer(words, [], model_max_length=4),
+        diffusers.UNet2DConditionModel(8, cross_attention_dim=8, attention_head_dim=2, **blocks, **ends),
+        diffusers.DDIMScheduler(),
+        None,
+        None,
+        requires_safety_checker=False,
+    ).save_pretrained(folder)
+    return str(folder)
+
+
+LOADED = "import diffusers\npipe = diffusers.StableDiffusionPipeline.from_pretrained({!r}).to('cpu')\n"
+SUBCLASS = "import diffusers\nclass Mine(diffusers.StableDiffusionPipeline): pass\npipe = Mine.from_pretrained({!r})\n"
+LATENTS = "torch.utils.data.DataLoader(torch.rand(50, 4, 8, 8))"
+
+
+@pytest.mark.parametrize("loading", [LOADED, SUBCLASS], ids=["library's", "subclass"])
+@pytest.mark.parametrize(
+    ("setup", "value", "graph"),
+    [
+        ("", "pipe('a', latents=x, num_inference_steps=1, output_type='pt').images", False),
+        ("", "pipe.unet(x, 1, torch.rand(1, 4, 8)).sample", True),
+        ("unet = pipe.unet", "unet(x, 1, torch.rand(1, 4, 8)).sample", True),
+        ("", "pipe.vae.decode(x).sample", True),
+        ("", "pipe.text_encoder(x[:, 0, 0].long())[0]", True),
+        ("", "pipe.encode_prompt('a', 'cpu', 1, False)[0]", True),
+        ("pipe.text_encoder.requires_grad_(False)", "pipe.encode_prompt('a', 'cpu', 1, False)[0]", False),
+        ("pipe.vae.requires_grad_(False)", "pipe.vae.decode(x).sample", False),
+        ("pipe.unet.requires_grad_(False)", "pipe.vae.decode(x).sample", True),
+        (
+            "for part in pipe.components.values():\n    hasattr(part, 'eval') and part.requires_grad_(False)",
+            "pipe.vae.decode(x).sample",
+            False,
+        ),
+    ],
+)
+def test_the_models_of_a_loaded_pipeline_record_graphs(saved_pipeline, loading, setup, value, graph):
+    assert_stores(graph, loading.format(saved_pipeline) + setup, value, batches=LATENTS)
+
+
+ENCODING_FOR_TRAINING = """\
+import torch
+{loading}
+student = torch.nn.Conv2d(4, 4, 1)
+optimizer = torch.optim.SGD({weights}, lr=0.1)
+{setup}
+for x in torch.utils.data.DataLoader(torch.rand(2, 3, 8, 8)):
+    latents = pipe.vae.encode(x).latent_dist.sample()
+    student(latents).mean().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("weights", "setup", "is_wasted"),
+    [
+        ("student.parameters()", "", True),
+        ("student.parameters()", "pipe.vae.requires_grad_(False)", False),
+        ("[*student.parameters(), *pipe.vae.parameters()]", "", False),
+        ("[*student.parameters(), *pipe.vae.encoder.parameters()]", "", False),
+    ],
+)
+def test_a_pretrained_encoder_that_gets_gradients_for_nothing(saved_pipeline, weights, setup, is_wasted):
+    source = ENCODING_FOR_TRAINING.format(loading=LOADED.format(saved_pipeline), weights=weights, setup=setup)
+    namespace, _ = measure.run(source)
+    stepped = set(namespace["optimizer"].param_groups[0]["params"])
+    encoder = namespace["pipe"].vae.encoder
+    assert any(each.grad is not None and each not in stepped for each in encoder.parameters()) == is_wasted
+    assert loud(source) == [("TML104", "latents = pipe.vae.encode(x).latent_dist.sample()")] * is_wasted
+
+
 DENOISING = """\
 import torch
 {denoiser}

@@ -12,6 +12,7 @@ from torchmemlint.checks.candidates import (
     calls_towards,
     frames_of,
     step,
+    tests_around,
     where,
 )
 from torchmemlint.checks.owners import runs_without_grad
@@ -218,6 +219,8 @@ def _sized(run: Run, place: Place, retention: Retention, loops: list[Loop]) -> R
     is_limited = GuardKind.LIMIT in guards or GuardKind.ABSENT in guards  # A cache may have few keys.
     if is_limited or (cost is Cost.NODES and (GuardKind.PERIODIC in guards or _is_epoch(run, loop))):
         level = "note"
+    if loop.kind is LoopKind.CALLS and not place.hook and _is_behind_a_switch(place, loop):
+        level = "note"
     is_for_one_step = any(outer.steps_optimizer for outer in around) and _builds_the_graph_of_a_step(run, loop)
     is_for_one_step |= any(outer.trains and outer.feeds_model for outer in around) and _counts_items(loop)
     if is_for_one_step or loop.may_lack_a_model or _only_runs_frozen_models(run, loop):
@@ -226,6 +229,12 @@ def _sized(run: Run, place: Place, retention: Retention, loops: list[Loop]) -> R
         level = "note" if count <= _HANDFUL or around or cost is Cost.NODES else at_most(level, "warning")
     is_endless = any(each.is_unwritten or each.trains or each.over is None for each in loops if each.is_long)
     return replace(retention, level=level, is_unbounded=is_endless and level != "note")
+
+
+def _is_behind_a_switch(place: Place, loop: Loop) -> bool:
+    """A layer does it only under a setting, as with a cache for decoding, and its callers are out of sight."""
+    tested = (getattr(node, "name", "") for frame in frames_of(place) for node in ir.walk(tests_around(frame)))
+    return GuardKind.OTHER in place.guards_within(loop) and "training" not in tested
 
 
 def _trains_in_another_mode(loop: Loop) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from functools import lru_cache
 from itertools import islice
 
-from torchmemlint.checks.loading import may_have_weights
+from torchmemlint.checks.loading import HUBS, may_have_weights
 from torchmemlint.flow.semantics import evidence
 from torchmemlint.flow.semantics.reach import packages_of
 from torchmemlint.flow.semantics.tensor_calls import device_of
@@ -21,7 +21,10 @@ from torchmemlint.syntax.outline import Outline, last_name
 SPREADS_OVER_DEVICES = ("DistributedDataParallel", "FullyShardedDataParallel", "init_process_group", "Accelerator")
 _FOR_LARGE_MODELS = frozenset({*SPREADS_OVER_DEVICES, "fully_shard", "from_pretrained", "autocast", "GradScaler"})
 _BACKBONES = frozenset({"DataParallel", "create_model", "ResNet", "resnet50", "resnet101", "vgg16", "vgg19"})
-_PRETRAINED = (".from_pretrained", "create_model", "resnet50", "resnet101", "resnet152")
+_DEEP_RESNETS = ("resnet50", "resnet101", "resnet152")
+_LARGE_IN_TORCHVISION = ("convnext_", "resnext", "swin_", "vit_", "maxvit_", "fasterrcnn_resnet", "maskrcnn_resnet")
+"""The families whose smallest member has about as many weights as a ResNet-50."""
+_MAKERS = (".from_pretrained", "create_model", *_DEEP_RESNETS)
 _MOST_FILES = 40
 _TINY_DATA_SETS = frozenset({"MNIST", "FashionMNIST", "KMNIST", "EMNIST", "CIFAR10", "CIFAR100", "SVHN", "USPS"})
 _FOR_SMALL_MODELS = ("dgl", "torch_geometric", "gym", "gymnasium", "dm_control")
@@ -43,14 +46,21 @@ def program_looks_large(run: Run) -> bool:
 def _takes_a_pretrained_model(run: Run, module: Module) -> bool:
     """VGG is left out, since it is mostly there for a loss."""
     for scope, usage in module.outline.scopes():
-        for path in (each for each in usage.calls if each.endswith(_PRETRAINED)):
-            name = run.index.symbols.outside_name(module, path, scope) or path
-            maker, _, function = name.rpartition(".")
-            if function == "from_pretrained" and may_have_weights(maker) and not maker.startswith("torch.nn"):
-                return True
-            if function != "from_pretrained" and (function != "create_model" or name.startswith("timm")):
-                return True
+        paths = (
+            path for path in usage.calls if path.endswith(_MAKERS) or last_name(path).startswith(_LARGE_IN_TORCHVISION)
+        )
+        if any(_makes_a_large_model(run.index.symbols.outside_name(module, path, scope) or path) for path in paths):
+            return True
     return False
+
+
+def _makes_a_large_model(name: str) -> bool:
+    maker, _, function = name.rpartition(".")
+    if function == "from_pretrained":
+        return may_have_weights(maker) and not maker.startswith("torch.nn")
+    if function.startswith(_LARGE_IN_TORCHVISION):
+        return maker.startswith(("torchvision", "timm"))
+    return function.endswith(_DEEP_RESNETS) or name.startswith("timm")
 
 
 def _program(run: Run) -> Iterator[Module]:
@@ -112,6 +122,10 @@ def first_move(run: Run, models: Collection[Value | None]) -> Place | None:
         if call.name == "cuda" or is_a_device:
             return call.place
     return None
+
+
+def is_from_a_hub(model: Value) -> bool:
+    return isinstance(model, Data) and model.origin.startswith(HUBS)
 
 
 def is_one_layer(model: Value | None) -> bool:

@@ -19,9 +19,13 @@ from torchmemlint.checks.candidates import (
     step,
     tests_around,
 )
-from torchmemlint.checks.inner_gradients import may_differentiate_its_input, sets_a_batch_to_require_grad
+from torchmemlint.checks.inner_gradients import (
+    is_for_a_gradient_of_its_input,
+    may_differentiate_its_input,
+    sets_a_batch_to_require_grad,
+)
 from torchmemlint.checks.retention import is_unrolled_for_training
-from torchmemlint.checks.scale import is_mostly_frozen, looks_large
+from torchmemlint.checks.scale import is_from_a_hub, is_mostly_frozen, looks_large
 from torchmemlint.checks.unused_graphs import is_named_for_inference, level_of
 from torchmemlint.flow.semantics import kinds
 from torchmemlint.flow.semantics.frameworks import framework_of, has_backward
@@ -35,8 +39,10 @@ from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     Const,
     Data,
+    Holder,
     Role,
     contents,
+    lineage_of,
     named_attribute,
     nodes_in,
 )
@@ -45,6 +51,7 @@ from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import last_name
 
 _OTHER_FRAMEWORKS = ("tf", "tensorflow", "keras", "jax", "flax", "paddle", "onnx", "onnxruntime")
+_LISTING = ("parameters", "modules", "children")
 _READS_OF_OUTPUTS = ("detach", "cpu", "item", "argmax", "softmax", "sigmoid", "topk")
 
 
@@ -92,7 +99,7 @@ def _probes_shapes(run: Run, forward: Forward, loop: Loop | None) -> bool:
 
 
 def _is_teacher(run: Run, forward: Forward) -> bool:
-    """A copy, or a model in evaluation mode, that gets gradients which no optimizer applies, and passes none on."""
+    """A copy, or an evaluating or pretrained model, whose gradients no optimizer applies, and that passes none on."""
     stepped = [optimizer for _, optimizer in run.events.optimizer_steps]
     owners = [each.owner if isinstance(each, Data) and each.role is Role.OPTIMIZER else None for each in stepped]
     related = [
@@ -101,8 +108,17 @@ def _is_teacher(run: Run, forward: Forward) -> bool:
     takes_graph = any(data.node and data.node.certainty for value in forward.inputs for data in contents(value))
     is_a_copy = isinstance(forward.model, Data) and ir.called_name(forward.model.made.node) == "deepcopy"
     is_built_in_sight = is_a_copy or not forward.model.is_foreign or bool(getattr(forward.model, "origin", ""))
-    is_fixed = forward.evaluating or is_a_copy
-    return is_fixed and is_built_in_sight and bool(owners) and not any(related) and not takes_graph
+    is_left_out = (forward.evaluating or is_a_copy) and is_built_in_sight and not any(related)
+    return bool(owners) and not takes_graph and (is_left_out or _is_only_borrowed(run, forward.model))
+
+
+def _is_only_borrowed(run: Run, model: Holder) -> bool:
+    """A pretrained model is in no optimizer if only other models are asked for their weights, and all is in sight."""
+    if not is_from_a_hub(model) or any(each.is_foreign or each.escaped for each in model.lineage()):
+        return False
+    calls = (call for call in run.events.outside_calls if call.name.removeprefix("named_") in _LISTING)
+    listed = [call.receiver for call in calls if call.receiver]
+    return bool(listed) and not any(model in lineage_of(each) or each in lineage_of(model) for each in listed)
 
 
 def _is_a_trainers_teacher(run: Run, forward: Forward) -> bool:
@@ -245,6 +261,8 @@ def check(run: Run) -> Iterator[Verdict]:
             or any(may_differentiate_its_input(run, model) for model in {each.model for each in group})
         ):
             level = "note"
+        if level == "note" and is_for_a_gradient_of_its_input(run, forward):
+            level = "its input is made to require grad, for a gradient that may be taken out of sight"
         if level == "warning" and getattr(forward.model, "origin", "") == "torch.nn.Embedding":
             level = "an embedding's graph keeps nothing but the indices"
         if level not in ("warning", "note"):

@@ -16,7 +16,7 @@ from torchmemlint.checks.candidates import (
     span_of,
     step,
 )
-from torchmemlint.checks.predictions import dropped_predictions
+from torchmemlint.checks.lightning_results import dropped_predictions, uncleared_outputs
 from torchmemlint.checks.retention import (
     denoises,
     is_bounded,
@@ -97,7 +97,7 @@ def _judge(run: Run, store: Store, data: Data, loops: list[Loop]) -> tuple[Level
         GuardKind.PERIODIC in store.place.guards_within(loop) or GuardKind.OTHER in store.place.guards_within(loop)
         for loop in loops
     )
-    is_each_batch = not loops[-1].has_inner_work or loops[-1].steps_optimizer
+    is_each_batch = not loops[-1].has_inner_work or loops[-1].steps_optimizer or loops[-1].kind is LoopKind.LOADER
     is_sure = data.size is Size.BATCH and is_each_batch and not is_rare and loops[-1].kind is not LoopKind.CALLS
     if is_sure and never_cleared(run, store, loops) and not lasts_one_pass(run, store, loops):
         return "warning", "a batch of outputs on every iteration, and nothing clears it", loops[-1]
@@ -212,7 +212,8 @@ def _cache_behind(place: Place, entry: ir.Expr) -> ir.Expr | None:
 
 
 def check_outline(index: Index) -> Iterator[Verdict]:
-    return dropped_predictions(index)
+    yield from dropped_predictions(index)
+    yield from uncleared_outputs(index)
 
 
 def check(run: Run) -> Iterator[Verdict]:

@@ -109,7 +109,7 @@ def _restored(run: Run, load: Load) -> Iterator[Verdict]:
 def _unrestored(run: Run, load: Load) -> Iterator[Verdict]:
     """It may be a data set. Weights that are converted, averaged or copied by hand need no device at all."""
     checkpoint = load.checkpoint
-    if checkpoint.device is Device.UNKNOWN and _holds_weights(run, load) and not looks_small(run):
+    if checkpoint.device is not Device.HOST and _holds_weights(run, load) and not looks_small(run):
         is_slight = is_an_application(run) and not (looks_large(run) or _may_run_on_several_ranks(run))
         yield Dismissed("TML305", load.place, _BRIEF) if is_slight else _on_the_device(run, load)
     elif checkpoint.device is not Device.HOST and checkpoint in options_of(run.events.result):
@@ -162,7 +162,7 @@ def _why_a_passing_copy_is_harmless(run: Run, load: Load) -> str | None:
         return "one process loads bare weights, and drops them at once"
     if not is_held and _is_moved_afterwards(run, load):
         return "it is gone before the model goes to the device"
-    if is_an_application(run) and not looks_large(run):
+    if is_an_application(run) and not (looks_large(run) or program_looks_large(run)):
         return _BRIEF
     is_outdone = load.checkpoint.device is Device.ACCELERATOR and _resumes_training(run, load)
     return "it is gone before the training that it resumes, which needs far more" if is_outdone else None

@@ -17,9 +17,8 @@ from torchmemlint.checks.candidates import (
 )
 from torchmemlint.checks.idle_models import idle_models
 from torchmemlint.checks.liveness import is_read_after
-from torchmemlint.checks.loading import HUBS
 from torchmemlint.checks.model_swaps import old_weights_finding, swaps
-from torchmemlint.checks.scale import first_move, is_an_application, looks_large
+from torchmemlint.checks.scale import first_move, is_an_application, is_from_a_hub, looks_large
 from torchmemlint.checks.wishes import wish
 from torchmemlint.flow.semantics.reach import packages_of
 from torchmemlint.flow.semantics.slots import has_weights
@@ -311,6 +310,5 @@ def _is_second_model(run: Run, event: Replacement) -> bool:
 
 
 def _old_model(event: Replacement) -> Candidate:
-    is_from_hub = isinstance(event.new, Data) and event.new.origin.startswith(HUBS)
-    found = old_weights_finding(event.place.module, event.place.statement, event.target, is_from_hub)
+    found = old_weights_finding(event.place.module, event.place.statement, event.target, is_from_a_hub(event.new))
     return Candidate(event.target, found)

@@ -56,6 +56,13 @@ def _is_loader(run: Run, call: OutsideCall, value: Value) -> bool:
     return any(value in (source, *getattr(source, "parts", ())) for source in sources)
 
 
+def _may_be_a_loader(call: OutsideCall, value: Value, written: ir.Expr | None) -> bool:
+    """Something unknown goes round and round under that name. A name alone is worth a note at most."""
+    is_unknown = isinstance(value, Data) and not is_computed(value) and not value.origin
+    name = last_name(ir.path_of(written)).removesuffix("()") if written else ""
+    return call.name == "itertools.cycle" and is_unknown and name.lower().endswith("loader")
+
+
 def _feeds(run: Run, draw: OutsideCall, training: set[Loop]) -> bool:
     """What `next` gives in a training loop is a batch: something of it is put on the device."""
     moves = (each for each in run.events.outside_calls if each.name in ("to", "cuda") and each.receiver)
@@ -68,7 +75,8 @@ def check(run: Run) -> Iterator[Verdict]:
         if call.name not in _ADVICE or (loader := call.arguments.get(0)) is None or not is_here(run, call.place):
             continue
         written = call.arguments.source_of(loader)
-        if not _is_loader(run, call, loader):
+        is_sure = _is_loader(run, call, loader)
+        if not (is_sure or _may_be_a_loader(call, loader, written)):
             if call.name == "itertools.cycle":
                 yield Dismissed("TML310", call.place, "nothing shows that it is given a loader", assumes_grad(run))
         elif written is None or any(ir.called_name(node) in ("islice", "range") for node in ir.walk(written)):
@@ -76,11 +84,11 @@ def check(run: Run) -> Iterator[Verdict]:
         else:
             found = finding(
                 "TML310",
-                "note" if call.name == "itertools.tee" else "warning",
+                "warning" if is_sure and call.name != "itertools.tee" else "note",
                 call.place.module,
                 call.place.node,
                 f"`{last_name(call.name)}` keeps every batch of {quoted(call.place, written)}.",
                 "The whole data set ends up in memory as it is loaded, and is never shuffled or augmented again.",
                 _ADVICE[call.name],
             )
-            yield Candidate(call.place.node, found)
+            yield Candidate(call.place.node, found, ask_callers=not is_sure and assumes_grad(run))

@@ -22,6 +22,7 @@ from torchmemlint.checks.candidates import (
 from torchmemlint.checks.retention import most_iterations
 from torchmemlint.checks.stores import graph_free, holder_name, lasts_one_pass, never_cleared, store_groups
 from torchmemlint.flow.interpreter.guards import settles_itself
+from torchmemlint.flow.semantics.frameworks import SIGNS_OF_BACKWARD
 from torchmemlint.flow.state.events import (
     OutsideCall,
 )
@@ -34,6 +35,7 @@ from torchmemlint.flow.state.values import (
     Role,
     Size,
 )
+from torchmemlint.model.findings import Finding, Level
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import last_name, steps_of
 
@@ -43,6 +45,7 @@ _OPEN_FIGURES = frozenset(
 _CLOSE_FIGURES = frozenset({"close", "show", "pyplot"})
 """`show` closes them in a notebook, and so does Streamlit's `pyplot`."""
 _CLOSE_FOR_TENSORBOARD = ("add_figure", "figure_to_image")
+_RENDERING = ("canvas.draw", "BytesIO")
 _PROFILERS = frozenset({"torch.profiler.profile", "torch.autograd.profiler.profile"})
 _FEW = 20
 """Open figures, as Matplotlib itself warns from there on."""
@@ -60,7 +63,7 @@ def _closes_figures(place: Place) -> bool:
     module, scope = place.module, place.function
     paths = module.outline.usage_of(scope).calls
     imports = (*module.outline.usage.imports, *module.outline.usage_of(scope).imports)
-    imported = {name.alias for name in imports if name.module.startswith(("matplotlib", "streamlit"))}
+    imported = {name.alias for name in imports if name.module.startswith(("matplotlib", "pylab", "streamlit"))}
     return any(
         last_name(path) in _CLOSE_FOR_TENSORBOARD
         or (last_name(path) in _CLOSE_FIGURES and steps_of(path)[0] in imported)
@@ -114,6 +117,8 @@ def _figure(run: Run, call: OutsideCall) -> Verdict:
         and not root.name.endswith(("_train_start", "_train_end", "_train_begin", "_test_end"))
     )
     if not is_each_epoch and (not loops or all(loop.count is not None and loop.count < _FEW for loop in loops)):
+        if _is_rendered_for_a_log(run, place):
+            return Candidate(place.node, _left_open(place, "note", 0), ask_callers=assumes_grad(run))
         return Dismissed("TML311", place, "nothing shows that it runs again and again in a job", assumes_grad(run))
     if not is_each_epoch and _is_seldom(run, place, loops):
         return Dismissed("TML311", place, "its loop's count and period come to a few figures")
@@ -124,17 +129,32 @@ def _figure(run: Run, call: OutsideCall) -> Verdict:
     )
     if is_now_and_then and not loops[-1].builds_model:
         return Dismissed("TML311", place, "it plots a few batches of one evaluation")
-    found = finding(
+    level: Level = "note" if is_now_and_then else "warning"
+    return Candidate(place.node, _left_open(place, level, loops[-1].call_depth if loops else 0))
+
+
+def _is_rendered_for_a_log(run: Run, place: Place) -> bool:
+    """A helper turns the figure into pixels and returns only those, as is done for TensorBoard all through a job."""
+    if place.function is None or not any(path.endswith(_RENDERING) for path in place.function.usage.calls):
+        return False
+    opened = {node.id for node in ir.walk(getattr(place.statement, "targets", [])) if isinstance(node, ir.Name)}
+    results = (each.value for each in ir.statements_in(place.module.body(place.function)) if type(each) is ir.Return)
+    returned = [item for each in results if each for item in getattr(each, "items", [each])]
+    is_only_pixels = bool(returned) and opened.isdisjoint(map(ir.dotted, returned))
+    return is_only_pixels and run.index.is_called_anywhere(SIGNS_OF_BACKWARD)
+
+
+def _left_open(place: Place, level: Level, depth: int) -> Finding:
+    return finding(
         "TML311",
-        "note" if is_now_and_then else "warning",
+        level,
         place.module,
         place.node,
         "This opens another figure each time, and nothing closes it.",
         "pyplot keeps every open figure with its data and its canvas, so host memory grows for the whole run.",
         "Call `plt.close(figure)` once it is saved or logged.",
-        [*calls_towards(place, loops[-1].call_depth if loops else 0), step(place, "the figure is opened here")],
+        [*calls_towards(place, depth), step(place, "the figure is opened here")],
     )
-    return Candidate(place.node, found)
 
 
 def _profiler(run: Run, call: OutsideCall) -> Verdict:

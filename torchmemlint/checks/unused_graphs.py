@@ -12,11 +12,13 @@ from torchmemlint.checks.retention import is_too_long_to_backpropagate
 from torchmemlint.checks.scale import (
     acts_on_one_observation,
     file_calls,
+    is_from_a_hub,
     is_one_layer,
     looks_small,
     program_looks_large,
 )
 from torchmemlint.flow.semantics.frameworks import SIGNS_OF_BACKWARD
+from torchmemlint.flow.semantics.operations import ENCODING_METHODS
 from torchmemlint.flow.state.events import (
     Forward,
 )
@@ -207,14 +209,28 @@ def _level_of_one_pass(run: Run, forward: Forward, is_named: bool) -> str:
         return "warning"
     if run.start.root is None or is_test:
         return "note" if forward.evaluating and is_real and not looks_small(run) else "it runs once"
-    return "note" if forward.evaluating or is_named or _decodes(run, forward) else "it runs once"
+    if forward.evaluating or is_named or _decodes(run, forward):
+        return "note"
+    return "note" if is_real and _is_heavy(run, forward) and not _is_put_away(run, forward) else "it runs once"
+
+
+def _is_put_away(run: Run, forward: Forward) -> bool:
+    """On an object or in a container, where other code may find the graph."""
+    kept = [write.value for write in run.events.attribute_writes if write.place.time > forward.place.time]
+    kept += (each.data for store in run.events.stores for each in store.kept)
+    return bool(forward.nodes) and _leads_to(forward.nodes, nodes_in(kept))
+
+
+def _is_heavy(run: Run, forward: Forward) -> bool:
+    """One pass of it saves enough to be worth a note."""
+    is_pretrained = is_from_a_hub(forward.model) or ir.called_name(forward.place.node) in ENCODING_METHODS
+    is_a_part = any(each.is_module for each in forward.model.lineage() if each is not forward.model)
+    return is_pretrained or (not (is_a_part or is_one_layer(forward.model)) and program_looks_large(run))
 
 
 def _only_reads_a_pretrained_model(run: Run, forward: Forward) -> bool:
     """Functions that have no way to hand a graph on: no backward pass, no hook, no write to an object."""
-    model = forward.model
-    is_from_hub = isinstance(model, Data) and model.origin.startswith(("transformers.", "diffusers."))
-    if not is_from_hub or forward.place.function is None or run.events.backwards or run.events.hooks:
+    if not is_from_a_hub(forward.model) or forward.place.function is None or run.events.backwards or run.events.hooks:
         return False
     usages = [frame.function.usage for frame in frames_of(forward.place) if frame.function]
     writes = (path for usage in usages for path in (*usage.writes, *usage.updates))

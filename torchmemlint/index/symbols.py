@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,6 +40,8 @@ class Outside(NamedTuple):
 
 
 Symbol = Defined | Variable | Package | Outside
+_PYLAB = re.compile(r"^(matplotlib\.)?pylab\b")
+"""It hands on all of pyplot's functions."""
 
 
 class Symbols:
@@ -103,7 +106,7 @@ class Symbols:
             return self.member(Package(stem), name.member) if name.member else Package(stem)
         if name.module.startswith("."):
             return None
-        return Outside(f"{name.module}.{name.member}" if name.member else name.module)
+        return Outside(_PYLAB.sub("matplotlib.pyplot", f"{name.module}.{name.member}" if name.member else name.module))
 
     def member(self, package: Package, name: str) -> Symbol | None:
         module = self.module_of(package)

@@ -16,6 +16,7 @@ from torchmemlint.flow.semantics import (
     kinds,
     models,
     operations,
+    pipelines,
     records,
     slots,
     tensors,
@@ -63,6 +64,8 @@ from torchmemlint.syntax.outline import Definition
 def read(run: Run, value: Value, name: str, at: ir.Node) -> Value:
     if type(value) is External:
         return External(f"{value.name}.{name}")
+    if name == "components" and isinstance(value, Holder) and pipelines.is_pipeline(value):
+        value.frozen = True  # A loop over them, which is not followed, may do just that.
     if isinstance(value, Holder) and name in value.fields and not (type(value) is Data and name == "data"):
         return value.fields[name]
     if type(value) is Data:
@@ -111,6 +114,8 @@ def _of_data(run: Run, data: Data, name: str, at: ir.Node) -> Value:
         data.hook.handle_escapes = True  # As in `stack.callback(handle.remove)`.
     if data.acts_as is not None and not data.is_module and data.acts_as.cls.has(name):
         return read(run, data.acts_as, name, at)
+    if data.origin and pipelines.has_model(data, name):
+        return pipelines.model_of(run, data, name, at)
     if name in operations.TENSOR_ATTRIBUTES and not data.is_module and name != "grad_fn":
         data.is_tensor |= name != "requires_grad" or data.role is Role.PARAMETER
     if name == "training" and data.is_module and (evaluating := models.is_evaluating(data)) is not None:
@@ -209,7 +214,8 @@ def _of_instance(run: Run, instance: Instance, name: str, at: ir.Node) -> Value:
     instance.fields[name] = NOTHING  # Ends a definition in terms of itself.
     value = _defined_value(run, instance, name)
     if value is NOTHING or all(map(is_none, options_of(value))):
-        value = names.outside_value(run, instance, at)
+        is_registered = pipelines.has_model(instance, name)
+        value = pipelines.model_of(run, instance, name, at) if is_registered else names.outside_value(run, instance, at)
         value.is_tensor = instance.is_module and _is_buffer(cls, name)
     for option in options_of(value):
         if isinstance(option, Holder):

@@ -16,6 +16,7 @@ from torchmemlint.flow.semantics import (
     metrics,
     models,
     operations,
+    pipelines,
     records,
     tensors,
     threads,
@@ -151,6 +152,8 @@ def _call_object(run: Run, callee: Holder, arguments: Arguments) -> Value:
         owner, frame = callee.owner, run.stack.frame
         if callee.role is Role.METRIC:
             return metrics.call_method(run, callee, "__call__", arguments)
+        if callee.origin and pipelines.is_pipeline(callee):
+            return Plain(varies=varying(arguments.values))
         if not operations.TOKENIZER_OPTIONS.isdisjoint(arguments.keywords) and not callee.origin:
             return call_unknown(run, arguments, callee, is_function=True)
         if callee.origin in operations.INFERERS and (
@@ -257,6 +260,10 @@ def _inherited(run: Run, receiver: ClassRef | Super | Instance, name: str, argum
             return tensors.derive(run, arguments.values, Link.SAVING, at)
         if kinds.is_model_class(receiver.cls) and not receiver.cls.has(name):
             return Instance(time=run.heap.tick(), born=run.stack.iterations, cls=receiver.cls, is_module=True)
+        if name in pipelines.LOADING and pipelines.is_pipeline_class(receiver.cls) and not receiver.cls.has(name):
+            return pipelines.with_parts(
+                Instance(time=run.heap.tick(), born=run.stack.iterations, cls=receiver.cls), arguments
+            )
         return None
     instance = receiver.receiver if type(receiver) is Super else receiver
     if type(receiver) is Super:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from functools import lru_cache
 from itertools import islice
 
-from torchmemlint.flow.semantics import kinds, operations
+from torchmemlint.flow.semantics import kinds, operations, pipelines
 from torchmemlint.flow.semantics.frameworks import framework_of
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import Data, Holder, Instance, Plain, Role, Value
@@ -229,6 +229,7 @@ def unknown_parameter(run: Run, module: Module, function: Definition | None, nam
         return Plain()
     data = run.unknown(at, is_foreign=True)
     data.is_module = function is not None and is_model_parameter(run.index, module, function, name)
+    data.origin = outside if pipelines.is_pipeline_name(outside) else ""
     data.is_tensor = outside.startswith("torch.") and outside.endswith(("Tensor", "Parameter"))
     if any(isinstance(found, Outside) and found.name.endswith("DataLoader") for found in types):
         data.role = Role.LOADER

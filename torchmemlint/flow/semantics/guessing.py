@@ -13,7 +13,18 @@ from torchmemlint.flow.state.events import OutsideCall
 from torchmemlint.flow.state.graph import Certainty, Link, ancestors
 from torchmemlint.flow.state.places import Loop
 from torchmemlint.flow.state.run import Run
-from torchmemlint.flow.state.values import Arguments, Data, Device, Func, Holder, Size, Value, contents, lineage_of
+from torchmemlint.flow.state.values import (
+    Arguments,
+    Data,
+    Device,
+    Func,
+    Holder,
+    Size,
+    Value,
+    contents,
+    lineage_of,
+    nodes_in,
+)
 from torchmemlint.model.options import UnanalysableSource
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
@@ -41,13 +52,32 @@ def learn_from_output(run: Run, output: Data, field: str) -> None:
             return
         if any(other.result is call.receiver and other.receiver is None for other in run.events.outside_calls):
             return  # It is from a library that may mimic those outputs without torch.
-        if call.name != "__call__" and not any(run.index.classes_fitting(call.name, ())):
-            # In `state.model(**batch)` it is an attribute that is called.
-            call = replace(
-                call, name="__call__", receiver=run.read_attribute(call.receiver, call.name, call.place.node)
-            )
-        if call.name == "__call__":
+        if (call := _as_a_plain_call(run, call)).name == "__call__":
             _take_for_a_model(run, call)
+
+
+def _as_a_plain_call(run: Run, call: OutsideCall) -> OutsideCall:
+    """In `state.model(**batch)` it is an attribute that is called, unless a class of the project has the method."""
+    if call.name == "__call__" or call.receiver is None or any(run.index.classes_fitting(call.name, ())):
+        return call
+    return replace(call, name="__call__", receiver=run.read_attribute(call.receiver, call.name, call.place.node))
+
+
+def learn_from_denoising(run: Run, scheduler: Holder, prediction: Value) -> None:
+    """What a diffusion scheduler is given comes from a model, such as the `unet` that a pipeline inherits."""
+    began = run.stack.iterations[-1].began
+    past = ancestors(nodes_in([prediction]), since=began)
+    sources = {node.place.node for node in past if node.link is Link.UNKNOWN}
+    calls = (call for call in _calls_since(run, began) if call.place.node in sources)
+    call = next((call for call in calls if call.receiver not in (None, scheduler) and call.arguments.values[1:]), None)
+    if call is not None and (call := _as_a_plain_call(run, call)).name == "__call__" and _may_run_a_model(call):
+        _take_for_a_model(run, call)
+
+
+def learn_from_method(run: Run, data: Data, name: str) -> None:
+    """Only a model has `encode_image`, say, unless one of the project's other classes has it too."""
+    if name in operations.ENCODING_METHODS and data.is_foreign and not data.origin and _is_a_models_own(run, name):
+        data.is_module = data.is_guessed = True
 
 
 def learn_from_batches(run: Run, loop: Loop, began: int) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torchmemlint.flow.semantics import kinds, operations
+from torchmemlint.flow.semantics import kinds, operations, pipelines
 from torchmemlint.flow.semantics.frameworks import STEP_CALLBACKS
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import FALSE, NONE, Arguments, Data, Func, Holder, Plain, Value, options_of, truth
@@ -75,6 +75,8 @@ def make(run: Run, dotted: str, arguments: Arguments) -> Value | None:
         return Plain()
     elif dotted.startswith(operations.MODEL_SOURCES) or (kinds.is_model_name(cls) and last_name(cls)[:1].isupper()):
         return run.data(run.place(at), is_module=True, origin=cls)
+    elif pipelines.is_pipeline_name(cls):
+        return pipelines.make(run, cls, arguments)
     elif cls.startswith(("transformers.", "diffusers.")) and (
         "pipeline" in last_name(cls).lower() or "Collator" in cls
     ):

@@ -6,12 +6,14 @@ from torchmemlint.flow.semantics import (
     backward,
     containers,
     evidence,
+    guessing,
     hooks,
     kinds,
     meters,
     metrics,
     models,
     operations,
+    pipelines,
     records,
     tensor_calls,
     tensors,
@@ -59,6 +61,8 @@ _ALSO_ON_OTHER_OBJECTS = operations.SUMS | {"max", "min", "to", "view", "log", "
 
 def of_base_class(run: Run, receiver: Instance, name: str, arguments: Arguments) -> Value:
     """A method that the object inherits from outside the project, or that a subclass has yet to fill in."""
+    if pipelines.is_pipeline(receiver) and (result := pipelines.call_method(run, receiver, name, arguments)):
+        return result
     if (result := _well_known(run, receiver, name, arguments)) is not None:
         return result
     run.events.met_abstract_method |= receiver is run.stack.frame.receiver and receiver.is_foreign
@@ -84,12 +88,16 @@ def of_data(run: Run, data: Data, name: str, arguments: Arguments) -> Value:
         return metrics.call_method(run, data, name, arguments)
     if name in ("to", "cuda") and data.origin.startswith(operations.TRANSFORMS):
         return data
+    if data.origin and pipelines.is_pipeline(data) and (result := pipelines.call_method(run, data, name, arguments)):
+        return result
     if data.origin in meters.AVERAGE_METERS:
         return meters.call_method(run, data, name, arguments)
     if data.acts_as is not None and not data.is_module and data.acts_as.cls.has(name):
         return run.call_method(data.acts_as, name, arguments)
     if (result := _well_known(run, data, name, arguments)) is not None:
         return result
+    if not data.is_module and arguments.values:
+        guessing.learn_from_method(run, data, name)
     if not is_computed(data) and (result := _of_project_class(run, data, name, arguments)) is not None:
         return result
     if data.is_module and name not in ADDING and name not in containers.READING:
@@ -179,7 +187,7 @@ def _well_known(run: Run, receiver: Holder, name: str, arguments: Arguments) -> 
             models.restore(run, arguments)
     elif (name in DETACHING_CALLS and arguments.values) or name in _LOGGING:
         return Plain()
-    elif name == "step" and _is_a_denoising_step(run, arguments):
+    elif name == "step" and _is_a_denoising_step(run, receiver, arguments):
         return _denoised(run, arguments)
     elif name == "step" and _is_optimizer(run, receiver, first):
         return _step(run, receiver, first, arguments)
@@ -195,13 +203,15 @@ def _well_known(run: Run, receiver: Holder, name: str, arguments: Arguments) -> 
     return NONE
 
 
-def _is_a_denoising_step(run: Run, arguments: Arguments) -> bool:
+def _is_a_denoising_step(run: Run, scheduler: Holder, arguments: Arguments) -> bool:
     """A diffusion scheduler's `step(prediction, timestep, sample)`, in a loop over the timesteps."""
     if len(arguments.positional) < 3 or not run.stack.iterations:
         return False
     prediction, timestep, _ = arguments.positional[:3]
     element = run.stack.iterations[-1].element
     is_element = element is not None and (timestep is element or timestep in parts_of(element))
+    if is_element and not any(data.forward for data in contents(prediction)):
+        guessing.learn_from_denoising(run, scheduler, prediction)
     return is_element and any(data.forward for data in contents(prediction))
 
 

@@ -37,8 +37,6 @@ from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import Definition, last_name
 
 EVALUATING = "<evaluating>"
-_PLAIN_ENCODERS = ("clip.", "open_clip.", "diffusers.Autoencoder")
-"""Libraries' models whose other methods, such as `encode`, leave grad as it is."""
 _GENERATED = ("scores", "logits", "hidden_states", "attentions")
 
 
@@ -55,9 +53,20 @@ def _is_frozen(model: Holder) -> bool:
     )
 
 
+def _is_a_plain_encoder(origin: str) -> bool:
+    """A library's model whose other methods, such as `encode`, leave grad as it is."""
+    is_an_autoencoder = origin.startswith("diffusers.") and "Autoencoder" in last_name(origin)
+    return is_an_autoencoder or origin.startswith(("clip.", "open_clip."))
+
+
 def _is_a_pass(model: Holder, method: str) -> bool:
-    is_plain = getattr(model, "origin", "").startswith(_PLAIN_ENCODERS)
-    return method == "forward" or (is_plain and method.startswith(("encode", "decode")))
+    if method == "forward" or not isinstance(model, Data):
+        return method == "forward"
+    if _is_a_plain_encoder(model.origin):
+        return method.startswith(("encode", "decode"))
+    # Code that comes with a model from the hub, as Jina's does, may turn grad off in its `encode_text`.
+    is_from_the_hub = model.origin.startswith("transformers.") and method.startswith("encode")
+    return method in operations.ENCODING_METHODS and model.acts_as is None and not is_from_the_hub
 
 
 def forward(run: Run, model: Holder, arguments: Arguments, method: str = "forward") -> Value:
@@ -148,7 +157,7 @@ def _opaque_output(
     run: Run, model: Holder, arguments: Arguments, place: Place, hooked: list[Node], own: Certainty, is_direct: bool
 ) -> Data:
     role, origin = (model.role, model.origin) if isinstance(model, Data) else (Role.NONE, "")
-    leaves_grad_on = not isinstance(model, Instance) and (not origin or origin.startswith(_PLAIN_ENCODERS))
+    leaves_grad_on = not isinstance(model, Instance) and (not origin or _is_a_plain_encoder(origin))
     can_record = bool(own)
     if not model.is_module or origin == "torch.hub.load" or (isinstance(model, Data) and model.is_guessed):
         own = min(own, Certainty.LIKELY)

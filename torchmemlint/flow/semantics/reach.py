@@ -9,7 +9,7 @@ import builtins
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 
-from torchmemlint.flow.semantics import evidence, kinds, operations
+from torchmemlint.flow.semantics import evidence, kinds, operations, pipelines
 from torchmemlint.flow.semantics.frameworks import BACKWARD_METHODS, framework_of, has_backward
 from torchmemlint.index.classes import ADDING, REMOVING, SETUP_METHODS, ClassInfo, keeps_something, own_path
 from torchmemlint.index.project import Index, Site
@@ -56,7 +56,8 @@ _MOVES = ("to", "cuda")
 _CALLS_OF_A_GETTER = 1
 """A function with no more costs next to nothing, and mostly hands on an object that does matter."""
 _SIZE_OF_A_STUB = 3
-_PASSES = BACKWARD_METHODS | {"forward", "generate"}
+_PASSES = BACKWARD_METHODS | operations.ENCODING_METHODS | {"forward", "generate", *pipelines.ENCODING_TEXT}
+_DENOISING = frozenset({"set_timesteps", "retrieve_timesteps", "scale_model_input"})
 
 
 class Reach:
@@ -350,7 +351,7 @@ class Reach:
 
     def _is_model_call(self, site: Site, path: str) -> bool:
         receiver, _, name = path.rpartition(".")
-        if name in _PASSES:
+        if name in _PASSES or name in _DENOISING or pipelines.names_a_model(path):
             return True
         if receiver and name in _ORDINARY_METHODS and receiver not in ("self", "super()"):
             return name == "train" and self._is_method_that_runs_model(site, name)

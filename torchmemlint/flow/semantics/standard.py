@@ -280,7 +280,7 @@ def _copy(run: Run, name: str, first: Value, arguments: Arguments) -> Value:
     if isinstance(first, Box):
         return items.copy_of(run, first)
     run.escape([first])
-    return first if isinstance(first, Simple) else run.unknown(arguments.call)
+    return first if isinstance(first, Simple) else run.unknown(arguments.call, varies=first.varies)
 
 
 def _partial(run: Run, name: str, first: Value, arguments: Arguments) -> Value:

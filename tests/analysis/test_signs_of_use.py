@@ -1,0 +1,229 @@
+"""What the use of an unknown value shows about it, each beside a form that shows nothing."""
+
+from textwrap import dedent
+
+import pytest
+
+from tests.analysis.test_everyday_shapes import on_the_marked_line
+from tests.analysis.test_look_alikes import levels
+
+# The code, the program with a gap, then what fills the gap and the level on the marked line.
+SIGNS = {
+    "the denoiser of a pipeline of unknown class": (
+        "TML104",
+        """
+        def generate(pipe, latents, text):
+            pipe.scheduler.set_timesteps(50)
+            for t in pipe.scheduler.timesteps:
+                given = pipe.scheduler.scale_model_input(latents, t)
+                noise = pipe.denoiser(given, t, text)[0]  # here
+                latents = {}
+            return pipe.finish(latents)
+        """,
+        ("pipe.solver.advance(noise, t, latents)", None),
+        ("pipe.scheduler.step(noise, t, latents).prev_sample", "note"),
+    ),
+    "a method that only models have": (
+        "TML104",
+        """
+        class Service:
+            def __init__(self, model):
+                self.model = model
+            def query(self, tokens):
+                return self.model.{}(tokens).detach().cpu().numpy()  # here
+        """,
+        ("encode", None),
+        ("encode_text", "note"),
+    ),
+    "the same name on one of the project's plain classes": (
+        "TML104",
+        """
+        class Client:
+            def {}(self, tokens):
+                return post(tokens)
+        def query(model, tokens):
+            return model.encode_text(tokens).detach().cpu().numpy()  # here
+        """,
+        ("encode_text", None),
+        ("send", "note"),
+    ),
+    "an input that is made to require grad": (
+        "TML104",
+        """
+        import diffusers
+        class Guided(diffusers.StableDiffusionPipeline):
+            def refine(self, latents, t):
+                latents = latents.detach(){}
+                self.unet(latents, t)  # here
+                return torch.autograd.grad(attention_loss(), [latents])[0].tolist()
+        """,
+        (".requires_grad_(True)", None),
+        ("", "note"),
+    ),
+    "a branch under a switch in capitals": (
+        "TML101",
+        """
+        def main():
+            {0} = True
+            if {0}:
+                return
+            losses = []
+            for x in loader:
+                loss = net(x).sum()
+                loss.backward()
+                losses.append(loss)  # here
+        """,
+        ("is_done", None),
+        ("ONLY_EVALUATE", "warning"),
+    ),
+    "batches that are copied first": (
+        "TML101",
+        """
+        import copy
+        def embed(batches):
+            net.eval()
+            found = []
+            for batch in batches:
+                found.append(net(copy.deepcopy({}).cuda()))  # here
+            print(found)
+        """,
+        ("probe", None),
+        ("batch", "error"),
+    ),
+    "outputs that are summed over augmentations": (
+        "TML303",
+        """
+        @torch.no_grad()
+        def predict(flips):
+            found = []
+            for x in loader:
+                total = 0
+                for flip in range(flips):
+                    total = total + net(x.cuda().flip(flip))
+                found.append(total{})  # here
+            return torch.cat(found)
+        """,
+        (".cpu()", None),
+        ("", "note"),
+    ),
+    "a pickled model's weights that are loaded to the device": (
+        "TML305",
+        """
+        def fill(path):
+            torch.distributed.init_process_group("nccl")
+            saved = torch.load(path, map_location={})  # here
+            copy_matching(net, saved["model"].float())
+        """,
+        ('"cpu"', None),
+        ('"cuda"', "note"),
+    ),
+    "something that goes round under a loader's name": (
+        "TML310",
+        """
+        import itertools
+        def start(task):
+            task.batches = itertools.cycle(task.{})  # here
+        """,
+        ("colours", None),
+        ("train_loader", "note"),
+    ),
+    "figures from pylab": (
+        "TML311",
+        """
+        import matplotlib.pylab as plt
+        for x in loader:
+            net(x).sum().backward()
+            figure = plt.figure()  # here
+            {}
+        """,
+        ("plt.close(figure)", None),
+        ("figure.savefig(path)", "warning"),
+    ),
+    "a figure of which only the pixels are returned": (
+        "TML311",
+        """
+        import matplotlib.pyplot as plt
+        def picture(values):
+            figure, axes = plt.subplots()  # here
+            figure.canvas.draw()
+            return {}
+        def train():
+            net(data).sum().backward()
+        """,
+        ("figure", None),
+        ("bytes(figure.canvas.buffer_rgba())", "note"),
+    ),
+}
+FORMS = {
+    f"{name}, {filling or 'bare'}": (code, program, filling, level)
+    for name, (code, program, *both) in SIGNS.items()
+    for filling, level in both
+}
+
+
+@pytest.mark.parametrize(("code", "program", "filling", "level"), FORMS.values(), ids=FORMS)
+def test_the_level_on_the_marked_line(workspace, code, program, filling, level):
+    assert [each["level"] for each in on_the_marked_line(workspace, code, program, filling)] == [level] * bool(level)
+
+
+@pytest.mark.parametrize(
+    ("test", "level"),
+    [("self.training", "warning"), ("self.training and self.tracks", "warning"), ("self.tracks", "note")],
+)
+def test_a_layers_state_under_a_setting(workspace, test, level):
+    layer = f"""
+    import torch
+    class Norm(torch.nn.Module):
+        def __init__(self, tracks):
+            super().__init__()
+            self.tracks = tracks
+            self.register_buffer("mean", torch.zeros(8))
+        def forward(self, x):
+            if {test}:
+                self.mean = 0.9 * self.mean + 0.1 * x.mean(0)
+            return x
+    """
+    assert levels(workspace, "TML102", layer=layer) == [level]
+
+
+@pytest.mark.parametrize(
+    ("made", "ending", "elsewhere", "expected"),
+    [
+        ("[]", "pass", "", ["note"]),
+        ("[]", "pass", "class Other:\n    def end(self):\n        self.scores.clear()", ["note"]),
+        ("[]", "self.scores.clear()", "", []),
+        ("[]", "self.scores = []", "", []),
+        ("[]", "del self.scores[:]", "", []),
+        ("[]", "gathered = self.scores; gathered.clear()", "", []),
+        ("[]", "pass", "class Child(System):\n    def on_validation_start(self):\n        self.scores = []", []),
+        ("[]", "pass", "def reset(system):\n    system.scores.clear()", []),
+        ("collections.deque(maxlen=10)", "pass", "", []),
+    ],
+)
+def test_validation_outputs_that_lightning_leaves_to_the_module(workspace, made, ending, elsewhere, expected):
+    system = f"""
+    import collections, lightning, torch
+    class System(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.scores = {made}
+        def validation_step(self, batch, number):
+            self.scores.append(score(batch).item())
+        def on_validation_epoch_end(self):
+            self.log("score", sum(self.scores) / len(self.scores))
+            {ending}
+    """
+    assert levels(workspace, "TML303", system=dedent(system) + elsewhere + "\n") == expected
+
+
+@pytest.mark.parametrize(("family", "expected"), [("convnext_large", ["warning"]), ("mobilenet_v2", [])])
+def test_a_checkpoint_in_host_memory_for_one_of_torchvisions_models(workspace, family, expected):
+    train = f"""
+    import torch, torchvision
+    net = torchvision.models.{family}().cuda()
+    saved = torch.load(path, map_location="cpu")
+    net.load_state_dict(saved)
+    for x in torch.utils.data.DataLoader(data):
+        net(x).sum().backward()
+    """
+    assert levels(workspace, "TML305", train=train) == expected

@@ -1,0 +1,72 @@
+"""The pipelines of diffusers. A call of one turns grad off; the models in it, and `encode_prompt`, leave it on."""
+
+from __future__ import annotations
+
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import Arguments, Data, Holder, Instance, Plain, Value
+from torchmemlint.index.classes import ClassInfo
+from torchmemlint.syntax import ir
+from torchmemlint.syntax.outline import last_name
+
+_MODEL = "diffusers.ModelMixin"
+_MODELS = {
+    **dict.fromkeys(("unet", "transformer", "controlnet", "image_encoder"), _MODEL),
+    **dict.fromkeys(("text_encoder", "text_encoder_2", "text_encoder_3"), _MODEL),
+    "vae": "diffusers.AutoencoderKL",
+}
+"""The names that the library's pipelines give their models, each with what it behaves as."""
+LOADING = ("from_pretrained", "from_single_file")
+ENCODING_TEXT = ("encode_prompt", "_encode_prompt")
+
+
+def is_pipeline_name(dotted: str) -> bool:
+    name = last_name(dotted)
+    return dotted.startswith("diffusers.") and "Pipeline" in name and not name.startswith(("Flax", "Onnx"))
+
+
+def is_pipeline_class(cls: ClassInfo) -> bool:
+    return any(map(is_pipeline_name, cls.outside_bases))
+
+
+def is_pipeline(value: Value) -> bool:
+    if type(value) is Instance:
+        return is_pipeline_class(value.cls)
+    return type(value) is Data and is_pipeline_name(value.origin)
+
+
+def has_model(pipeline: Holder, name: str) -> bool:
+    return name in _MODELS and is_pipeline(pipeline)
+
+
+def names_a_model(path: str) -> bool:
+    """It may be a call of one, or of its method: `pipe.unet`, `pipe.vae.decode`."""
+    _, *steps = path.split(".")
+    return not _MODELS.keys().isdisjoint(steps[-1:]) or steps[-2:] in (["vae", "encode"], ["vae", "decode"])
+
+
+def make(run: Run, cls: str, arguments: Arguments) -> Value:
+    return with_parts(run.data(run.place(arguments.call), origin=cls), arguments)
+
+
+def with_parts(pipeline: Holder, arguments: Arguments) -> Holder:
+    """Those that it is given by name are known. Those that it is given otherwise may be frozen."""
+    pipeline.frozen = ir.called_name(arguments.call) not in LOADING or bool(arguments.spread)
+    pipeline.fields.update({name: value for name, value in arguments.keywords.items() if name in _MODELS})
+    return pipeline
+
+
+def model_of(run: Run, pipeline: Holder, name: str, at: ir.Node) -> Data:
+    model = run.data(run.place(at), is_module=True, origin=_MODELS[name], owner=pipeline, attribute=name)
+    model.time, model.born, model.is_foreign = pipeline.time, pipeline.born, pipeline.is_foreign
+    pipeline.fields[name] = model
+    return model
+
+
+def call_method(run: Run, pipeline: Holder, name: str, arguments: Arguments) -> Value | None:
+    """None for one that is left to the rules for unknown code."""
+    if name in _MODELS or name in ENCODING_TEXT:
+        model = run.read_attribute(pipeline, name if name in _MODELS else "text_encoder", arguments.call)
+        return run.call(model, arguments)
+    if name in ("to", "cuda"):
+        return pipeline
+    return Plain() if type(pipeline) is Data else None
