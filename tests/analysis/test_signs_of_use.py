@@ -52,13 +52,30 @@ SIGNS = {
         """
         import diffusers
         class Guided(diffusers.StableDiffusionPipeline):
-            def refine(self, latents, t):
-                latents = latents.detach(){}
-                self.unet(latents, t)  # here
-                return torch.autograd.grad(attention_loss(), [latents])[0].tolist()
+            def refine(self, latents, timesteps):
+                for t in timesteps:
+                    latents = latents.detach(){}
+                    noise = self.unet(latents, t)  # here
+                    latents = self.update(latents)
+        def update(latents):
+            return latents - torch.autograd.grad(attention_loss(), [latents])[0]
         """,
         (".requires_grad_(True)", None),
         ("", "note"),
+    ),
+    "a state that lasts for one sample": (
+        "TML103",
+        """
+        cell = nn.GRUCell(2, 2)
+        for patient in patients:
+            state = None
+            for visit in {}:
+                state = cell(visit.cuda(), state)  # here
+                state.sum().backward(retain_graph=True)
+                optimizer.step()
+        """,
+        ("patient", "note"),
+        ("stream", "error"),
     ),
     "a branch under a switch in capitals": (
         "TML101",
@@ -227,3 +244,16 @@ def test_a_checkpoint_in_host_memory_for_one_of_torchvisions_models(workspace, f
         net(x).sum().backward()
     """
     assert levels(workspace, "TML305", train=train) == expected
+
+
+@pytest.mark.parametrize(("given", "expected"), [("torch.nn.Linear(2, 2)", ["warning"]), ("torch.relu", [])])
+def test_a_model_that_only_a_caller_in_another_file_shows_to_be_one(workspace, given, expected):
+    scoring = """
+    import torch
+    def score(model, criterion, data):
+        for batch in torch.utils.data.DataLoader(data):
+            print(criterion(model(*prepare(batch))).item())
+    """
+    main = f"import torch, scoring\nscoring.score({given}, torch.nn.MSELoss(), data)\n"
+    assert levels(workspace, "TML104", scoring=scoring, main=main) == expected
+    assert [each["path"] for each in workspace.report("scoring.py")["findings"]] == ["scoring.py"] * len(expected)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torchmemlint.checks import wishes
 from torchmemlint.checks.candidates import (
@@ -24,14 +25,14 @@ from torchmemlint.checks.retention import (
     flow_of,
     judge,
 )
-from torchmemlint.checks.scale import acts_on_one_observation, file_calls
+from torchmemlint.checks.scale import acts_on_one_observation, file_calls, looks_large, program_looks_large
 from torchmemlint.checks.wishes import wish
 from torchmemlint.edits.wish import Wish
 from torchmemlint.flow.state.events import (
     Carry,
 )
 from torchmemlint.flow.state.graph import Certainty, Cost, ancestors, origin_of
-from torchmemlint.flow.state.places import Place
+from torchmemlint.flow.state.places import LoopKind, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     Box,
@@ -48,6 +49,16 @@ def _lasts_one_episode(run: Run, carry: Carry) -> bool:
     around = carry.place.loops[: carry.place.loops.index(carry.loop)]
     is_small = acts_on_one_observation(run, carry.loop) and not file_calls(run, ("Conv2d", "Conv3d"))
     return is_small and any(each.within(loop) for each in resets for loop in around)
+
+
+def _lasts_one_sample(run: Run, carry: Carry) -> bool:
+    """`for visit in patient:` inside `for patient in patients:`, which starts the state afresh, with no large model."""
+    sequence, resets = carry.loop.over, run.events.resets.get((carry.holder, carry.key), [])
+    if carry.loop.kind is not LoopKind.UNKNOWN or sequence is None:
+        return False
+    samples = (loop for loop in sequence.varies if loop.kind in (LoopKind.UNKNOWN, LoopKind.LOADER))
+    is_afresh = any(each.within(loop) for loop in samples for each in resets)
+    return is_afresh and not (looks_large(run) or program_looks_large(run))
 
 
 def _retention(run: Run, carry: Carry) -> Retention | Excuse:
@@ -77,6 +88,8 @@ def check(run: Run) -> Iterator[Verdict]:
             if isinstance(retention, Excuse):
                 yield Dismissed("TML103", carry.place, retention.reason, retention.ask_callers)
             elif (place := blame(run, carry.place, retention)) is not None:
+                if _lasts_one_sample(run, carry):
+                    retention = replace(retention, level="note", is_unbounded=False)
                 yield _report(run, place, carry, retention)
                 break
     yield from _through_a_parameter(run)

@@ -196,19 +196,21 @@ def _groups(run: Run) -> list[list[Forward]]:
 
 
 def _calls_of_what_may_be_a_model(run: Run) -> Iterator[Verdict]:
-    """A long loop gives its elements to what the function was given, and treats the result as a tensor."""
+    """A long loop calls what the function was given, and is over batches or treats the result as a tensor."""
     events = run.events
-    if events.forwards or events.backwards or not events.parameters or not assumes_grad(run):
+    if events.backwards or not events.parameters or not assumes_grad(run):
         return
     for call in events.outside_calls:
         receiver, result = call.receiver, call.result
         is_given = isinstance(receiver, Data) and any(each in events.parameters.values() for each in receiver.lineage())
         if not (is_given and isinstance(result, Data) and result.node and result.node.link is Link.UNKNOWN):
             continue
+        if result.forward is not None or result.node.place.node is not call.place.node:
+            continue
         is_repeated = any(loop.is_long and loop in result.varies for loop in call.place.loops)
-        if is_repeated and result.node.place.node is call.place.node and _is_read_as_a_tensor(run, result):
+        is_per_batch = any(loop.kind is LoopKind.LOADER or loop.moves_batches for loop in call.place.loops)
+        if (is_per_batch and call.name == "__call__") or (is_repeated and _is_read_as_a_tensor(run, result)):
             yield Dismissed("TML104", call.place, "nothing shows that it is a model", ask_callers=True)
-            return
 
 
 def _is_read_as_a_tensor(run: Run, result: Data) -> bool:

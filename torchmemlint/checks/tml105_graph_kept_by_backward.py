@@ -55,9 +55,11 @@ def _reused(run: Run) -> dict[ir.Node, Certainty]:
     found: dict[ir.Node, Certainty] = {}
     if all(backward.retain_argument is None for backward in run.events.backwards):
         return found
+    fed_back = _fed_back(run)
     for node in (each for each in run.heap.nodes if len(each.backwards) > 1 and _may_have_saved_tensors(each)):
         for earlier, later in (pair for pair in pairwise(node.backwards) if not _are_alternatives(*pair)):
-            certainty = Certainty.MAYBE if _is_stale(run, node, earlier, later) else node.certainty
+            is_stale = node not in fed_back and _may_be_stale(run, node, earlier, later)
+            certainty = Certainty.MAYBE if is_stale else node.certainty
             found[earlier.place.node] = max(certainty, found.get(earlier.place.node, Certainty.NONE))
     return found
 
@@ -75,7 +77,16 @@ def _are_alternatives(one: Backward, other: Backward) -> bool:
     return one.place.route == other.place.route and one.place.iterations == other.place.iterations
 
 
-def _is_stale(run: Run, node: Node, earlier: Backward, later: Backward) -> bool:
+def _fed_back(run: Run) -> set[Node]:
+    """What goes into a model after a backward pass has been through it, as a recurrent state does."""
+    found: set[Node] = set()
+    for forward in run.events.forwards:
+        past = ancestors(nodes_in(forward.inputs))
+        found.update(node for node in past if node.backwards and node.backwards[0].place.time < forward.place.time)
+    return found
+
+
+def _may_be_stale(run: Run, node: Node, earlier: Backward, later: Backward) -> bool:
     """It seems to reach the next step only because a variable is set in branches that need not all be taken."""
     is_next_step = later.place.node is earlier.place.node and bool(earlier.place.iterations)
     if not is_next_step or earlier.place.iterations[-1] not in node.place.iterations:

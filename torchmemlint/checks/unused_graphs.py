@@ -122,8 +122,9 @@ def _asks_for_grad(forward: Forward) -> bool:
 
 
 def _prepares_a_batch(run: Run, forward: Forward, nodes: list[Node]) -> bool:
-    """What this method gives goes into a plain call of a model."""
-    inputs = [value for other in run.events.forwards if other.is_direct for value in other.inputs]
+    """What this method gives goes into a plain call of a model, other than one of a library's pretrained ones."""
+    takers = (other for other in run.events.forwards if other.is_direct)
+    inputs = [value for it in takers if it.model is forward.model or not is_from_a_hub(it.model) for value in it.inputs]
     return _leads_to(nodes, nodes_in(inputs))
 
 
@@ -211,7 +212,14 @@ def _level_of_one_pass(run: Run, forward: Forward, is_named: bool) -> str:
         return "note" if forward.evaluating and is_real and not looks_small(run) else "it runs once"
     if forward.evaluating or is_named or _decodes(run, forward):
         return "note"
-    return "note" if is_real and _is_heavy(run, forward) and not _is_put_away(run, forward) else "it runs once"
+    is_for_its_result = is_real and not ir.is_discarded(forward.place.node, forward.place.statement)
+    is_lost = is_for_its_result and not (_may_train(run) or _is_put_away(run, forward))
+    return "note" if is_lost and _is_heavy(run, forward) else "it runs once"
+
+
+def _may_train(run: Run) -> bool:
+    is_a_training_step = run.start.step is not None and run.start.step.backpropagates_result
+    return is_a_training_step or bool(run.events.backwards or run.events.optimizer_steps)
 
 
 def _is_put_away(run: Run, forward: Forward) -> bool:
