@@ -33,7 +33,8 @@ SIGNS = {
                 return self.model.{}(tokens).detach().cpu().numpy()  # here
         """,
         ("encode", None),
-        ("encode_text", "note"),
+        ("encode_text", None),
+        ("encode_image", "note"),
     ),
     "the same name on one of the project's plain classes": (
         "TML104",
@@ -42,26 +43,10 @@ SIGNS = {
             def {}(self, tokens):
                 return post(tokens)
         def query(model, tokens):
-            return model.encode_text(tokens).detach().cpu().numpy()  # here
+            return model.encode_image(tokens).detach().cpu().numpy()  # here
         """,
-        ("encode_text", None),
+        ("encode_image", None),
         ("send", "note"),
-    ),
-    "an input that is made to require grad": (
-        "TML104",
-        """
-        import diffusers
-        class Guided(diffusers.StableDiffusionPipeline):
-            def refine(self, latents, timesteps):
-                for t in timesteps:
-                    latents = latents.detach(){}
-                    noise = self.unet(latents, t)  # here
-                    latents = self.update(latents)
-        def update(latents):
-            return latents - torch.autograd.grad(attention_loss(), [latents])[0]
-        """,
-        (".requires_grad_(True)", None),
-        ("", "note"),
     ),
     "a state that lasts for one sample": (
         "TML103",
@@ -76,22 +61,6 @@ SIGNS = {
         """,
         ("patient", "note"),
         ("stream", "error"),
-    ),
-    "a branch under a switch in capitals": (
-        "TML101",
-        """
-        def main():
-            {0} = True
-            if {0}:
-                return
-            losses = []
-            for x in loader:
-                loss = net(x).sum()
-                loss.backward()
-                losses.append(loss)  # here
-        """,
-        ("is_done", None),
-        ("ONLY_EVALUATE", "warning"),
     ),
     "batches that are copied first": (
         "TML101",
@@ -185,7 +154,12 @@ def test_the_level_on_the_marked_line(workspace, code, program, filling, level):
 
 @pytest.mark.parametrize(
     ("test", "level"),
-    [("self.training", "warning"), ("self.training and self.tracks", "warning"), ("self.tracks", "note")],
+    [
+        ("self.training", "warning"),
+        ("self.training and self.tracks", "warning"),
+        ("torch.is_grad_enabled()", "warning"),
+        ("self.tracks", "note"),
+    ],
 )
 def test_a_layers_state_under_a_setting(workspace, test, level):
     layer = f"""
@@ -211,6 +185,7 @@ def test_a_layers_state_under_a_setting(workspace, test, level):
         ("[]", "self.scores.clear()", "", []),
         ("[]", "self.scores = []", "", []),
         ("[]", "del self.scores[:]", "", []),
+        ("[]", "flush(self.scores)", "def flush(items):\n    items.clear()", []),
         ("[]", "gathered = self.scores; gathered.clear()", "", []),
         ("[]", "pass", "class Child(System):\n    def on_validation_start(self):\n        self.scores = []", []),
         ("[]", "pass", "def reset(system):\n    system.scores.clear()", []),

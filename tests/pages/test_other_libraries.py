@@ -1,10 +1,14 @@
 """What `check` says of programs that use peft, diffusers and some smaller libraries, against what they really do."""
 
+import ast
+from pathlib import Path
+
 import pytest
 import torch
 
 from tests.pages import measure
 from tests.pages.checking import check
+from torchmemlint.flow.semantics import pipelines
 
 pytestmark = [pytest.mark.stacks, pytest.mark.filterwarnings("ignore")]
 
@@ -266,6 +270,8 @@ for x in torch.utils.data.DataLoader(torch.rand(2, 3, 8, 8)):
         ("student.parameters()", "pipe.vae.requires_grad_(False)", False),
         ("[*student.parameters(), *pipe.vae.parameters()]", "", False),
         ("[*student.parameters(), *pipe.vae.encoder.parameters()]", "", False),
+        ("[*student.parameters(), *pipe.vae.get_submodule('encoder').parameters()]", "", False),
+        ("[*student.parameters(), *torch.nn.ModuleList([pipe.vae]).parameters()]", "", False),
     ],
 )
 def test_a_pretrained_encoder_that_gets_gradients_for_nothing(saved_pipeline, weights, setup, is_wasted):
@@ -275,6 +281,18 @@ def test_a_pretrained_encoder_that_gets_gradients_for_nothing(saved_pipeline, we
     encoder = namespace["pipe"].vae.encoder
     assert any(each.grad is not None and each not in stepped for each in encoder.parameters()) == is_wasted
     assert loud(source) == [("TML104", "latents = pipe.vae.encode(x).latent_dist.sample()")] * is_wasted
+
+
+def test_the_pipelines_whose_encode_prompt_turns_grad_off():
+    import diffusers
+
+    files = Path(diffusers.__file__).with_name("pipelines").rglob("pipeline_*.py")
+    classes = (node for file in files for node in ast.parse(file.read_bytes()).body if isinstance(node, ast.ClassDef))
+    methods = [(cls.name, each) for cls in classes for each in cls.body if getattr(each, "name", "") == "encode_prompt"]
+    without_grad = {name for name, method in methods if "no_grad" in ast.unparse(method)}
+    assert without_grad == {name for name, _ in methods if name.startswith(pipelines.ENCODING_WITHOUT_GRAD)}
+    source = STORING.format(setup=LOADED.format("name"), batches=LATENTS, step="pass", value="pipe.encode_prompt(x)[0]")
+    assert loud(source) and not loud(source.replace("StableDiffusion", "IF"))
 
 
 DENOISING = """\

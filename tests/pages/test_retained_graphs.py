@@ -45,7 +45,10 @@ def test_only_a_graph_that_a_later_step_goes_through_needs_the_flag(setup, step,
     assert [each["level"] for each in check(flagged) if each["code"] == "TML105"] == ["warning"] * (not is_needed)
 
 
-def test_what_unseen_code_computed_before_the_loop_may_have_a_graph():
-    setup = "import library\nfeatures = library.encode(encoder, images)"
+@pytest.mark.parametrize(
+    "features", ["library.encode(encoder)", "library.Guide().features('a cat')", "library.Graph().table"]
+)
+def test_what_unseen_code_computed_before_the_loop_may_have_a_graph(features):
+    setup = f"import library\nfeatures = {features}"
     source = TRAINING.format(setup=setup, step="loss = net(x * features).sum()", flag="retain_graph=True")
-    assert [each["level"] for each in check(source) if each["code"] == "TML105"] == ["note"]
+    assert [(each["level"], each["fix"]) for each in check(source) if each["code"] == "TML105"] == [("note", None)]

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from torchmemlint.checks.scale import file_calls
 from torchmemlint.flow.semantics import evidence, kinds
 from torchmemlint.flow.state.events import (
     Forward,
 )
-from torchmemlint.flow.state.graph import Certainty, Link
 from torchmemlint.flow.state.places import Loop
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
@@ -15,7 +13,6 @@ from torchmemlint.flow.state.values import (
     Data,
     Holder,
     Instance,
-    nodes_in,
     truth,
 )
 from torchmemlint.syntax.outline import Definition, last_name
@@ -43,13 +40,6 @@ def _takes_a_gradient(method: Definition) -> bool:
         f"{name}.requires_grad_" in method.usage.calls for name in method.parameters
     )
     return is_of_an_input and names >= {"grad", "requires_grad_"} and "enable_grad" not in names
-
-
-def is_for_a_gradient_of_its_input(run: Run, forward: Forward) -> bool:
-    """Its input was just made to require grad, in a file that takes gradients, as guidance by attention maps does."""
-    leaves = (node for node in nodes_in(forward.inputs[:1]) if node.link is Link.SOURCE and node.own is Certainty.SURE)
-    is_made_for_it = any(leaf.place.function is forward.place.function for leaf in leaves)
-    return is_made_for_it and file_calls(run, ("grad",))
 
 
 def sets_a_batch_to_require_grad(run: Run, forward: Forward, loop: Loop | None) -> bool:

@@ -11,6 +11,7 @@ from torchmemlint.index.classes import REMOVING, SETUP_METHODS, ClassInfo, own_p
 from torchmemlint.index.project import Index
 from torchmemlint.index.symbols import Defined, Outside, Symbol
 from torchmemlint.syntax import ir
+from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition, last_name, steps_of
 
 
@@ -40,7 +41,8 @@ def uncleared_outputs(index: Index) -> Iterator[Candidate]:
         if cls is None or reader is None:
             continue
         read = {name for path in reader.definition.usage.paths() for name in steps_of(path)[1:2]}
-        for call in (node for node in ir.walk(module.body(method)) if isinstance(node, ir.Call)):
+        statements = (each.value for each in module.body(method) if isinstance(each, ir.Evaluate))
+        for call in (each for each in statements if isinstance(each, ir.Call)):
             name, _, action = (own_path(method, ir.path_of(call.func)) or "").partition(".")
             if action == "append" and name in read and _is_a_list(cls, name) and not _may_be_emptied(index, cls, name):
                 message = f"`{method.receiver}.{name}` gains an item on every batch, and nothing clears it."
@@ -63,7 +65,18 @@ def _may_be_emptied(index: Index, cls: ClassInfo, name: str) -> bool:
         removals = [*usage.drops, *(path for path in usage.calls if last_name(path) in REMOVING)]
         is_changed = any(name in steps_of(path) for path in (*usage.writes, *removals))
         is_changed |= any(steps_of(path)[0] in usage.aliases for path in removals)
-        if is_changed and getattr(scope, "name", "") not in SETUP_METHODS:
+        if getattr(scope, "name", "") not in SETUP_METHODS and (is_changed or _hands_it_on(index, module, scope, name)):
+            return True
+    return "setattr" in cls.calls
+
+
+def _hands_it_on(index: Index, module: Module, scope: Definition | None, name: str) -> bool:
+    """To a method or one of the project's functions."""
+    for call in (node for node in ir.walk(module.body(scope)) if isinstance(node, ir.Call)):
+        path = ir.path_of(call.func)
+        if all(getattr(each.value, "name", "") != name for each in call.arguments):
+            continue
+        if (scope and own_path(scope, path)) or isinstance(index.symbols.resolve(module, path, scope), Defined):
             return True
     return False
 

@@ -55,6 +55,7 @@ from torchmemlint.syntax.outline import last_name, steps_of
 
 SMALL_CAPACITY = 32
 _ON_TENSORS = ONLY_ON_TENSORS | {"cpu", "to", "float"}
+_ABOUT_A_PASS = ("training", "is_grad_enabled", "requires_grad", "dim", "ndim")
 _HANDFUL = 4
 _FEW = 16
 """Iterations, where the code says how many. A few graphs are a cost, but no growth."""
@@ -233,8 +234,9 @@ def _sized(run: Run, place: Place, retention: Retention, loops: list[Loop]) -> R
 
 def _is_behind_a_switch(place: Place, loop: Loop) -> bool:
     """A layer does it only under a setting, as with a cache for decoding, and its callers are out of sight."""
-    tested = (getattr(node, "name", "") for frame in frames_of(place) for node in ir.walk(tests_around(frame)))
-    return GuardKind.OTHER in place.guards_within(loop) and "training" not in tested
+    tested = [node for frame in frames_of(place) for node in ir.walk(tests_around(frame))]
+    is_about_the_pass = any(getattr(node, "name", "") in _ABOUT_A_PASS for node in tested)
+    return GuardKind.OTHER in place.guards_within(loop) and not is_about_the_pass
 
 
 def _trains_in_another_mode(loop: Loop) -> bool:

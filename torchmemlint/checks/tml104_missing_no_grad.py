@@ -20,15 +20,15 @@ from torchmemlint.checks.candidates import (
     tests_around,
 )
 from torchmemlint.checks.inner_gradients import (
-    is_for_a_gradient_of_its_input,
     may_differentiate_its_input,
     sets_a_batch_to_require_grad,
 )
 from torchmemlint.checks.retention import is_unrolled_for_training
-from torchmemlint.checks.scale import is_from_a_hub, is_mostly_frozen, looks_large
+from torchmemlint.checks.scale import is_mostly_frozen, looks_large
+from torchmemlint.checks.teachers import is_a_trainers_teacher, is_teacher
 from torchmemlint.checks.unused_graphs import is_named_for_inference, level_of
 from torchmemlint.flow.semantics import kinds
-from torchmemlint.flow.semantics.frameworks import framework_of, has_backward
+from torchmemlint.flow.semantics.frameworks import has_backward
 from torchmemlint.flow.semantics.reach import Reach
 from torchmemlint.flow.state.events import (
     Forward,
@@ -39,11 +39,6 @@ from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     Const,
     Data,
-    Holder,
-    Role,
-    contents,
-    lineage_of,
-    named_attribute,
     nodes_in,
 )
 from torchmemlint.model.findings import Level
@@ -51,7 +46,6 @@ from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import last_name
 
 _OTHER_FRAMEWORKS = ("tf", "tensorflow", "keras", "jax", "flax", "paddle", "onnx", "onnxruntime")
-_LISTING = ("parameters", "modules", "children")
 _READS_OF_OUTPUTS = ("detach", "cpu", "item", "argmax", "softmax", "sigmoid", "topk")
 
 
@@ -96,38 +90,6 @@ def _probes_shapes(run: Run, forward: Forward, loop: Loop | None) -> bool:
     is_over_batches = loop is not None and (loop.over_data or loop.moves_batches)
     constructors = (frame for frame in frames_of(forward.place) if frame.in_constructor)
     return not is_over_batches and any(_is_method_of_model(run, frame) for frame in constructors)
-
-
-def _is_teacher(run: Run, forward: Forward) -> bool:
-    """A copy, or an evaluating or pretrained model, whose gradients no optimizer applies, and that passes none on."""
-    stepped = [optimizer for _, optimizer in run.events.optimizer_steps]
-    owners = [each.owner if isinstance(each, Data) and each.role is Role.OPTIMIZER else None for each in stepped]
-    related = [
-        owner is None or owner in forward.model.lineage() or forward.model in owner.lineage() for owner in owners
-    ]
-    takes_graph = any(data.node and data.node.certainty for value in forward.inputs for data in contents(value))
-    is_a_copy = isinstance(forward.model, Data) and ir.called_name(forward.model.made.node) == "deepcopy"
-    is_built_in_sight = is_a_copy or not forward.model.is_foreign or bool(getattr(forward.model, "origin", ""))
-    is_left_out = (forward.evaluating or is_a_copy) and is_built_in_sight and not any(related)
-    return bool(owners) and not takes_graph and (is_left_out or _is_only_borrowed(run, forward.model))
-
-
-def _is_only_borrowed(run: Run, model: Holder) -> bool:
-    """A pretrained model is in no optimizer if only other models are asked for their weights, and all is in sight."""
-    if not is_from_a_hub(model) or any(each.is_foreign or each.escaped for each in model.lineage()):
-        return False
-    calls = (call for call in run.events.outside_calls if call.name.removeprefix("named_") in _LISTING)
-    listed = [call.receiver for call in calls if call.receiver]
-    return bool(listed) and not any(model in lineage_of(each) or each in lineage_of(model) for each in listed)
-
-
-def _is_a_trainers_teacher(run: Run, forward: Forward) -> bool:
-    """Hugging Face's Trainer optimizes only the model that it passes in. Whoever built this one may have frozen it."""
-    trainer, name = named_attribute(forward.model) or (None, "model")
-    if trainer is None or name == "model" or trainer.is_module or not framework_of(trainer.cls):
-        return False
-    is_plain_data = not any(node.certainty for node in nodes_in(forward.inputs))
-    return is_plain_data and f"self.{name}.eval" in trainer.cls.calls and f"self.{name}.train" not in trainer.cls.calls
 
 
 def _is_method_of_model(run: Run, place: Place) -> bool:
@@ -230,9 +192,9 @@ def check(run: Run) -> Iterator[Verdict]:
         if not nodes or not nodes[-1].certainty:
             continue
         if _is_backpropagated(run, forward, nodes):
-            is_teacher = forward.is_direct and _is_teacher(run, forward)
-            if is_teacher or (forward.is_direct and _is_a_trainers_teacher(run, forward)):
-                is_large = is_teacher and (forward.evaluating or looks_large(run))
+            is_sure = forward.is_direct and is_teacher(run, forward)
+            if is_sure or (forward.is_direct and is_a_trainers_teacher(run, forward)):
+                is_large = is_sure and (forward.evaluating or looks_large(run))
                 yield from _report(
                     run,
                     forward,
@@ -263,8 +225,6 @@ def check(run: Run) -> Iterator[Verdict]:
             or any(may_differentiate_its_input(run, model) for model in {each.model for each in group})
         ):
             level = "note"
-        if level == "note" and is_for_a_gradient_of_its_input(run, forward):
-            level = "its input is made to require grad, for a gradient that may be taken out of sight"
         if level == "warning" and getattr(forward.model, "origin", "") == "torch.nn.Embedding":
             level = "an embedding's graph keeps nothing but the indices"
         if level not in ("warning", "note"):

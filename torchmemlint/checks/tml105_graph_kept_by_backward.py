@@ -9,6 +9,7 @@ from torchmemlint.checks.candidates import (
     Candidate,
     Dismissed,
     Verdict,
+    assumes_grad,
     by_route,
     finding,
     is_here,
@@ -18,6 +19,8 @@ from torchmemlint.flow.state.graph import Backward, Certainty, Link, Node, ances
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import nodes_in
 from torchmemlint.syntax import ir
+
+_OPTIONS = ("parse_args", "parse_known_args")
 
 
 def check(run: Run) -> Iterator[Verdict]:
@@ -55,43 +58,29 @@ def _reused(run: Run) -> dict[ir.Node, Certainty]:
     found: dict[ir.Node, Certainty] = {}
     if all(backward.retain_argument is None for backward in run.events.backwards):
         return found
-    fed_back = _fed_back(run)
-    for node in (each for each in run.heap.nodes if len(each.backwards) > 1 and _may_have_saved_tensors(each)):
-        for earlier, later in (pair for pair in pairwise(node.backwards) if not _are_alternatives(*pair)):
-            is_stale = node not in fed_back and _may_be_stale(run, node, earlier, later)
-            certainty = Certainty.MAYBE if is_stale else node.certainty
-            found[earlier.place.node] = max(certainty, found.get(earlier.place.node, Certainty.NONE))
+    for node in (each for each in run.heap.nodes if len(each.backwards) > 1):
+        certainty = _has_saved_tensors(node)
+        for earlier, later in pairwise(node.backwards) if certainty else ():
+            if not _are_alternatives(earlier, later):
+                found[earlier.place.node] = max(certainty, found.get(earlier.place.node, Certainty.NONE))
     return found
 
 
-def _may_have_saved_tensors(node: Node) -> bool:
-    """Unseen code that is given no variable, as `parse_args()` is, most likely computes nothing."""
+def _has_saved_tensors(node: Node) -> Certainty:
+    """What comes from a caller or from unseen code may have them, unless it is the command line."""
+    if node.link in (Link.SAME, Link.PART, Link.FIELD, Link.SUM) or (node.link is Link.SOURCE and node.own):
+        return Certainty.NONE
+    if node.link is Link.SOURCE:
+        return Certainty.MAYBE
     if node.certainty is Certainty.MAYBE:
-        given = ir.walk(getattr(node.place.node, "arguments", [node.place.node]))
-        return node.link in (Link.UNKNOWN, Link.FORWARD) and any(isinstance(each, ir.Name) for each in given)
-    return bool(node.certainty) and node.link not in (Link.SOURCE, Link.SAME, Link.PART, Link.FIELD, Link.SUM)
+        is_computed = node.link in (Link.UNKNOWN, Link.FORWARD) and ir.called_name(node.place.node) not in _OPTIONS
+        return Certainty.MAYBE if is_computed else Certainty.NONE
+    return node.certainty
 
 
 def _are_alternatives(one: Backward, other: Backward) -> bool:
     """One call, on a loss that comes from either of two branches."""
     return one.place.route == other.place.route and one.place.iterations == other.place.iterations
-
-
-def _fed_back(run: Run) -> set[Node]:
-    """What goes into a model after a backward pass has been through it, as a recurrent state does."""
-    found: set[Node] = set()
-    for forward in run.events.forwards:
-        past = ancestors(nodes_in(forward.inputs))
-        found.update(node for node in past if node.backwards and node.backwards[0].place.time < forward.place.time)
-    return found
-
-
-def _may_be_stale(run: Run, node: Node, earlier: Backward, later: Backward) -> bool:
-    """It seems to reach the next step only because a variable is set in branches that need not all be taken."""
-    is_next_step = later.place.node is earlier.place.node and bool(earlier.place.iterations)
-    if not is_next_step or earlier.place.iterations[-1] not in node.place.iterations:
-        return False
-    return not any(carry.loop in earlier.place.loops and carry.node.backwards for carry in run.events.carries)
 
 
 def _is_cleared_for_the_real_pass(run: Run, backward: Backward) -> bool:
@@ -141,6 +130,6 @@ def _needless_retain(run: Run, backward: Backward, call: ir.Call, is_in_doubt: b
             "The step's activations stay while the next step makes its own, which can double the peak.",
             "Drop `retain_graph=True`. If backward then raises, some state crosses steps and needs `.detach()`.",
         ),
-        [wish("drop_retain_graph", call)],
-        ask_callers=iteration is None,
+        [] if is_in_doubt else [wish("drop_retain_graph", call)],
+        ask_callers=iteration is None or (is_in_doubt and assumes_grad(run)),
     )

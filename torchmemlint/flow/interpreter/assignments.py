@@ -44,7 +44,7 @@ def execute_assign(run: Run, statement: ir.Assign) -> bool:
     if found is not None and _is_rebuilt_longer(run, statement.targets[0], *found):
         return True
     value = run.evaluate(source)
-    if type(value) is Const and not run.stack.iterations and not is_none(value) and _sets_a_setting(run, statement):
+    if type(value) is Const and run.stack.frame.function is None and not run.stack.iterations and not is_none(value):
         value = Const(value.value, is_setting=True)
     for target in statement.targets:
         if run.stack.iterations and (type(value) is Box or type(value) is Instance) and value.fields:
@@ -96,12 +96,6 @@ def _grow(run: Run, old: Value, added: Value, target: ir.Expr, source: ir.Expr) 
         else:
             containers.extend(run, holder, added, run.stack.statement, target, source)
     return bool(holders)
-
-
-def _sets_a_setting(run: Run, statement: ir.Assign) -> bool:
-    """At a file's top level, or as a switch in capitals at the top of `main`."""
-    target, is_a_switch = statement.targets[0], type(getattr(statement.value, "value", None)) is bool
-    return run.stack.frame.function is None or (is_a_switch and type(target) is ir.Name and target.id.isupper())
 
 
 def _note_chain(run: Run, target: ir.Expr, value: Box | Instance, source: ir.Expr) -> None:

@@ -69,13 +69,20 @@ def learn_from_denoising(run: Run, scheduler: Holder, prediction: Value) -> None
     past = ancestors(nodes_in([prediction]), since=began)
     sources = {node.place.node for node in past if node.link is Link.UNKNOWN}
     calls = (call for call in _calls_since(run, began) if call.place.node in sources)
-    call = next((call for call in calls if call.receiver not in (None, scheduler) and call.arguments.values[1:]), None)
+    # Another object's method, such as a TensorRT engine's `infer`, is no model.
+    plain = (call for call in calls if call.name == "__call__" or call.receiver is scheduler.owner)
+    call = next((call for call in plain if call.receiver is not None and call.arguments.values[1:]), None)
     if call is not None and (call := _as_a_plain_call(run, call)).name == "__call__" and _may_run_a_model(call):
         _take_for_a_model(run, call)
 
 
 def learn_from_method(run: Run, data: Data, name: str) -> None:
-    """Only a model has `encode_image`, say, unless one of the project's other classes has it too."""
+    """Only a model has `encode_image`, say, unless one of the project's other classes has it too.
+
+    A tokenizer may have `encode_text`, so that counts only in a file that also encodes images.
+    """
+    if name == "encode_text" and "encode_image" not in run.stack.frame.module.text:
+        return
     if name in operations.ENCODING_METHODS and data.is_foreign and not data.origin and _is_a_models_own(run, name):
         data.is_module = data.is_guessed = True
 

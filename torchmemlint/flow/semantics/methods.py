@@ -187,8 +187,8 @@ def _well_known(run: Run, receiver: Holder, name: str, arguments: Arguments) -> 
             models.restore(run, arguments)
     elif (name in DETACHING_CALLS and arguments.values) or name in _LOGGING:
         return Plain()
-    elif name == "step" and _is_a_denoising_step(run, receiver, arguments):
-        return _denoised(run, arguments)
+    elif name == "step" and (denoised := _denoising_step(run, receiver, arguments)) is not None:
+        return denoised
     elif name == "step" and _is_optimizer(run, receiver, first):
         return _step(run, receiver, first, arguments)
     elif name == "resume_or_load":
@@ -203,19 +203,17 @@ def _well_known(run: Run, receiver: Holder, name: str, arguments: Arguments) -> 
     return NONE
 
 
-def _is_a_denoising_step(run: Run, scheduler: Holder, arguments: Arguments) -> bool:
-    """A diffusion scheduler's `step(prediction, timestep, sample)`, in a loop over the timesteps."""
+def _denoising_step(run: Run, scheduler: Holder, arguments: Arguments) -> Value | None:
+    """A diffusion scheduler's `step(prediction, timestep, sample)`, in a loop over timesteps. None for any other."""
     if len(arguments.positional) < 3 or not run.stack.iterations:
-        return False
+        return None
     prediction, timestep, _ = arguments.positional[:3]
     element = run.stack.iterations[-1].element
-    is_element = element is not None and (timestep is element or timestep in parts_of(element))
-    if is_element and not any(data.forward for data in contents(prediction)):
+    if element is None or not (timestep is element or timestep in parts_of(element)):
+        return None
+    if not any(data.forward for data in contents(prediction)):
         guessing.learn_from_denoising(run, scheduler, prediction)
-    return is_element and any(data.forward for data in contents(prediction))
-
-
-def _denoised(run: Run, arguments: Arguments) -> Value:
+        return None
     run.stack.iterations[-1].loop.denoises = run.stack.iterations[-1].loop.feeds_model = True
     sample = tensors.derive(run, arguments.positional[:1], Link.LIGHT, arguments.call, is_tensor=True)
     output = run.box("tuple", is_open=True, is_fixed=True)

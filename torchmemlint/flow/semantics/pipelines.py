@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 from torchmemlint.flow.state.run import Run
-from torchmemlint.flow.state.values import Arguments, Data, Holder, Instance, Plain, Value
+from torchmemlint.flow.state.values import NONE, Arguments, Data, Holder, Instance, Plain, Value
 from torchmemlint.index.classes import ClassInfo
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import last_name
@@ -17,6 +19,8 @@ _MODELS = {
 """The names that the library's pipelines give their models, each with what it behaves as."""
 LOADING = ("from_pretrained", "from_single_file")
 ENCODING_TEXT = ("encode_prompt", "_encode_prompt")
+ENCODING_WITHOUT_GRAD = ("IF", "Kandinsky3", "ErnieImage", "LongCatAudio")
+"""How the names of the few pipelines begin whose `encode_prompt` turns grad off."""
 
 
 def is_pipeline_name(dotted: str) -> bool:
@@ -29,9 +33,11 @@ def is_pipeline_class(cls: ClassInfo) -> bool:
 
 
 def is_pipeline(value: Value) -> bool:
-    if type(value) is Instance:
-        return is_pipeline_class(value.cls)
-    return type(value) is Data and is_pipeline_name(value.origin)
+    return any(map(is_pipeline_name, _classes_of(value)))
+
+
+def _classes_of(value: Value) -> tuple[str, ...]:
+    return value.cls.outside_bases if type(value) is Instance else (value.origin,) if type(value) is Data else ()
 
 
 def has_model(pipeline: Holder, name: str) -> bool:
@@ -51,8 +57,12 @@ def make(run: Run, cls: str, arguments: Arguments) -> Value:
 def with_parts(pipeline: Holder, arguments: Arguments) -> Holder:
     """Those that it is given by name are known. Those that it is given otherwise may be frozen."""
     pipeline.frozen = ir.called_name(arguments.call) not in LOADING or bool(arguments.spread)
-    pipeline.fields.update({name: value for name, value in arguments.keywords.items() if name in _MODELS})
+    pipeline.fields.update(_models_among(arguments))
     return pipeline
+
+
+def _models_among(arguments: Arguments) -> dict[Hashable, Value]:
+    return {name: value for name, value in arguments.keywords.items() if name in _MODELS}
 
 
 def model_of(run: Run, pipeline: Holder, name: str, at: ir.Node) -> Data:
@@ -64,6 +74,11 @@ def model_of(run: Run, pipeline: Holder, name: str, at: ir.Node) -> Data:
 
 def call_method(run: Run, pipeline: Holder, name: str, arguments: Arguments) -> Value | None:
     """None for one that is left to the rules for unknown code."""
+    if name in ENCODING_TEXT and any(last_name(cls).startswith(ENCODING_WITHOUT_GRAD) for cls in _classes_of(pipeline)):
+        return run.data(run.place(arguments.call))
+    if name == "register_modules":
+        pipeline.fields.update(_models_among(arguments))
+        return NONE
     if name in _MODELS or name in ENCODING_TEXT:
         model = run.read_attribute(pipeline, name if name in _MODELS else "text_encoder", arguments.call)
         return run.call(model, arguments)

@@ -57,7 +57,7 @@ class Plain(Simple):
 class Const(Simple):
     value: object
     is_setting: bool = False
-    """A constant such as a module's, which people edit: no branch is ruled out by it."""
+    """A module-level constant, which people edit: no branch is ruled out by it."""
 
 
 class Holder(Value, kw_only=True):
