@@ -48,6 +48,50 @@ SIGNS = {
         ("encode_image", None),
         ("send", "note"),
     ),
+    "one of a list of models": (
+        "TML104",
+        """
+        def validate(models, batches):
+            for model in models:
+                {}
+            for batch in batches:
+                print(models[0](batch).sum().item())  # here
+        """,
+        ("print(model)", None),
+        ("model.eval().requires_grad_(False)", None),
+        ("model.eval()", "warning"),
+    ),
+    "one of a dict of models": (
+        "TML104",
+        """
+        def validate(nets, batches):
+            for net in nets.values():
+                net.eval()
+                for weight in net.parameters():
+                    {}
+            for batch in batches:
+                print(nets["generator"](batch).sum().item())  # here
+        """,
+        ("weight.requires_grad = False", None),
+        ("print(weight.shape)", "warning"),
+    ),
+    "a grad mode that is made and dropped": (
+        "TML104",
+        "{}  # here",
+        ("torch.set_grad_enabled(False)", None),
+        ("torch.no_grad().__enter__()", None),
+        ("torch.no_grad()", "note"),
+        ("torch.inference_mode()", "note"),
+    ),
+    "weights that are picked out of a whole checkpoint": (
+        "TML305",
+        """
+        def restore(model, path):
+            model.load_state_dict(torch.load(path){})  # here
+        """,
+        ("", None),
+        ("['state_dict']", "note"),
+    ),
     "a state that lasts for one sample": (
         "TML103",
         """

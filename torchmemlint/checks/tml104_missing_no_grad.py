@@ -29,6 +29,7 @@ from torchmemlint.checks.teachers import is_a_trainers_teacher, is_teacher
 from torchmemlint.checks.unused_graphs import is_named_for_inference, level_of
 from torchmemlint.flow.semantics import kinds
 from torchmemlint.flow.semantics.frameworks import has_backward
+from torchmemlint.flow.semantics.operations import GRAD_OFF
 from torchmemlint.flow.semantics.reach import Reach
 from torchmemlint.flow.state.events import (
     Forward,
@@ -41,6 +42,7 @@ from torchmemlint.flow.state.values import (
     Data,
     nodes_in,
 )
+from torchmemlint.index.project import Index
 from torchmemlint.model.findings import Level
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import last_name
@@ -179,6 +181,21 @@ def _is_read_as_a_tensor(run: Run, result: Data) -> bool:
     reads = (call for call in run.events.outside_calls if last_name(call.name) in _READS_OF_OUTPUTS)
     read = nodes_in(each for call in reads for each in (call.receiver or call.arguments.get(0),) if each)
     return any(node is result.node for node in ancestors(read, since=result.made.time))
+
+
+def check_outline(index: Index) -> Iterator[Verdict]:
+    """`torch.no_grad()` as a statement of its own, where `with` or `@` was meant."""
+    module = index.checked
+    for scope, usage in module.outline.scopes():
+        paths = {path for path in usage.commands if last_name(path) in GRAD_OFF}
+        paths = {path for path in paths if index.symbols.outside_name(module, path, scope).startswith("torch.")}
+        for statement in ir.statements_in(module.body(scope)) if paths else ():
+            call = statement.value if isinstance(statement, ir.Evaluate) else None
+            if isinstance(call, ir.Call) and ir.path_of(call.func) in paths:
+                message = f"`{module.source_of(call)}` on a line of its own does not turn grad off."
+                cost = "The code after it records graphs as before."
+                advice = "Use it in a `with` statement or as a decorator, or call `torch.set_grad_enabled(False)`."
+                yield Candidate(call, finding("TML104", "note", module, call, message, cost, advice))
 
 
 def check(run: Run) -> Iterator[Verdict]:

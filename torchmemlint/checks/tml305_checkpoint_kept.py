@@ -158,7 +158,7 @@ def _why_a_passing_copy_is_harmless(run: Run, load: Load) -> str | None:
     is_numbered = str(getattr(load.location, "value", "")).startswith("cuda:")
     if (load.checkpoint.device is Device.UNKNOWN or is_numbered) and _may_run_on_several_ranks(run):
         return None  # Each of them would put it on the same device.
-    if not is_held and load.checkpoint.device is Device.UNKNOWN:
+    if not is_held and load.checkpoint.device is Device.UNKNOWN and not load.checkpoint.fields:
         return "one process loads bare weights, and drops them at once"
     if not is_held and _is_moved_afterwards(run, load):
         return "it is gone before the model goes to the device"

@@ -169,8 +169,9 @@ def _call_object(run: Run, callee: Holder, arguments: Arguments) -> Value:
             path = ir.path_of(arguments.call.func)
             scope = evidence.scope_of(run.index, frame.module, frame.function, path)
             evidence.learn_from_use(callee, path, frame.module, scope, was_saved)
-            callee.is_guessed = was_saved and not callee.is_module
-            callee.is_module |= was_saved
+            is_likely = was_saved or models.is_in_a_group_of_models(callee)
+            callee.is_guessed = is_likely and not callee.is_module
+            callee.is_module |= is_likely
     for iteration in run.stack.iterations:
         is_chosen = iteration.loop in callee.varies and callee.is_module and callee.owner is not None
         if (is_chosen and not iteration.loop.is_unwritten) or (

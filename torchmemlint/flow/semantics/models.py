@@ -13,7 +13,6 @@ from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     FALSE,
     ITEM,
-    LOOSE,
     PLAIN,
     TRUE,
     Arguments,
@@ -116,7 +115,7 @@ def _is_declared_without_grad(run: Run, model: Holder, name: str) -> bool:
 def _note_pass(run: Run, model: Holder, arguments: Arguments, place: Place, is_direct: bool) -> None:
     tensors.note_work(run, trains=False, is_sure=is_direct)
     whole = list(model.lineage())[-1]
-    ensemble = _ensemble_of(run, whole)
+    ensemble = tensors.ensemble_of(run, whole)
     for iteration in set((ensemble or whole).born) & set(run.stack.iterations):
         iteration.loop.builds_model = True
     if ensemble is not None and EVALUATING in ensemble.fields:
@@ -127,10 +126,10 @@ def _note_pass(run: Run, model: Holder, arguments: Arguments, place: Place, is_d
         backward.note_bound_checkpoints(run, place)
 
 
-def _ensemble_of(run: Run, model: Holder) -> Data | None:
-    """In `for model in models:` over something unknown, that."""
-    groups = (iteration.loop.over for iteration in run.stack.iterations if iteration.element is model)
-    return next((group for group in groups if isinstance(group, Data)), None)
+def is_in_a_group_of_models(value: Data) -> bool:
+    """It is an item of something unknown, each of whose items was put in a mode."""
+    group = value.owner
+    return isinstance(group, Data) and not group.is_module and EVALUATING in group.fields and value.attribute is None
 
 
 def _look_into(run: Run, model: Holder, arguments: Arguments, name: str) -> Value | None:
@@ -251,13 +250,7 @@ def call_method(run: Run, model: Holder, name: str, arguments: Arguments) -> Val
 def _set_mode(run: Run, model: Holder, training: Value, arguments: Arguments) -> None:
     decided = truth(training)
     run.heap.write(model, EVALUATING, PLAIN if decided is None else Const(not decided))
-    group = model.owner or _ensemble_of(run, model)
-    if (
-        isinstance(group, Data)
-        and not group.is_module
-        and (not model.owner or group.fields.get((LOOSE, None)) is model)
-    ):
-        # `for name in nets: nets[name].eval()` does for each of them.
+    if (group := tensors.group_of(run, model)) is not None:
         run.heap.write(group, EVALUATING, model.fields[EVALUATING])
     if decided is False:
         run.events.evaluations.append((run.place(arguments.call), model))

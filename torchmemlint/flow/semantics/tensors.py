@@ -10,6 +10,7 @@ from torchmemlint.flow.state.places import GuardKind
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     ITEM,
+    LOOSE,
     Box,
     Const,
     Data,
@@ -246,9 +247,26 @@ def _is_for_some_only(run: Run, loops: int = 1) -> bool:
     return any(guard.loop_depth >= depth > 0 and guard.kind is not GuardKind.HANDLER for guard in run.stack.guards)
 
 
+def ensemble_of(run: Run, model: Holder) -> Data | None:
+    """In `for model in models:` over something unknown, that."""
+    groups = (iteration.loop.over for iteration in run.stack.iterations if iteration.element is model)
+    return next((group for group in groups if isinstance(group, Data)), None)
+
+
+def group_of(run: Run, model: Holder) -> Data | None:
+    """The unknown list or dict for each of whose items the model stands, as `nets[name]` does in a loop."""
+    group = model.owner or ensemble_of(run, model)
+    if not isinstance(group, Data) or group.is_module:
+        return None
+    is_any_item = model.owner is None or group.fields.get((LOOSE, None)) is model
+    return group if is_any_item else None
+
+
 def freeze(run: Run, model: Holder, frozen: bool, loops: int = 1) -> None:
     """What so many `loops` do to each layer, with no test in them, they do to the model."""
     model.frozen = frozen
+    if frozen and (group := group_of(run, model)) is not None:
+        group.frozen = True
     is_each_layer = type(model) is Data and model.origin == "layers" and not _is_for_some_only(run, loops)
     if is_each_layer and model.owner is not None:
         model.owner.frozen = frozen
