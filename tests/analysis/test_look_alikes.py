@@ -33,6 +33,87 @@ FETCHING = """
 
 # The code, the program with a gap, the correct filling, the leaking one, and its level on the marked line.
 LOOK_ALIKES = {
+    "a rollout's predictions that its first step starts afresh": (
+        "TML102",
+        """
+        for number, x in enumerate(loader):
+            loss = 0
+            for t in range(steps):
+                out = net(x)
+                loss += out.sum()
+                if {} == 0:
+                    joined = out
+                else:
+                    joined = torch.cat((joined, out), -1)  # here
+            loss.backward()
+        """,
+        "t",
+        "number",
+        "note",
+    ),
+    "a frozen denoiser that is given what unseen code made": (
+        "TML102",
+        """
+        class Denoiser(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.body = nn.Conv2d(3, 3, 3)
+            def forward(self, x):
+                return x - self.body(x)
+        denoiser, total = Denoiser().eval().requires_grad_({}), 0
+        for x in loader:
+            total = total + denoiser(solver.step(x))  # here
+        print(total)
+        """,
+        "False",
+        "True",
+        "error",
+    ),
+    "a part of an output that is joined and read as an array": (
+        "TML101",
+        """
+        import timm
+        inception, features = timm.create_model(name).eval(), []
+        for x in loader:
+            features.append(inception(x)[0].view(len(x), -1).cpu())  # here
+        print(torch.cat(features){}.numpy())
+        """,
+        "",
+        ".detach()",
+        "error",
+    ),
+    "a ranking loss or cross-entropy, by an option": (
+        "TML308",
+        """
+        criterion = nn.MarginRankingLoss() if ranks else nn.CrossEntropyLoss()
+        import transformers
+        model = transformers.AutoModel.from_pretrained(name)
+        for x, y in loader:
+            scores = model(x)
+            loss = criterion(scores.view(-1, width), {})
+            loss.backward()  # here
+        """,
+        "others, y",
+        "y",
+        "warning",
+    ),
+    "a metric for one evaluation of several samples a batch": (
+        "TML309",
+        """
+        import torchmetrics
+        metric = torchmetrics.SpearmanCorrCoef()
+        for batch in loader:
+            for x, y in batch:
+                out = net(x)
+                metric.update(out, y)  # here
+                {}
+        for name, each in dict(rank=metric).items():
+            print(name, each.compute())
+        """,
+        "pass",
+        "out.sum().backward()",
+        "warning",
+    ),
     "the smaller of two critics, each of either class": (
         "TML104",
         """
@@ -928,3 +1009,21 @@ def test_a_hooks_list_that_a_method_replaces(workspace, target, level):
             {target} = torch.cat(self.outputs)
     """
     assert levels(workspace, "TML201", monitor=monitor) == [level]
+
+
+@pytest.mark.parametrize(
+    ("made", "level"), [('self.add_state("features", [])', "note"), ("self.features = []", "warning")]
+)
+def test_a_metrics_list_that_its_reset_clears(workspace, made, level):
+    metric = f"""
+    import torch, torchmetrics
+    class Score(torchmetrics.Metric):
+        features: list
+        def __init__(self):
+            super().__init__()
+            self.net = torch.nn.Linear(2, 2)
+            {made}
+        def update(self, images):
+            self.features.append(self.net(images))
+    """
+    assert levels(workspace, "TML303", metric=metric) == [level]

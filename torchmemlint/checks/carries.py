@@ -63,6 +63,24 @@ def is_reset(run: Run, carry: Carry) -> bool:
     return any(reset.within(carry.loop) for reset in resets) or _may_be_reset_out_of_sight(run, carry)
 
 
+def is_begun_by_an_inner_loop(carry: Carry) -> bool:
+    """`if t == 0: joined = out` beside it, so it does not outlast the loop over `t`."""
+    inner = carry.place.loops[-1]
+    if inner is carry.loop or inner.start is None or inner.start.function is not carry.place.function:
+        return False
+    counters = list(ir.walk([inner.start.node]))
+    branches = (each for each in ir.statements_in([inner.start.statement]) if isinstance(each, ir.If))
+    for branch in (each for each in branches if carry.place.statement in each.orelse):
+        test = branch.test
+        is_first = isinstance(test, ir.Compare) and test.operator == "Equal" and getattr(test.right, "value", 1) == 0
+        if is_first and any(ir.is_same(getattr(test, "left", None), counter) for counter in counters):
+            starts = (each for each in branch.body if isinstance(each, ir.Assign))
+            return any(
+                ir.is_same(it.targets[0], carry.target) and not ir.contains(it.value, carry.target) for it in starts
+            )
+    return False
+
+
 def _may_be_reset_out_of_sight(run: Run, carry: Carry) -> bool:
     """The loop walks the model's layers to reset them, itself, with `apply` or through a library's `reset_net`."""
     layer = carry.holder

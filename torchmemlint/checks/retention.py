@@ -142,7 +142,7 @@ def judge(
             excuse = Excuse("it runs only on a first iteration, on listed ones or on a failure")
         elif origin is None or (origin.link is Link.SOURCE and (not loop.trains or _is_a_leaf(node, origin))):
             excuse = Excuse("no iteration makes a graph of its own")
-        elif not loop.trains and origin in shown_to_have_no_graph(run.events.read_as_arrays):
+        elif not loop.trains and not shown_to_have_no_graph(run.events.read_as_arrays).isdisjoint((origin, node)):
             excuse = Excuse("the model's result goes to `.numpy()`, which would raise on a graph")
         elif not loop.trains and not loop.is_unwritten and _only_looks_up(run, loop):
             excuse = Excuse("the loop only looks up embeddings, whose graphs keep nothing but the indices")
@@ -212,7 +212,8 @@ def _sized(run: Run, place: Place, retention: Retention, loops: list[Loop]) -> R
     loop, cost = retention.loop, retention.cost
     level: Level = "warning" if cost is Cost.NODES or retention.node.certainty is Certainty.LIKELY else "error"
     around = [outer for outer in place.loops if outer.is_long and outer not in loops]
-    if cost is Cost.NODES and any(outer.steps_optimizer for outer in around) and not loop.steps_optimizer:
+    is_inside_a_step = any(outer.steps_optimizer or (outer.trains and not loop.trains) for outer in around)
+    if cost is Cost.NODES and is_inside_a_step and not loop.steps_optimizer:
         return Excuse("it lasts for one step, and the backward pass has freed the activations")
     if loop.kind is LoopKind.COUNT and any(map(_trains_in_another_mode, around)):
         return Excuse("it lasts for one batch, of a loop that backpropagates when it trains")

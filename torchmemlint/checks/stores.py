@@ -147,6 +147,8 @@ def never_cleared(run: Run, store: Store, loops: list[Loop]) -> bool:
     if _is_inherited(store):
         return False  # The library may clear it.
     named = named_attribute(store.container)
+    if named is not None and "self.add_state" in named[0].cls.calls:
+        return False  # A metric's `reset` clears its states.
     if any(loop.is_unwritten for loop in loops) or (named is not None and store.container.is_foreign):
         return named is not None and not has_unseen_users(run, named[1])
     return any(loop.trains for loop in loops) or (

@@ -17,7 +17,7 @@ from torchmemlint.checks.candidates import (
     span_of,
     where,
 )
-from torchmemlint.checks.carries import attribute_of, carry_groups, is_reset
+from torchmemlint.checks.carries import attribute_of, carry_groups, is_begun_by_an_inner_loop, is_reset
 from torchmemlint.checks.retention import (
     Excuse,
     Retention,
@@ -127,6 +127,8 @@ def _keeps_graph_of(run: Run, value: Data, sources: set[Node]) -> bool:
 
 
 def _judge(run: Run, carry: Carry) -> Retention | Excuse:
+    if is_begun_by_an_inner_loop(carry):
+        return Excuse("an inner loop's first iteration starts it afresh")
     loop, is_cut = carry.loop, is_reset(run, carry)
     if is_cut and loop.is_unwritten and not loop.trains:
         return Excuse("another method resets it")

@@ -206,9 +206,8 @@ def _takes_scores(call: OutsideCall) -> bool:
     if call.name != "__call__" or not isinstance(criterion, Data):
         return call.name.endswith("functional.cross_entropy")
     is_loss = isinstance(call.result, Data) and call.result.node is not None and bool(call.result.node.backwards)
-    return criterion.origin.endswith(".CrossEntropyLoss") or (
-        not criterion.origin and is_loss and len(call.arguments.positional) == 2
-    )
+    is_of_that_kind = criterion.origin.endswith(".CrossEntropyLoss") or (not criterion.origin and is_loss)
+    return is_of_that_kind and len(call.arguments.values if criterion.origin else call.arguments.positional) == 2
 
 
 def _scores_a_vocabulary(run: Run, loss: OutsideCall) -> bool:

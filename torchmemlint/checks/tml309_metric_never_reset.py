@@ -69,15 +69,15 @@ def _excuse(run: Run, call: OutsideCall, metric: Data) -> str | None:
     if metric.escaped or any(metric in other.arguments.values for other in run.events.outside_calls):
         return "it is handed to code that may reset it, as Lightning's `log` does"
     loops = [loop for loop in call.place.loops_outlived_by(metric.born) if loop.is_long]
-    is_computed_once = any(
-        other.receiver is metric and other.name == "compute" and other.place.iterations == metric.born
-        for other in run.events.outside_calls
+    computing = (
+        other.place for other in run.events.outside_calls if other.receiver is metric and other.name == "compute"
     )
+    is_computed_once = any(not any(loop.is_long for loop in each.loops_outlived_by(metric.born)) for each in computing)
     named = named_attribute(metric)
     if named is not None and _is_reset_elsewhere(run, *named):
         return "another method resets it, or hands it on"
     is_on_an_object = named is not None and named[0].is_foreign
-    if is_computed_once and not is_on_an_object and len(loops) < 2:
+    if is_computed_once and not is_on_an_object and (len(loops) < 2 or not any(loop.trains for loop in loops)):
         return "it gathers one pass over the data"
     return None if loops or is_on_an_object else "it is updated once"
 

@@ -93,6 +93,8 @@ def forward(run: Run, model: Holder, arguments: Arguments, method: str = "forwar
     is_pass = is_direct or (is_seen and any(node.link is Link.FORWARD for node in run.heap.nodes[known_nodes:]))
     if is_seen and not is_weightless:
         result = _as_output(run, result, place, hooked, Link.OUTPUT if is_pass else Link.SAME, set())
+        for node in nodes_in([result]) if frozen else ():
+            node.is_of_frozen_model = True
     # A definition that is evaluated out of turn has lost the grad mode that it ran in.
     if not (outer or frozen or run.stack.definitions or (is_weightless and is_seen)):
         nodes = [node for node in nodes_in([result]) if node.from_call]

@@ -55,6 +55,8 @@ class Node(Struct, eq=False):
     """Something in its past could have started a graph."""
     is_method_result: bool = False
     """Of a model's method that is out of sight, such as `encode`. If that gives a tensor, it likely has a graph."""
+    is_of_frozen_model: bool = False
+    """Then it has a graph only if the model's input has."""
     last_use: int = 0
     proof: Certainty = Certainty.NONE
     """What a backward pass shows about it."""
@@ -160,7 +162,7 @@ def settle(nodes: list[Node]) -> None:
             proven |= parent.proven
         if link is unknown:
             inherited = none
-        elif link is output and inherited is maybe and node.parents[0].cap is not maybe:
+        elif link is output and inherited is maybe and node.parents[0].cap is not maybe and not node.is_of_frozen_model:
             inherited = Certainty.LIKELY
         elif link is part and inherited > maybe and _is_unknown_whole(node.parents[0]):
             inherited = maybe
