@@ -107,7 +107,7 @@ LOOK_ALIKES = {
                 out = net(x)
                 metric.update(out, y)  # here
                 {}
-        for name, each in dict(rank=metric).items():
+        for name, each in {{"rank": metric}}.items():
             print(name, each.compute())
         """,
         "pass",
@@ -1027,3 +1027,14 @@ def test_a_metrics_list_that_its_reset_clears(workspace, made, level):
             self.features.append(self.net(images))
     """
     assert levels(workspace, "TML303", metric=metric) == [level]
+
+
+@pytest.mark.parametrize(("part", "expected"), [(0, []), (1, ["warning"])])
+def test_only_an_outputs_first_part_speaks_for_the_model_as_an_array(workspace, part, expected):
+    script = f"""
+    import timm, torch
+    inception = timm.create_model(name).eval()
+    for x in torch.utils.data.DataLoader(data):
+        print(inception(x)[{part}].numpy())
+    """
+    assert levels(workspace, "TML104", script=script) == expected

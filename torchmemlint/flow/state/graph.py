@@ -101,17 +101,24 @@ def ancestors(nodes: Iterable[Node], since: int = 0) -> Iterator[Node]:
 def shown_to_have_no_graph(read_as_arrays: Iterable[Node]) -> set[Node]:
     """By a `.numpy()` with no `.detach()` before it.
 
-    A part of an output that is read as it is may be the labels, and says nothing of the other parts.
+    A later part of an output that is read as it is may be the labels, and says nothing of the other parts.
     """
     seen: set[tuple[Node, bool]] = set()
     pending = [(node, False) for node in read_as_arrays]
     while pending:
         node, is_computed_with = reached = pending.pop()
-        is_passed = node.link in (Link.SAME, Link.LIGHT, Link.SUM, Link.SAVING)
+        is_passed = node.link in (Link.SAME, Link.LIGHT, Link.SUM, Link.SAVING) or _is_the_first_part(node)
         if reached not in seen and (is_passed or (is_computed_with and node.link in (Link.PART, Link.FIELD))):
             pending += [(parent, is_computed_with or node.link is Link.SAVING) for parent in node.parents]
         seen.add(reached)
     return {node for node, _ in seen}
+
+
+def _is_the_first_part(node: Node) -> bool:
+    """`model(x)[0]`."""
+    at = node.place.node
+    is_of_a_call = node.link is Link.PART and type(at) is ir.Subscript and type(at.value) is ir.Call
+    return is_of_a_call and [getattr(each, "value", None) for each in getattr(at, "indices", ())] == [0]
 
 
 def backpropagate(nodes: list[Node], backward: Backward) -> None:
