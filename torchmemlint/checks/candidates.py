@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -12,6 +12,7 @@ from torchmemlint.flow.state.run import Run
 from torchmemlint.model.findings import SEVERITY, Finding, FlowStep, Level
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
+from torchmemlint.syntax.outline import Definition
 
 Event = TypeVar("Event")
 
@@ -137,6 +138,14 @@ def span_of(place: Place) -> ir.Node:
     is_simple = isinstance(place.statement, ir.Assign | ir.AugmentedAssign)
     is_target = is_simple and not isinstance(place.node, ir.Call | ir.Comprehension)
     return place.statement if is_target else place.node
+
+
+def discarded_calls(module: Module, scope: Definition | None, paths: Collection[str]) -> Iterator[ir.Call]:
+    """The statements of a scope that are nothing but a call of one of the paths. With none, it is not parsed."""
+    for statement in ir.statements_in(module.body(scope)) if paths else ():
+        call = statement.value if isinstance(statement, ir.Evaluate) else None
+        if isinstance(call, ir.Call) and ir.path_of(call.func) in paths:
+            yield call
 
 
 def tests_around(place: Place) -> list[ir.Expr]:

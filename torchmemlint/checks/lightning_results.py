@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmemlint.checks.candidates import Candidate, finding
+from torchmemlint.checks.candidates import Candidate, discarded_calls, finding
 from torchmemlint.flow.semantics.evidence import annotated_types, scope_of
 from torchmemlint.flow.semantics.frameworks import LIGHTNING, framework_of
 from torchmemlint.index.classes import REMOVING, SETUP_METHODS, ClassInfo, own_path
@@ -20,10 +20,7 @@ def dropped_predictions(index: Index) -> Iterator[Candidate]:
     for scope, usage in module.outline.scopes():
         paths = (path for path in sorted(usage.commands) if path.endswith(".predict"))
         of_trainers = {path for path in paths if _is_a_trainer(index, scope, path.removesuffix(".predict"))}
-        for statement in ir.statements_in(module.body(scope)) if of_trainers else ():
-            call = statement.value if isinstance(statement, ir.Evaluate) else None
-            if not isinstance(call, ir.Call) or ir.path_of(call.func) not in of_trainers:
-                continue
+        for call in discarded_calls(module, scope, of_trainers):
             is_chosen = any(each.star or each.keyword == "return_predictions" for each in call.arguments)
             if not is_chosen and all(each.keyword for each in call.arguments[3:]):
                 message = "Lightning keeps what `predict_step` gives for every batch, and this call drops it."

@@ -13,7 +13,7 @@ from torchmemlint.flow.semantics.tensor_calls import device_of
 from torchmemlint.flow.state.events import Forward, OutsideCall
 from torchmemlint.flow.state.places import Loop, Place
 from torchmemlint.flow.state.run import Run
-from torchmemlint.flow.state.values import Const, Data, Device, External, Instance, Role, Value
+from torchmemlint.flow.state.values import Const, Data, Device, External, Holder, Instance, Role, Value
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Outline, last_name
@@ -126,6 +126,10 @@ def first_move(run: Run, models: Collection[Value | None]) -> Place | None:
 
 def is_from_a_hub(model: Value) -> bool:
     return isinstance(model, Data) and model.origin.startswith(HUBS)
+
+
+def is_part_of_a_model(model: Holder) -> bool:
+    return any(each.is_module for each in model.lineage() if each is not model)
 
 
 def is_one_layer(model: Value | None) -> bool:

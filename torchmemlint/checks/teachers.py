@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from torchmemlint.checks.scale import is_from_a_hub
+from torchmemlint.checks.scale import is_from_a_hub, is_part_of_a_model
 from torchmemlint.flow.semantics.frameworks import framework_of
 from torchmemlint.flow.semantics.models import EVALUATING
 from torchmemlint.flow.semantics.operations import ENCODING_METHODS
@@ -41,10 +41,8 @@ def _is_only_borrowed(run: Run, forward: Forward) -> bool:
         return False
     is_asked = any(call.receiver is model and call.name not in _ONLY_RUNNING for call in calls)
     is_handed_on = any(model in contents(value) for call in calls for value in call.arguments.values)
-    is_a_part = any(each.is_module for each in model.lineage() if each is not model)
-    return not (is_asked or is_handed_on or is_a_part) and any(
-        call.name in ("parameters", "named_parameters") for call in calls
-    )
+    lists_weights = any(call.name in ("parameters", "named_parameters") for call in calls)
+    return lists_weights and not (is_asked or is_handed_on or is_part_of_a_model(model))
 
 
 def is_a_trainers_teacher(run: Run, forward: Forward) -> bool:

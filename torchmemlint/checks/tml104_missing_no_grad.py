@@ -13,16 +13,14 @@ from torchmemlint.checks.candidates import (
     assumes_grad,
     by_route,
     calls_towards,
+    discarded_calls,
     finding,
     frames_of,
     quoted,
     step,
     tests_around,
 )
-from torchmemlint.checks.inner_gradients import (
-    may_differentiate_its_input,
-    sets_a_batch_to_require_grad,
-)
+from torchmemlint.checks.inner_gradients import may_differentiate_its_input, sets_a_batch_to_require_grad
 from torchmemlint.checks.retention import is_unrolled_for_training
 from torchmemlint.checks.scale import is_mostly_frozen, looks_large
 from torchmemlint.checks.teachers import is_a_trainers_teacher, is_teacher
@@ -189,13 +187,11 @@ def check_outline(index: Index) -> Iterator[Verdict]:
     for scope, usage in module.outline.scopes():
         paths = {path for path in usage.commands if last_name(path) in GRAD_OFF}
         paths = {path for path in paths if index.symbols.outside_name(module, path, scope).startswith("torch.")}
-        for statement in ir.statements_in(module.body(scope)) if paths else ():
-            call = statement.value if isinstance(statement, ir.Evaluate) else None
-            if isinstance(call, ir.Call) and ir.path_of(call.func) in paths:
-                message = f"`{module.source_of(call)}` on a line of its own does not turn grad off."
-                cost = "The code after it records graphs as before."
-                advice = "Use it in a `with` statement or as a decorator, or call `torch.set_grad_enabled(False)`."
-                yield Candidate(call, finding("TML104", "note", module, call, message, cost, advice))
+        for call in discarded_calls(module, scope, paths):
+            message = f"`{module.source_of(call)}` on a line of its own does not turn grad off."
+            cost = "The code after it records graphs as before."
+            advice = "Use it in a `with` statement or as a decorator, or call `torch.set_grad_enabled(False)`."
+            yield Candidate(call, finding("TML104", "note", module, call, message, cost, advice))
 
 
 def check(run: Run) -> Iterator[Verdict]:

@@ -14,6 +14,7 @@ from torchmemlint.checks.scale import (
     file_calls,
     is_from_a_hub,
     is_one_layer,
+    is_part_of_a_model,
     looks_small,
     program_looks_large,
 )
@@ -232,8 +233,8 @@ def _is_put_away(run: Run, forward: Forward) -> bool:
 def _is_heavy(run: Run, forward: Forward) -> bool:
     """One pass of it saves enough to be worth a note."""
     is_pretrained = is_from_a_hub(forward.model) or ir.called_name(forward.place.node) in ENCODING_METHODS
-    is_a_part = any(each.is_module for each in forward.model.lineage() if each is not forward.model)
-    return is_pretrained or (not (is_a_part or is_one_layer(forward.model)) and program_looks_large(run))
+    is_whole = not (is_part_of_a_model(forward.model) or is_one_layer(forward.model))
+    return is_pretrained or (is_whole and program_looks_large(run))
 
 
 def _only_reads_a_pretrained_model(run: Run, forward: Forward) -> bool:

@@ -44,10 +44,9 @@ def has_model(pipeline: Holder, name: str) -> bool:
     return name in _MODELS and is_pipeline(pipeline)
 
 
-def names_a_model(path: str) -> bool:
+def names_a_model(receiver: str, name: str) -> bool:
     """It may be a call of one, or of its method: `pipe.unet`, `pipe.vae.decode`."""
-    _, *steps = path.split(".")
-    return not _MODELS.keys().isdisjoint(steps[-1:]) or steps[-2:] in (["vae", "encode"], ["vae", "decode"])
+    return bool(receiver) if name in _MODELS else name in ("encode", "decode") and receiver.endswith(".vae")
 
 
 def make(run: Run, cls: str, arguments: Arguments) -> Value:

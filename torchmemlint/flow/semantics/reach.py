@@ -351,7 +351,7 @@ class Reach:
 
     def _is_model_call(self, site: Site, path: str) -> bool:
         receiver, _, name = path.rpartition(".")
-        if name in _PASSES or name in _DENOISING or pipelines.names_a_model(path):
+        if name in _PASSES or name in _DENOISING or pipelines.names_a_model(receiver, name):
             return True
         if receiver and name in _ORDINARY_METHODS and receiver not in ("self", "super()"):
             return name == "train" and self._is_method_that_runs_model(site, name)
