@@ -77,10 +77,13 @@ def grad_on_the_ways_to(index: Index, module: Module, function: Definition) -> s
     return modes
 
 
-def is_called_without_grad(index: Index, method: Definition) -> bool:
-    """Something calls a method of this name on a model that it is given, in a file that turns grad off."""
+def fills_in_for_an_evaluator(index: Index, home: Module, method: Definition | None, here_too: bool = False) -> bool:
+    """It overrides a method, such as `predict`, that a file which turns grad off calls without knowing the class."""
+    cls = index.class_of(home, method)
+    if method is None or cls is None or cls.method(method.name, after=cls.definition) is None:
+        return False
     users = (module for module, _ in index.attribute_users(method.name, index.checked))
-    return any(module is not index.checked and _turns_grad_off(module) for module in users)
+    return any((here_too or module is not index.checked) and _turns_grad_off(module) for module in users)
 
 
 def _turns_grad_off(module: Module) -> bool:

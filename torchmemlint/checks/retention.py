@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from math import prod
 
-from torchmemlint.checks.callers import callers_turn_grad_off
+from torchmemlint.checks.callers import callers_turn_grad_off, fills_in_for_an_evaluator
 from torchmemlint.checks.candidates import (
     assumes_grad,
     at_most,
@@ -21,6 +21,7 @@ from torchmemlint.flow.semantics.evidence import builds_nothing_to_train
 from torchmemlint.flow.semantics.frameworks import SIGNS_OF_BACKWARD, has_backward
 from torchmemlint.flow.semantics.kinds import is_model_class
 from torchmemlint.flow.semantics.operations import ONLY_ON_TENSORS
+from torchmemlint.flow.semantics.sampling import is_over_timesteps
 from torchmemlint.flow.state.events import (
     Carry,
     Store,
@@ -136,7 +137,7 @@ def judge(
             excuse = Excuse("the model's `forward` runs this loop too, and training needs its whole graph")
         elif is_unrolled_for_training(run, loop):
             excuse = Excuse("training runs this loop too, and backpropagates all of its passes together")
-        elif loop.ignores_its_elements:
+        elif loop.ignores_its_elements and not denoises(run, loop):
             excuse = Excuse("the loop's elements never reach the model, so they are no batches", is_given(run, origin))
         elif place.guards_within(loop) & ({GuardKind.HANDLER} if is_a_cache else {GuardKind.ABSENT, GuardKind.HANDLER}):
             excuse = Excuse("it runs only on a first iteration, on listed ones or on a failure")
@@ -318,6 +319,10 @@ def _unless_needed(
     if is_evaluation(run, origin) or (run.start.step is not None and run.start.step.serves):
         return lowered if node.returned else retention
     if node.returned and not is_shared and is_too_long_to_backpropagate(run, loop, not isinstance(holder, (Box, Data))):
+        if denoises(run, loop) and fills_in_for_an_evaluator(
+            run.index, run.start.module, run.start.root, here_too=True
+        ):
+            return Excuse("it fills in a base class's method, which is called in a file that turns grad off")
         return replace(retention, level="note")
     if is_shared and run.start.root is None and not run.index.is_called_anywhere(SIGNS_OF_BACKWARD):
         return lowered
@@ -347,17 +352,9 @@ def is_too_long_to_backpropagate(run: Run, loop: Loop, may_be_a_loss: bool) -> b
 
 
 def denoises(run: Run, loop: Loop) -> bool:
-    """With a library's scheduler, or by hand: it counts down, and takes one state through the model again and again."""
-    calls = [node for node in ir.walk([loop.header]) if isinstance(node, ir.Call)]
-    steps = (call.arguments[2].value for call in calls if ir.called_name(call) == "range" and call.arguments[2:])
-    counts_down = "reversed" in map(ir.called_name, calls) or any(map(_is_negative, steps))
+    """With a library's scheduler, or by hand: over timesteps, it takes one state through the model again and again."""
     carries = (carry for carry in run.events.carries if carry.loop is loop)
-    return loop.denoises or (counts_down and loop.is_long and any(map(_feeds_the_model, carries)))
-
-
-def _is_negative(number: ir.Expr) -> bool:
-    is_literal = isinstance(number, ir.Literal) and isinstance(number.value, int) and number.value < 0
-    return is_literal or isinstance(number, ir.Unary)
+    return loop.denoises or (loop.is_long and any(map(_feeds_the_model, carries)) and is_over_timesteps(run, loop))
 
 
 def _feeds_the_model(carry: Carry) -> bool:

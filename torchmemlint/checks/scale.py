@@ -139,7 +139,8 @@ def is_one_layer(model: Value | None) -> bool:
 
 def is_mostly_frozen(run: Run, forward: Forward) -> bool:
     """A head on a frozen backbone saves little."""
-    return isinstance(forward.model, Instance) and evidence.freezes_a_part(run.index, forward.model.cls)
+    model = forward.model
+    return model.is_partly_frozen or (isinstance(model, Instance) and evidence.freezes_a_part(run.index, model.cls))
 
 
 def file_calls(run: Run, names: Collection[str]) -> bool:

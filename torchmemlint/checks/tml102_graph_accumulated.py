@@ -23,6 +23,7 @@ from torchmemlint.checks.retention import (
     Retention,
     blame,
     cost_sentence,
+    denoises,
     flow_of,
     judge,
 )
@@ -49,6 +50,8 @@ from torchmemlint.flow.state.values import (
 from torchmemlint.model.findings import SEVERITY
 from torchmemlint.syntax import ir
 
+_ADVICE = "Update it from `.detach()` of the value, or from `.item()` of a single number."
+
 
 def _is_used_by_backward(carry: Carry) -> bool:
     """One that feeds each step's own loss through a retained graph still chains every step to the last."""
@@ -56,7 +59,7 @@ def _is_used_by_backward(carry: Carry) -> bool:
 
 
 def check(run: Run) -> Iterator[Verdict]:
-    noted: set[object] = set()
+    noted: set[object] = {each.loop for each in run.events.carries if each.through_model and not each.through_unknown}
     for group in carry_groups(run, through_model=False):
         first = group[0].place
         backward = next((backward for carry in group for backward in carry.node.backwards), None)
@@ -73,10 +76,12 @@ def check(run: Run) -> Iterator[Verdict]:
             yield Dismissed("TML102", first, excuse.reason, excuse.ask_callers)
             continue
         carry, retention = max(kept, key=lambda pair: (SEVERITY[pair[1].level], pair[1].cost))
-        if retention.level == "note" and (carry.holder, carry.key) in noted:
-            yield Dismissed("TML102", first, "an earlier update of this variable is reported")
+        # One `no_grad` cures all that a sampler carries.
+        chain = carry.loop if denoises(run, carry.loop) else (carry.holder, carry.key)
+        if retention.level == "note" and chain in noted:
+            yield Dismissed("TML102", first, "another update in this chain is reported")
         elif (place := blame(run, carry.place, retention)) is not None:
-            noted.add((carry.holder, carry.key))
+            noted.add(chain)
             yield _report(run, place, carry, retention, [other.node for other in group])
     yield from _sums_of_arguments(run)
 
@@ -182,7 +187,7 @@ def _report(run: Run, place: Place, carry: Carry, retention: Retention, nodes: l
         span_of(place),
         f"{subject} is updated from a value with an autograd graph, so it chains the graphs of all iterations.",
         cost_sentence(retention),
-        "Update it from `.detach()` of the value, or from `.item()` of a single number.",
+        f"Run the loop under `torch.no_grad()`, or u{_ADVICE[1:]}" if is_inference else _ADVICE,
         flow_of(carry.place, retention, f"{holder} takes in the graph here"),
     )
     edits = [

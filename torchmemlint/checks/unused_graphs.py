@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from torchmemlint.checks.callers import is_called_without_grad
+from torchmemlint.checks.callers import fills_in_for_an_evaluator
 from torchmemlint.checks.candidates import (
     frames_of,
 )
-from torchmemlint.checks.retention import is_too_long_to_backpropagate
+from torchmemlint.checks.retention import denoises, is_too_long_to_backpropagate
 from torchmemlint.checks.scale import (
     acts_on_one_observation,
     file_calls,
@@ -54,14 +54,6 @@ def _is_under_inference(run: Run, forward: Forward, is_returned: bool) -> bool:
     training = {frame.function for backward in run.events.backwards for frame in frames_of(backward.place)}
     functions = [run.start.root] if is_returned else [frame.function for frame in frames_of(forward.place)]
     return any(is_named_for_inference(function) and function not in training for function in functions)
-
-
-def _fills_in_for_an_evaluator(run: Run) -> bool:
-    """`predict` on one of a project's many models, which a trainer calls without knowing the model's class."""
-    root, cls = run.start.root, run.index.class_of(run.start.module, run.start.root)
-    if root is None or cls is None or cls.method(root.name, after=cls.definition) is None:
-        return False
-    return is_called_without_grad(run.index, root)
 
 
 def _may_be_backpropagated_later(run: Run, nodes: list[Node]) -> bool:
@@ -171,7 +163,11 @@ def _level_by_use(run: Run, forward: Forward, nodes: list[Node], loop: Loop | No
     if loop is not None and forward.evaluating and not (is_open and _asks_for_grad(forward)):
         return "warning" if is_sure and forward.is_direct and not returned else "note"
     is_named = _is_under_inference(run, forward, returned)
-    if is_named and (is_open or loop is None) and _fills_in_for_an_evaluator(run):
+    if (
+        is_named
+        and (is_open or loop is None)
+        and fills_in_for_an_evaluator(run.index, run.start.module, run.start.root)
+    ):
         return "it fills in a base class's method, which is called in a file that turns grad off"
     is_unlikely = is_named or _only_evaluates(run, forward)
     if is_open and not is_unlikely and not _returns_a_loss(run):
@@ -185,7 +181,7 @@ def _level_by_use(run: Run, forward: Forward, nodes: list[Node], loop: Loop | No
         return "note" if level == "warning" and (is_open or not is_sure) else level
     if is_open or loop.may_lack_a_model:
         return "note"
-    if run.events.backwards and not loop.over_data:
+    if run.events.backwards and not (loop.over_data or denoises(run, loop)):
         return "the loop is not over data, and the function also trains"
     return (
         "warning"

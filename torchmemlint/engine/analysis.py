@@ -223,6 +223,8 @@ def _may_have_a_model(run: Run) -> bool:
     events, budget = run.events, run.budget
     if events.forwards or events.backwards or events.hooks or any(load.restored for load in events.loads):
         return True
+    if any(iteration.loop.may_lack_a_model for iteration in events.iterations):
+        return True
     unfollowed = {place.node for place in budget.unfollowed}
     in_loops = (call for call in events.outside_calls if call.name == "__call__" and call.place.iterations)
     callees = (call.receiver for call in in_loops if any(loop.is_long for loop in call.place.loops))

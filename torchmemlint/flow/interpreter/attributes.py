@@ -10,6 +10,7 @@ from torchmemlint.flow.interpreter import names, namespaces, screening
 from torchmemlint.flow.semantics import (
     containers,
     evidence,
+    freezing,
     guessing,
     items,
     keeping,
@@ -337,7 +338,7 @@ def _write(run: Run, holder: Holder, target: ir.Attribute, value: Value, source:
     run.events.attribute_writes.append(AttributeWrite(place, holder, target, value, source, tap))
     if type(holder) is Data and name == "requires_grad":
         enabled = True if truth(value) is None and _depends_on_the_element(run, source) else truth(value)
-        tensors.set_requires_grad(run, holder, enabled, target)
+        freezing.set_requires_grad(run, holder, enabled, target)
     elif type(holder) is Data and name == "grad":
         if is_none(value):
             run.events.gradient_resets.append(GradientReset(place, holder, to_none=True, by_hand=True))

@@ -169,7 +169,7 @@ def _call_object(run: Run, callee: Holder, arguments: Arguments) -> Value:
             path = ir.path_of(arguments.call.func)
             scope = evidence.scope_of(run.index, frame.module, frame.function, path)
             evidence.learn_from_use(callee, path, frame.module, scope, was_saved)
-            is_likely = was_saved or models.is_in_a_group_of_models(callee)
+            is_likely = was_saved or models.is_in_a_group_of_models(callee) or _is_a_part_run_in_a_loop(run, callee)
             callee.is_guessed = is_likely and not callee.is_module
             callee.is_module |= is_likely
     for iteration in run.stack.iterations:
@@ -193,6 +193,15 @@ def _call_object(run: Run, callee: Holder, arguments: Arguments) -> Value:
     if run.stack.iterations and callee in run.events.parameters.values():
         run.events.activity += 1  # A caller may show it to be a model, and a second pass shows what is carried.
     return call_unknown(run, arguments, callee, is_function=True)
+
+
+def _is_a_part_run_in_a_loop(run: Run, callee: Data) -> bool:
+    """A model's method other than `forward`, such as `generate`, goes on calling what `forward` calls too."""
+    owner = callee.owner
+    if run.stack.models or type(owner) is not Instance or not (owner.is_module and callee.is_foreign):
+        return False
+    is_repeated = any(each.loop.is_long and not each.loop.runs_model for each in run.stack.iterations[-1:])
+    return is_repeated and evidence.is_called_by_forward(owner.cls, callee.attribute or "")
 
 
 def _builds_a_layer(run: Run, callee: Holder, arguments: Arguments) -> bool:

@@ -104,7 +104,11 @@ def _unfollowed(run: Run, following: Following, function: Func, arguments: Argum
     summary = summary if summary and following.is_idle(run, function, arguments) else None
     if type(summary) is Plain:
         return Plain(varies=varying(arguments.values))
-    return summary or call_unknown(run, arguments, function.receiver)
+    if summary is not None:
+        return summary
+    result = call_unknown(run, arguments, function.receiver)
+    result.is_from_the_project = True
+    return result
 
 
 def construct(run: Run, following: Following, cls: ClassInfo, arguments: Arguments) -> Value:

@@ -7,7 +7,7 @@ from functools import partial
 
 from torchmemlint.flow.interpreter import assignments, conditions
 from torchmemlint.flow.interpreter.guards import retries
-from torchmemlint.flow.semantics import containers, guessing, hooks, items
+from torchmemlint.flow.semantics import containers, guessing, hooks, items, sampling
 from torchmemlint.flow.state.graph import Certainty
 from torchmemlint.flow.state.heap import Junction
 from torchmemlint.flow.state.places import Hook, Iteration, Loop, LoopKind
@@ -64,6 +64,7 @@ def repeat(run: Run, loop: Loop, body: Callable[[int], bool], exactly: int | Non
         run.stack.guards = outer_guards
         guessing.learn_from_batches(run, loop, run.stack.iterations[-1].began)
         guessing.learn_from_backward(run, loop, run.stack.iterations[-1].began)
+        sampling.learn_from_sampling(run, loop, run.stack.iterations[-1].began, pass_mark)
         if not goes_on:
             loop.kind = LoopKind.FIXED if number == 0 and not loop.is_unwritten else loop.kind
             if leaving.paths or exactly:

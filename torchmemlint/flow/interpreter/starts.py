@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torchmemlint.flow.semantics import evidence, kinds, operations
+from torchmemlint.flow.semantics import evidence, kinds, operations, sampling
 from torchmemlint.flow.semantics.frameworks import (
     EVERY_BATCH,
     EVERY_REQUEST,
@@ -66,7 +66,7 @@ class Starts:
         if root.name == "forward" and cls is not None and kinds.has_effects(cls):
             return True
         has_model = any(evidence.is_model_parameter(self._index, module, root, name) for name in root.parameters)
-        return has_model and self.loops_over_a_model(start)
+        return (has_model or sampling.draws_samples(root.usage)) and self.loops_over_a_model(start)
 
     def loops_over_a_model(self, start: Start) -> bool:
         usage = start.module.outline.usage_of(start.root)

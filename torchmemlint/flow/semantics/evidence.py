@@ -19,6 +19,11 @@ from torchmemlint.syntax.module import Module
 from torchmemlint.syntax.outline import Definition, Usage, last_name
 
 _OF_TENSORS = operations.KNOWN | {"type"}
+_MOST_CLASSES = 8
+_LEAVING_GRAPHS = frozenset(
+    {*operations.GRAD_OFF, "set_grad_enabled", "backward", "grad", "detach", "data", "item", "tolist", "numpy"}
+    | {"argmax", "argmin", "argsort", "topk", "max", "long", "multinomial", "sample", "generate"}
+)
 _FREEZES = tuple(
     f"{part}.{flag}"
     for part in (".parameters()[]", ".named_parameters()[]", ".children()[]", ".modules()[]", ".eval()", "")
@@ -192,6 +197,43 @@ def returns_without_grad(module: Module, function: Definition) -> bool:
         return False
     recorded = (each for each in body if not is_no_grad_block(each))
     return not any(isinstance(node, ir.Call) for node in ir.walk(recorded))
+
+
+def only_runs_layers(index: Index, method: str) -> bool:
+    """The project's classes that have this method are all models, and in each it gives what their layers compute."""
+    classes = list(islice(index.classes_fitting(method, ()), _MOST_CLASSES + 1))
+    return 0 < len(classes) <= _MOST_CLASSES and all(_only_runs_layers(cls, method) for cls in classes)
+
+
+def _only_runs_layers(cls: ClassInfo, name: str) -> bool:
+    method = cls.method(name)
+    if method is None or not kinds.is_model_class(cls) or method.definition.decorators:
+        return False
+    usage, own = method.definition.usage, method.definition.receiver
+    if usage.is_generator or not _LEAVING_GRAPHS.isdisjoint(map(last_name, (*usage.calls, *usage.reads))):
+        return False
+    forward = cls.method("forward")
+    called = {own_path(method.definition, path) or "" for path in usage.calls - usage.commands}
+    layers = {each for each in called if cls.writers(each, in_setup=True)}
+    is_a_helper = forward is not None and f"{forward.definition.receiver}.{name}" in forward.definition.usage.calls
+    return own in usage.calls or "forward" in called or (bool(layers) and (is_a_helper or _has_a_layer_of(cls, layers)))
+
+
+def _has_a_layer_of(cls: ClassInfo, names: Collection[str]) -> bool:
+    return any(
+        is_called_by_forward(cls, name) or f"self.{name}" in models_in(cls.module, cls.definition) for name in names
+    )
+
+
+def is_called_by_forward(cls: ClassInfo, attribute: str) -> bool:
+    """Itself, or through the class's other methods."""
+    reached = [found.definition for found in [cls.method("forward")] if found]
+    for method in reached:
+        called = [own_path(method, path) or "" for path in sorted(method.usage.calls)]
+        if attribute in called:
+            return True
+        reached += [found.definition for found in map(cls.method, called) if found and found.definition not in reached]
+    return False
 
 
 def is_no_grad_block(statement: ir.Node) -> bool:

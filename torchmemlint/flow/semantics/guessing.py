@@ -39,21 +39,21 @@ def learn_from_loss(run: Run, prediction: Value | None) -> None:
     """In `F.cross_entropy(f(x), y)` over a loop's elements, an `f` that was handed in is most likely a model."""
     if not isinstance(prediction, Data) or prediction.forward or not any(loop.is_long for loop in prediction.varies):
         return
-    call = next((call for call in _calls_since(run, prediction.time) if call.result is prediction), None)
-    if call is not None and call.name == "__call__" and _may_run_a_model(call):
-        _take_for_a_model(run, call)
+    call = next((call for call in calls_since(run, prediction.time) if call.result is prediction), None)
+    if call is not None and call.name == "__call__" and may_run_a_model(call):
+        take_for_a_model(run, call)
 
 
 def learn_from_output(run: Run, output: Data, field: str) -> None:
     """What gives `.logits` or `.last_hidden_state` is a model of transformers'."""
     if field in _FIELDS_OF_OUTPUTS and output.forward is None and any(loop.is_long for loop in run.stack.loops):
-        call = next((call for call in _calls_since(run, output.time) if call.result is output), None)
-        if call is None or call.receiver is None or not _may_run_a_model(call):
+        call = next((call for call in calls_since(run, output.time) if call.result is output), None)
+        if call is None or call.receiver is None or not may_run_a_model(call):
             return
         if any(other.result is call.receiver and other.receiver is None for other in run.events.outside_calls):
             return  # It is from a library that may mimic those outputs without torch.
         if (call := _as_a_plain_call(run, call)).name == "__call__":
-            _take_for_a_model(run, call)
+            take_for_a_model(run, call)
 
 
 def _as_a_plain_call(run: Run, call: OutsideCall) -> OutsideCall:
@@ -68,12 +68,12 @@ def learn_from_denoising(run: Run, scheduler: Holder, prediction: Value) -> None
     began = run.stack.iterations[-1].began
     past = ancestors(nodes_in([prediction]), since=began)
     sources = {node.place.node for node in past if node.link is Link.UNKNOWN}
-    calls = (call for call in _calls_since(run, began) if call.place.node in sources)
+    calls = (call for call in calls_since(run, began) if call.place.node in sources)
     # Another object's method, such as a TensorRT engine's `infer`, is no model.
     plain = (call for call in calls if call.name == "__call__" or call.receiver is scheduler.owner)
     call = next((call for call in plain if call.receiver is not None and call.arguments.values[1:]), None)
-    if call is not None and (call := _as_a_plain_call(run, call)).name == "__call__" and _may_run_a_model(call):
-        _take_for_a_model(run, call)
+    if call is not None and (call := _as_a_plain_call(run, call)).name == "__call__" and may_run_a_model(call):
+        take_for_a_model(run, call)
 
 
 def learn_from_method(run: Run, data: Data, name: str) -> None:
@@ -83,7 +83,7 @@ def learn_from_method(run: Run, data: Data, name: str) -> None:
     """
     if name == "encode_text" and "encode_image" not in run.stack.frame.module.text:
         return
-    if name in operations.ENCODING_METHODS and data.is_foreign and not data.origin and _is_a_models_own(run, name):
+    if name in operations.ENCODING_METHODS and data.is_foreign and not data.origin and is_a_models_own(run, name):
         data.is_module = data.is_guessed = True
 
 
@@ -91,16 +91,16 @@ def learn_from_batches(run: Run, loop: Loop, began: int) -> None:
     """A loop that puts its elements on the device runs a model. If none is known, it is what they are given to."""
     if not (loop.is_long and loop.moves_batches) or loop.runs_model:
         return
-    calls = _calls_since(run, began)[::-1]
-    given = (call for call in calls if _is_given_a_batch(call, loop) and _may_run_a_model(call))
-    first = next((call for call in given if call.name == "__call__" or _is_a_models_own(run, call.name)), None)
+    calls = calls_since(run, began)[::-1]
+    given = (call for call in calls if _is_given_a_batch(call, loop) and may_run_a_model(call))
+    first = next((call for call in given if call.name == "__call__" or is_a_models_own(run, call.name)), None)
     if first is None:
         return
     # In `net(augment(x))` the first is no model.
     takers = (call for call in calls if call.name == "__call__" and _takes_only(call, first.result))
-    call = next(filter(_may_run_a_model, takers), first)
+    call = next(filter(may_run_a_model, takers), first)
     loop.may_lack_a_model = call.name == "__call__" and not _is_handled_like_a_model(run, call, calls)
-    _take_for_a_model(run, call)
+    take_for_a_model(run, call)
 
 
 def learn_from_grad_mode(arguments: Arguments, result: Value) -> None:
@@ -120,15 +120,15 @@ def learn_from_backward(run: Run, loop: Loop, began: int) -> None:
     differentiates = any(each.create_argument and each.place.time > began for each in run.events.backwards[-1:])
     if not (loop.is_long and (loop.steps_optimizer or differentiates)) or (passes and passes[-1].place.time > began):
         return
-    calls, activity = _calls_since(run, began), run.events.activity
+    calls, activity = calls_since(run, began), run.events.activity
     for call in calls:
         node = getattr(call.result, "node", None)
         earlier = (parent for parent in node.parents if parent.link is not Link.SOURCE) if node else ()
         starts_graph = node is not None and node.proof and not any(parent.from_call for parent in earlier)
         # What is backpropagated as it is may come from a function that computes the loss.
         is_an_output = starts_graph and getattr(call.result, "size", None) is not Size.SCALAR
-        if is_an_output and call.name == "__call__" and loop in call.result.varies and _may_run_a_model(call):
-            _take_for_a_model(run, call)
+        if is_an_output and call.name == "__call__" and loop in call.result.varies and may_run_a_model(call):
+            take_for_a_model(run, call)
     if run.events.activity == activity and loop.trains:
         _thaw(run, calls)
 
@@ -183,7 +183,7 @@ def _takes_only(call: OutsideCall, source: Value) -> bool:
     return len(given) == 1 and source in lineage_of(given[0])
 
 
-def _calls_since(run: Run, time: int) -> list[OutsideCall]:
+def calls_since(run: Run, time: int) -> list[OutsideCall]:
     """The latest first."""
     return list(takewhile(lambda call: call.place.time >= time, reversed(run.events.outside_calls)))
 
@@ -193,10 +193,13 @@ def _is_given_a_batch(call: OutsideCall, loop: Loop) -> bool:
     return any(loop in data.varies and data.device is Device.ACCELERATOR for data in given)
 
 
-def _may_run_a_model(call: OutsideCall) -> bool:
-    """It was handed in, is not frozen, and is given nothing that a model has computed."""
+def may_run_a_model(call: OutsideCall) -> bool:
+    """It was handed in or the project made it. It is not frozen, and is given nothing that a model has computed."""
     at = call.place
-    if not (isinstance(call.receiver, Data) and call.receiver.is_foreign and isinstance(at.node, ir.Call)):
+    if not (isinstance(call.receiver, Data) and isinstance(at.node, ir.Call)):
+        return False
+    is_ours = any(isinstance(each, Data) and each.is_from_the_project for each in call.receiver.lineage())
+    if not (call.receiver.is_foreign or (is_ours and call.name == "__call__")):
         return False
     is_frozen = ir.path_of(at.node.func) in evidence.frozen_in(at.module, at.function)
     is_discarded = ir.is_discarded(at.node, at.statement)
@@ -204,7 +207,7 @@ def _may_run_a_model(call: OutsideCall) -> bool:
     return not (is_frozen or is_discarded or takes_results or call.receiver.is_tensor)
 
 
-def _is_a_models_own(run: Run, name: str) -> bool:
+def is_a_models_own(run: Run, name: str) -> bool:
     """In the project, or else in the libraries, only models have a method or a layer of this name."""
     if name in operations.KNOWN or name in containers.METHODS:
         return False
@@ -237,7 +240,7 @@ def _is_set_up(run: Run, call: OutsideCall) -> bool:
     return any(f"{path}.{name}" in usage.calls for usage in evidence.usages(at.module, scope) for name in _SETTING_UP)
 
 
-def _take_for_a_model(run: Run, call: OutsideCall) -> None:
+def take_for_a_model(run: Run, call: OutsideCall) -> None:
     model, result = call.receiver, call.result
     if isinstance(model, Data) and isinstance(result, Data):
         model.is_module = model.is_guessed = True

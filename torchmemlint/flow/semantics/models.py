@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from torchmemlint.flow.semantics import backward, evidence, hooks, kinds, operations, tensors
+from torchmemlint.flow.semantics import backward, evidence, freezing, hooks, kinds, operations, tensors
 from torchmemlint.flow.state import graph
 from torchmemlint.flow.state.events import Forward
 from torchmemlint.flow.state.graph import Certainty, Link, Node
@@ -58,11 +58,13 @@ def _is_a_plain_encoder(origin: str) -> bool:
     return is_an_autoencoder or origin.startswith(("clip.", "open_clip."))
 
 
-def _is_a_pass(model: Holder, method: str) -> bool:
+def _is_a_pass(run: Run, model: Holder, method: str) -> bool:
     if method == "forward" or not isinstance(model, Data):
         return method == "forward"
     if _is_a_plain_encoder(model.origin):
         return method.startswith(("encode", "decode"))
+    if not model.origin and not run.stack.models and evidence.only_runs_layers(run.index, method):
+        return True
     # Code that comes with a model from the hub, as Jina's does, may turn grad off in its `encode_text`.
     is_from_the_hub = model.origin.startswith("transformers.") and method.startswith("encode")
     return method in operations.ENCODING_METHODS and model.acts_as is None and not is_from_the_hub
@@ -73,7 +75,7 @@ def forward(run: Run, model: Holder, arguments: Arguments, method: str = "forwar
     if isinstance(model, Data) and (model.role is Role.CRITERION or kinds.is_functional(model)):
         size = model.size if model.role is Role.CRITERION else None
         return tensors.derive(run, arguments.values, Link.SAVING, arguments.call, size, is_tensor=True)
-    place, outer, is_direct = run.place(arguments.call), run.stack.models, _is_a_pass(model, method)
+    place, outer, is_direct = run.place(arguments.call), run.stack.models, _is_a_pass(run, model, method)
     tensors.note_use_as_tensor(arguments.values)
     frozen = any(map(_is_frozen, (*outer, model)))
     known_nodes = len(run.heap.nodes)
@@ -117,7 +119,7 @@ def _is_declared_without_grad(run: Run, model: Holder, name: str) -> bool:
 def _note_pass(run: Run, model: Holder, arguments: Arguments, place: Place, is_direct: bool) -> None:
     tensors.note_work(run, trains=False, is_sure=is_direct)
     whole = list(model.lineage())[-1]
-    ensemble = tensors.ensemble_of(run, whole)
+    ensemble = freezing.ensemble_of(run, whole)
     for iteration in set((ensemble or whole).born) & set(run.stack.iterations):
         iteration.loop.builds_model = True
     if ensemble is not None and EVALUATING in ensemble.fields:
@@ -236,7 +238,7 @@ def call_method(run: Run, model: Holder, name: str, arguments: Arguments) -> Val
     if name in ("train", "eval"):
         _set_mode(run, model, FALSE if name == "eval" else arguments.get(0, "mode") or TRUE, arguments)
     elif name in ("requires_grad_", "freeze", "unfreeze"):
-        tensors.freeze(run, model, name == "freeze" or truth(arguments.get(0, "requires_grad") or TRUE) is not True)
+        freezing.freeze(run, model, name == "freeze" or truth(arguments.get(0, "requires_grad") or TRUE) is not True)
     elif name == "apply":
         _apply(run, model, arguments.get(0, "fn"), at)
     elif name == "register_buffer":
@@ -252,7 +254,7 @@ def call_method(run: Run, model: Holder, name: str, arguments: Arguments) -> Val
 def _set_mode(run: Run, model: Holder, training: Value, arguments: Arguments) -> None:
     decided = truth(training)
     run.heap.write(model, EVALUATING, PLAIN if decided is None else Const(not decided))
-    if (group := tensors.group_of(run, model)) is not None:
+    if (group := freezing.group_of(run, model)) is not None:
         run.heap.write(group, EVALUATING, model.fields[EVALUATING])
     if decided is False:
         run.events.evaluations.append((run.place(arguments.call), model))

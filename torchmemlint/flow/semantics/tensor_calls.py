@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from torchmemlint.flow.semantics import operations, slots, tensors
+from torchmemlint.flow.semantics import freezing, operations, slots, tensors
 from torchmemlint.flow.state.events import GradientReset
 from torchmemlint.flow.state.graph import Link
 from torchmemlint.flow.state.places import NO_LOOPS
@@ -78,7 +78,7 @@ def create(run: Run, name: str, arguments: Arguments) -> Data:
         varies=varying(arguments.values),
     )
     if truth(arguments.keywords.get("requires_grad", FALSE)):
-        tensors.set_requires_grad(run, data, True, arguments.call)
+        freezing.set_requires_grad(run, data, True, arguments.call)
     return data
 
 
@@ -193,9 +193,9 @@ def _computed(run: Run, name: str, data: Data, arguments: Arguments) -> Value:
 def _in_place(run: Run, name: str, data: Data, arguments: Arguments) -> Value:
     at = arguments.call
     if name == "requires_grad":
-        tensors.set_requires_grad(run, data, truth(arguments.get(0, "requires_grad") or TRUE), at)
+        freezing.set_requires_grad(run, data, truth(arguments.get(0, "requires_grad") or TRUE), at)
     elif name == "detach" and data.role is Role.PARAMETER:
-        tensors.set_requires_grad(run, data, False, at)
+        freezing.set_requires_grad(run, data, False, at)
     elif name == "detach":
         for whole in data.lineage():
             if isinstance(whole, Data) and (whole is data or not whole.is_module):

@@ -6,16 +6,13 @@ from collections.abc import Hashable, Sequence
 
 from torchmemlint.flow.semantics import operations, slots
 from torchmemlint.flow.state.graph import Certainty, Link
-from torchmemlint.flow.state.places import GuardKind
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
     ITEM,
-    LOOSE,
     Box,
     Const,
     Data,
     Device,
-    Holder,
     Instance,
     Plain,
     Role,
@@ -239,45 +236,6 @@ def parameter(run: Run, at: ir.Node) -> Data:
     place = run.place(at)
     node = run.heap.node(Link.SOURCE, (), place, own=Certainty.LIKELY)
     return run.data(place, node=node, is_tensor=True, role=Role.PARAMETER)
-
-
-def _is_for_some_only(run: Run, loops: int = 1) -> bool:
-    """Whether a test picks the iterations that get here, as when only some of a model's parameters are frozen."""
-    depth = max(len(run.stack.iterations) + 1 - loops, min(len(run.stack.iterations), 1))
-    return any(guard.loop_depth >= depth > 0 and guard.kind is not GuardKind.HANDLER for guard in run.stack.guards)
-
-
-def ensemble_of(run: Run, model: Holder) -> Data | None:
-    """In `for model in models:` over something unknown, that."""
-    groups = (iteration.loop.over for iteration in run.stack.iterations if iteration.element is model)
-    return next((group for group in groups if isinstance(group, Data)), None)
-
-
-def group_of(run: Run, model: Holder) -> Data | None:
-    """The unknown list or dict for each of whose items the model stands, as `nets[name]` does in a loop."""
-    group = model.owner or ensemble_of(run, model)
-    if not isinstance(group, Data) or group.is_module:
-        return None
-    is_any_item = model.owner is None or group.fields.get((LOOSE, None)) is model
-    return group if is_any_item else None
-
-
-def freeze(run: Run, model: Holder, frozen: bool, loops: int = 1) -> None:
-    """What so many `loops` do to each layer, with no test in them, they do to the model."""
-    model.frozen = frozen
-    if frozen and (group := group_of(run, model)) is not None:
-        group.frozen = True
-    is_each_layer = type(model) is Data and model.origin == "layers" and not _is_for_some_only(run, loops)
-    if is_each_layer and model.owner is not None:
-        model.owner.frozen = frozen
-
-
-def set_requires_grad(run: Run, data: Data, enabled: bool | None, at: ir.Node) -> None:
-    if data.role is Role.PARAMETER and data.owner is not None:
-        if enabled or not _is_for_some_only(run):
-            freeze(run, data.owner, not enabled, loops=2)
-    elif enabled and not (data.node and data.node.from_call):
-        data.node, data.is_tensor = run.heap.node(Link.SOURCE, (), run.place(at), own=Certainty.SURE), True
 
 
 def update_in_place(

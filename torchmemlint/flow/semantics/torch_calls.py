@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from torchmemlint.flow.semantics import backward, containers, hooks, items, kinds, operations, tensor_calls, tensors
+from torchmemlint.flow.semantics import (
+    backward,
+    containers,
+    freezing,
+    hooks,
+    items,
+    kinds,
+    operations,
+    tensor_calls,
+    tensors,
+)
 from torchmemlint.flow.semantics.unseen import call_unknown
 from torchmemlint.flow.state.events import Load
 from torchmemlint.flow.state.graph import Certainty, Link
@@ -196,7 +206,7 @@ def _variable(run: Run, name: str, arguments: Arguments) -> Value | None:
         return None
     variable = tensors.detached(run, run.blend(given), arguments.call)
     if truth(arguments.keywords.get("requires_grad", NONE)):
-        tensors.set_requires_grad(run, variable, True, arguments.call)
+        freezing.set_requires_grad(run, variable, True, arguments.call)
     return variable
 
 

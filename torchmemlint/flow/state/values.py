@@ -80,6 +80,7 @@ class Holder(Value, kw_only=True):
     """What was appended last, where that is certain."""
     is_module: bool = False
     frozen: bool = False
+    is_partly_frozen: bool = False
 
     def lineage(self) -> Iterator[Holder]:
         """Itself, its owner, and so on outwards."""
@@ -161,6 +162,8 @@ class Data(Holder, kw_only=True):
     """For an unknown, an object of the one class in the project that fits all that is asked of it."""
     is_guessed: bool = False
     """Nothing shows that it is a model, or a model's output, but the code around the call."""
+    is_from_the_project: bool = False
+    """One of the project's functions gave it, in a call that was not followed."""
     is_flattened: bool = False
     """Its axes were merged or swapped, as is done to the scores of whole sequences before their loss."""
     is_parameter_sized: bool = False

@@ -1,0 +1,79 @@
+"""Loops that sample: a diffusion's steps from noise, and a decoder's choice of one token after another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torchmemlint.flow.semantics.guessing import calls_since, is_a_models_own, may_run_a_model, take_for_a_model
+from torchmemlint.flow.state.events import OutsideCall
+from torchmemlint.flow.state.graph import ancestors
+from torchmemlint.flow.state.heap import Changes
+from torchmemlint.flow.state.places import Loop
+from torchmemlint.flow.state.run import Run
+from torchmemlint.flow.state.values import Box, Value, nodes_in
+from torchmemlint.syntax import ir
+from torchmemlint.syntax.outline import Usage, last_name
+
+_NOISE = ("randn", "randn_like")
+_CHOICES = ("multinomial", "Categorical")
+
+
+def draws_samples(usage: Usage) -> bool:
+    """By the index alone."""
+    return usage.has_loop and any(last_name(path) in (*_NOISE, *_CHOICES) for path in usage.calls)
+
+
+def is_over_timesteps(run: Run, loop: Loop) -> bool:
+    """It counts down, or noise is drawn in it or in its function."""
+    calls = [node for node in ir.walk([loop.header]) if isinstance(node, ir.Call)]
+    steps = (call.arguments[2].value for call in calls if ir.called_name(call) == "range" and call.arguments[2:])
+    if "reversed" in map(ir.called_name, calls) or any(map(_is_negative, steps)):
+        return True
+    home = loop.start and loop.start.function
+    draws = (call.place for call in run.events.outside_calls if call.name.startswith("torch.randn"))
+    return any(place.within(loop) or (home is not None and place.function is home) for place in draws)
+
+
+def _is_negative(number: ir.Expr) -> bool:
+    is_literal = isinstance(number, ir.Literal) and isinstance(number.value, int) and number.value < 0
+    return is_literal or isinstance(number, ir.Unary)
+
+
+def learn_from_sampling(run: Run, loop: Loop, began: int, mark: int) -> None:
+    """With no model in sight, it is what gives the scores to draw from, or the next state of a diffusion."""
+    if not loop.is_long or loop.runs_model or loop.is_unwritten:
+        return
+    calls = calls_since(run, began)[::-1]
+    possible = [call for call in calls if may_run_a_model(call) and call.arguments.values and _is_a_pass(run, call)]
+    if not possible:
+        return
+    possible.sort(key=lambda call: call.name != "__call__")  # A method may only add the noise.
+    scores = [call.receiver or call.arguments.get(0) for call in calls if last_name(call.name) in _CHOICES]
+    model = next(_leading_to(list(filter(None, scores)), possible, began), None)
+    if model is None:
+        states = _carried(run.heap.earlier_values(mark))
+        denoisers = [call for call in possible if _takes_a_state_and_a_time(call)]
+        model = next(_leading_to(states, denoisers, began), None)
+        model = model if model and is_over_timesteps(run, loop) else None
+    if model is not None:
+        loop.may_lack_a_model = True
+        take_for_a_model(run, model)
+
+
+def _is_a_pass(run: Run, call: OutsideCall) -> bool:
+    return call.name == "__call__" or is_a_models_own(run, call.name)
+
+
+def _carried(earlier: Changes) -> list[Value]:
+    """The new values of what had one before this pass."""
+    return [new for (holder, key), old in earlier.items() if old is not None and (new := holder.fields.get(key))]
+
+
+def _takes_a_state_and_a_time(call: OutsideCall) -> bool:
+    given = call.arguments.values
+    return len(given) > 1 or type(given[0]) is Box
+
+
+def _leading_to(values: list[Value], calls: list[OutsideCall], began: int) -> Iterator[OutsideCall]:
+    past = set(ancestors(nodes_in(values), since=began))
+    return (call for call in calls if not past.isdisjoint(nodes_in([call.result])))
