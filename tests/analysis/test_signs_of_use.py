@@ -23,6 +23,119 @@ SIGNS = {
         ("pipe.solver.advance(noise, t, latents)", None),
         ("pipe.scheduler.step(noise, t, latents).prev_sample", "note"),
     ),
+    "what is given a tokenizer's tensors": (
+        "TML104",
+        """
+        def reward(model, tokenizer, texts):
+            batch = tokenizer(texts, return_tensors="{}")
+            return model(**batch)[0].tolist()  # here
+        """,
+        ("np", None),
+        ("pt", "note"),
+    ),
+    "what is given token ids by name": (
+        "TML104",
+        """
+        def rate(model, ids, earlier):
+            return model(input_ids=ids, {}=earlier)[0].item()  # here
+        """,
+        ("scores", None),
+        ("labels", "note"),
+    ),
+    "an annotated variable": (
+        "TML104",
+        """
+        def run(registry, data):
+            model: {} = registry.build()
+            for batch in torch.utils.data.DataLoader(data):
+                print(model(batch).sum().item())  # here
+        """,
+        ("object", None),
+        ("nn.Module", "warning"),
+    ),
+    "what a checkpoint of Lightning's gives": (
+        "TML104",
+        """
+        def run(registry, data):
+            model = registry.find().{}(path)
+            for batch in data:
+                save(model.predict_step(batch))  # here
+        """,
+        ("load", None),
+        ("load_from_checkpoint", "note"),
+    ),
+    "the model that a callback is given": (
+        "TML104",
+        """
+        import transformers
+        class Scoring(transformers.TrainerCallback):
+            def on_evaluate(self, args, state, control, model=None, processing_class=None, **rest):
+                for batch in self.batches:
+                    print({}(batch)[0].item())  # here
+        """,
+        ("processing_class", None),
+        ("model", "note"),
+    ),
+    "a teacher inside a forward pass": (
+        "TML104",
+        """
+        class Distiller(nn.Module):
+            def __init__(self, student, teacher):
+                super().__init__()
+                self.student, self.teacher = student, teacher
+                self.teacher.eval()
+            def forward(self, x):
+                wanted = self.teacher(x)  # here
+                return (self.student(x) - {}).square().mean()
+        """,
+        ("wanted", None),
+        ("wanted.detach()", "note"),
+    ),
+    "an average of the weights with no caller in sight": (
+        "TML102",
+        """
+        class Average:
+            def update(self, model):
+                for name, weight in model.named_parameters():
+                    self.shadow[name] = 0.99 * self.shadow[name] + 0.01 * {}  # here
+        """,
+        ("weight.data", None),
+        ("weight", "note"),
+    ),
+    "a retained graph from a caller": (
+        "TML105",
+        """
+        def update(loss, optimizer):
+            optimizer.zero_grad()
+            loss.backward(retain_graph=True)  # here
+            {}
+        """,
+        ("pass", None),
+        ("optimizer.step()", "note"),
+    ),
+    "a file that is read for one of a checkpoint's numbers": (
+        "TML305",
+        """
+        def peek(path):
+            return torch.load(path)["{}"]  # here
+        """,
+        ("images", None),
+        ("epoch", "note"),
+    ),
+    "a cache on an object that puts what it is given on the device": (
+        "TML307",
+        """
+        import functools
+        class Encoder:
+            def __init__(self, model):
+                self.model = {}
+            @functools.lru_cache(None)  # here
+            def encode(self, text):
+                return self.model(text)
+        """,
+        ("model", None),
+        ("model.cuda()", "warning"),
+    ),
     "a method that only models have": (
         "TML104",
         """

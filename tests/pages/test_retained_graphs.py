@@ -52,3 +52,23 @@ def test_what_unseen_code_computed_before_the_loop_may_have_a_graph(features):
     setup = f"import library\nfeatures = {features}"
     source = TRAINING.format(setup=setup, step="loss = net(x * features).sum()", flag="retain_graph=True")
     assert [(each["level"], each["fix"]) for each in check(source) if each["code"] == "TML105"] == [("note", None)]
+
+
+SALIENCY = """\
+import torch
+torch.manual_seed(0)
+net = torch.nn.Sequential(*[torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Tanh()) for _ in range(8)])
+for x in torch.rand(3, 512, 64):
+    x.requires_grad_(True)
+    (slope,) = torch.autograd.grad(net(x).sum(), x, create_graph=True)
+    {}
+"""
+
+
+def test_a_graph_for_gradients_that_are_only_read_raises_the_peak():
+    read, trained = SALIENCY.format("print(slope.norm().item())"), SALIENCY.format("slope.norm().backward()")
+    cured = read.replace(", create_graph=True", "")
+    assert measure.run(read)[1] == measure.run(cured)[1]
+    assert measure.cpu_peak(read) > 2 * measure.cpu_peak(cured)
+    found = [[each["level"] for each in check(it) if each["code"] == "TML105"] for it in (read, cured, trained)]
+    assert found == [["note"], [], []]

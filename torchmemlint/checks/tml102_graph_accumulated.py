@@ -10,6 +10,7 @@ from torchmemlint.checks.candidates import (
     Candidate,
     Dismissed,
     Verdict,
+    assumes_grad,
     at_most,
     finding,
     is_here,
@@ -33,7 +34,7 @@ from torchmemlint.flow.semantics.slots import STORAGE
 from torchmemlint.flow.state.events import (
     Carry,
 )
-from torchmemlint.flow.state.graph import Cost, Node, ancestors
+from torchmemlint.flow.state.graph import Cost, Link, Node, ancestors
 from torchmemlint.flow.state.places import LoopKind, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
@@ -47,6 +48,7 @@ from torchmemlint.flow.state.values import (
     nodes_in,
     truth,
 )
+from torchmemlint.index.classes import SETUP_METHODS, own_path
 from torchmemlint.model.findings import SEVERITY
 from torchmemlint.syntax import ir
 
@@ -84,6 +86,33 @@ def check(run: Run) -> Iterator[Verdict]:
             noted.add(chain)
             yield _report(run, place, carry, retention, [other.node for other in group])
     yield from _sums_of_arguments(run)
+    yield from _averages_of_weights(run)
+
+
+def _averages_of_weights(run: Run) -> Iterator[Verdict]:
+    """A method blends a model's weights into the entries of its object's dict, for callers that are out of sight."""
+    root = run.start.root
+    if root is None or root.name in SETUP_METHODS or not assumes_grad(run):
+        return
+    starts = (each.loop.start for each in run.events.iterations if each.loop.over_parameters)
+    own = [start for start in starts if start and start.function is root and not start.iterations]
+    for statement in ir.statements_in(dict.fromkeys(start.statement for start in own)):
+        if not (isinstance(statement, ir.Assign) and isinstance(entry := statement.targets[0], ir.Subscript)):
+            continue
+        graphs = [node for node in nodes_in([run.events.last_value(statement.value) or FALSE]) if node.certainty]
+        has_weights = any(node.link is Link.SOURCE and node.own for node in ancestors(graphs))
+        if has_weights and own_path(root, ir.path_of(entry)) and ir.contains(statement.value, entry):
+            found = finding(
+                "TML102",
+                "note",
+                own[0].module,
+                statement,
+                f"{quoted(own[0], entry.value)} takes in the model's weights, and does not detach them.",
+                "With grad on, the graphs of all calls are chained and stay.",
+                "Update it under `torch.no_grad()`.",
+            )
+            yield Candidate(entry, found, ask_callers=True)
+            return
 
 
 def _sums_of_arguments(run: Run) -> Iterator[Verdict]:

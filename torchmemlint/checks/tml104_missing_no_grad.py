@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from torchmemlint.checks import wishes
 from torchmemlint.checks.candidates import (
@@ -22,8 +22,13 @@ from torchmemlint.checks.candidates import (
 )
 from torchmemlint.checks.inner_gradients import may_differentiate_its_input, sets_a_batch_to_require_grad
 from torchmemlint.checks.retention import is_unrolled_for_training
-from torchmemlint.checks.scale import is_mostly_frozen, looks_large
-from torchmemlint.checks.teachers import is_a_trainers_teacher, is_teacher
+from torchmemlint.checks.scale import is_from_a_hub, is_mostly_frozen, looks_large
+from torchmemlint.checks.teachers import (
+    is_a_trainers_teacher,
+    is_left_out_under_lightning,
+    is_teacher,
+    teachers_in_forward,
+)
 from torchmemlint.checks.unused_graphs import is_named_for_inference, level_of
 from torchmemlint.flow.semantics import kinds
 from torchmemlint.flow.semantics.frameworks import has_backward
@@ -45,6 +50,8 @@ from torchmemlint.model.findings import Level
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import last_name
 
+_COST = "Every layer's activations are saved for as long as the result lives, which multiplies the peak."
+_ADVICE = "Run it under `torch.no_grad()` or `torch.inference_mode()`; `.eval()` does not turn grad off."
 _OTHER_FRAMEWORKS = ("tf", "tensorflow", "keras", "jax", "flax", "paddle", "onnx", "onnxruntime")
 _READS_OF_OUTPUTS = ("detach", "cpu", "item", "argmax", "softmax", "sigmoid", "topk")
 
@@ -95,6 +102,11 @@ def _probes_shapes(run: Run, forward: Forward, loop: Loop | None) -> bool:
 def _is_method_of_model(run: Run, place: Place) -> bool:
     cls = run.index.class_of(place.module, place.function)
     return cls is not None and kinds.is_model_class(cls)
+
+
+def _is_sought(run: Run, place: Place) -> bool:
+    """A model's `valid_step`, say, for which this run from a caller was made."""
+    return place.function is not None and place.function.name != "forward" and run.start.seeks(place.function)
 
 
 def _also_serves_training(run: Run, place: Place) -> bool:
@@ -181,6 +193,16 @@ def _is_read_as_a_tensor(run: Run, result: Data) -> bool:
     return any(node is result.node for node in ancestors(read, since=result.made.time))
 
 
+def _level_as_a_teacher(run: Run, forward: Forward) -> Level | None:
+    if not forward.is_direct:
+        return None
+    if is_teacher(run, forward):
+        return "warning" if forward.evaluating or looks_large(run) else "note"
+    if is_left_out_under_lightning(run, forward):
+        return "warning" if is_from_a_hub(forward.model) else "note"
+    return "note" if is_a_trainers_teacher(run, forward) else None
+
+
 def check_outline(index: Index) -> Iterator[Verdict]:
     """`torch.no_grad()` as a statement of its own, where `with` or `@` was meant."""
     module = index.checked
@@ -196,6 +218,9 @@ def check_outline(index: Index) -> Iterator[Verdict]:
 
 def check(run: Run) -> Iterator[Verdict]:
     yield from _calls_of_what_may_be_a_model(run)
+    for place in islice(teachers_in_forward(run), 1):
+        message = f"{quoted(place, place.node)} records an autograd graph that is then detached."
+        yield Candidate(place.node, finding("TML104", "note", place.module, place.node, message, _COST, _ADVICE))
     reported: set[object] = set()
     in_reserve: set[object] = set()
     graphless = shown_to_have_no_graph(run.events.read_as_arrays)
@@ -205,17 +230,8 @@ def check(run: Run) -> Iterator[Verdict]:
         if not nodes or not nodes[-1].certainty:
             continue
         if _is_backpropagated(run, forward, nodes):
-            is_sure = forward.is_direct and is_teacher(run, forward)
-            if is_sure or (forward.is_direct and is_a_trainers_teacher(run, forward)):
-                is_large = is_sure and (forward.evaluating or looks_large(run))
-                yield from _report(
-                    run,
-                    forward,
-                    None,
-                    "warning" if is_large else "note",
-                    reported,
-                    "whose gradients no optimizer applies",
-                )
+            if teachers_level := _level_as_a_teacher(run, forward):
+                yield from _report(run, forward, None, teachers_level, reported, "whose gradients no optimizer applies")
             continue
         if _is_for_another_framework(forward.place):
             yield Dismissed("TML104", forward.place, "this branch is for another framework's model")
@@ -264,7 +280,9 @@ def _report(
     # The place to turn grad off is the function that has the loop, so that has to be in this file.
     depth = loop.call_depth if loop is not None else len(forward.place.calls)
     frames = frames_of(forward.place, depth)
-    outside_model = [frame for frame in reversed(frames[:-1]) if not _is_method_of_model(run, frame)]
+    outside_model = [
+        frame for frame in reversed(frames[:-1]) if not _is_method_of_model(run, frame) or _is_sought(run, frame)
+    ]
     # What a helper of the training step calls serves training too.
     only_for_this = takewhile(lambda frame: not _also_serves_training(run, frame), outside_model)
     place = [frames[-1], *(frame for frame in only_for_this if frame.module is run.index.checked)][-1]
@@ -296,10 +314,10 @@ def _report(
         place.module,
         place.node,
         f"{quoted(place, place.node)} {'records' if forward.is_direct else 'may record'} an autograd graph {fate}.",
-        "Every layer's activations are saved for as long as the result lives, which multiplies the peak.",
+        _COST,
         "Run it under `torch.set_grad_enabled(...)`, with grad on only in the phase that trains."
         if also_trains
-        else "Run it under `torch.no_grad()` or `torch.inference_mode()`; `.eval()` does not turn grad off.",
+        else _ADVICE,
         [
             *(step(each, "the model is put in evaluation mode here") for each in evaluations[-1:]),
             *calls_towards(forward.place, depth),

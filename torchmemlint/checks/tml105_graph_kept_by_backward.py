@@ -9,13 +9,13 @@ from torchmemlint.checks.candidates import (
     Candidate,
     Dismissed,
     Verdict,
-    assumes_grad,
     by_route,
     finding,
     is_here,
 )
 from torchmemlint.checks.wishes import wish
 from torchmemlint.flow.state.graph import Backward, Certainty, Link, Node, ancestors
+from torchmemlint.flow.state.places import Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import nodes_in
 from torchmemlint.syntax import ir
@@ -28,9 +28,11 @@ def check(run: Run) -> Iterator[Verdict]:
     for group in by_route(run, run.events.backwards, lambda backward: backward.place):
         backward = next((each for each in reversed(group) if each.roots), group[-1])
         place = backward.place
-        if not is_here(run, place) or not backward.accumulates or not isinstance(place.node, ir.Call):
+        if not is_here(run, place) or not isinstance(place.node, ir.Call):
             continue
-        if backward.create_argument is not None:
+        if not backward.accumulates:
+            yield from _needless_second_order(run, group)
+        elif backward.create_argument is not None:
             yield Candidate(
                 place.node,
                 finding(
@@ -48,6 +50,40 @@ def check(run: Run) -> Iterator[Verdict]:
             yield Dismissed("TML105", place, "a later backward pass uses the graph")
         elif backward.retain_argument is not None and backward.roots:
             yield from _needless_retain(run, backward, place.node, is_in_doubt=place.node in reused)
+
+
+def _needless_second_order(run: Run, group: list[Backward]) -> Iterator[Verdict]:
+    """`autograd.grad(..., create_graph=True)`, as for forces or saliency, whose result is only read."""
+    backward = group[-1]
+    place, flag = backward.place, backward.create_argument
+    if flag is None or not isinstance(flag.value, ir.Literal) or place.inside_model:
+        return
+    gradients = {node for node in run.heap.nodes if node.place.node is place.node}
+    written = [write.value for write in run.events.attribute_writes] + [run.events.result]
+    kept = ancestors([*nodes_in(written), *(it.tap for store in run.events.stores for it in store.kept if it.tap)])
+    if not gradients or any(node.backwards or node.returned or node.escapes for node in gradients):
+        return
+    # The flag also retains the graph, for any other backward pass.
+    past = (node for node in ancestors(backward.roots) if node.link in (Link.FORWARD, Link.OUTPUT, Link.UNKNOWN))
+    is_retained = any(node.returned or node.escapes or len(node.backwards) > 1 for node in past)
+    if is_retained or _is_in_a_shared_helper(run, place) or not gradients.isdisjoint(kept):
+        return
+    found = finding(
+        "TML105",
+        "note",
+        place.module,
+        place.node,
+        "`create_graph=True` records a graph for gradients that nothing differentiates again.",
+        "The activations stay for as long as the gradients do, and the backward pass saves more of its own.",
+        "Drop `create_graph=True`.",
+    )
+    yield Candidate(place.node, found)
+
+
+def _is_in_a_shared_helper(run: Run, place: Place) -> bool:
+    """It may hand the gradients to another caller, which trains on them."""
+    body = place.module.body(place.function) if place.calls else []
+    return any(isinstance(each, ir.Return) and each.value for each in ir.statements_in(body))
 
 
 def _reused(run: Run) -> dict[ir.Node, Certainty]:
@@ -95,6 +131,19 @@ def _is_cleared_for_the_real_pass(run: Run, backward: Backward) -> bool:
     )
 
 
+def _is_the_steps_only_pass(run: Run, backward: Backward) -> bool:
+    """Its loss is from out of sight, and an optimizer steps next, which spoils the graph for a second pass."""
+    place = backward.place
+    is_unknown = all(node.certainty <= Certainty.MAYBE or node.proof for node in ancestors(backward.roots))
+    is_new = all(loop.is_unwritten for loop in place.loops) or any(
+        root.place.time > place.iterations[-1].began for root in backward.roots
+    )
+    is_stepped = any(
+        step.time > place.time and step.function is place.function for step, _ in run.events.optimizer_steps
+    )
+    return is_unknown and is_new and is_stepped and all(each.place.node is place.node for each in run.events.backwards)
+
+
 def _needless_retain(run: Run, backward: Backward, call: ir.Call, is_in_doubt: bool) -> Iterator[Verdict]:
     place = backward.place
     iteration = next((found for found in reversed(place.iterations) if found.loop.is_long), None)
@@ -107,8 +156,10 @@ def _needless_retain(run: Run, backward: Backward, call: ir.Call, is_in_doubt: b
     graph = [node for node in past if node.link is not Link.SOURCE and node.certainty]
     if not any(node.place.time > began and node.link in (Link.FORWARD, Link.UNKNOWN) for node in graph):
         is_given = not set(nodes_in(run.events.parameters.values())).isdisjoint(past) or run.start.step is not None
-        yield Dismissed("TML105", place, "the graph was not made in this step", ask_callers=is_given)
-        return
+        if not _is_the_steps_only_pass(run, backward):
+            yield Dismissed("TML105", place, "the graph was not made in this step", ask_callers=is_given)
+            return
+        is_in_doubt = True
     has_company = any(
         other.place.node is not call
         and (iteration is None or other.place.within(iteration.loop))
@@ -131,5 +182,5 @@ def _needless_retain(run: Run, backward: Backward, call: ir.Call, is_in_doubt: b
             "Drop `retain_graph=True`. If backward then raises, some state crosses steps and needs `.detach()`.",
         ),
         [] if is_in_doubt else [wish("drop_retain_graph", call)],
-        ask_callers=iteration is None or (is_in_doubt and assumes_grad(run)),
+        ask_callers=iteration is None or (is_in_doubt and run.start.root is not None),
     )

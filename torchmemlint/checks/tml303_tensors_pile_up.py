@@ -23,6 +23,7 @@ from torchmemlint.checks.retention import (
 )
 from torchmemlint.checks.scale import acts_on_one_observation, is_an_application, looks_small
 from torchmemlint.checks.stores import graph_free, holder_name, lasts_one_pass, never_cleared, store_groups
+from torchmemlint.checks.trainer_logits import gathered_logits
 from torchmemlint.checks.wishes import tensor_parts, wish
 from torchmemlint.flow.semantics.keeping import is_snapshot
 from torchmemlint.flow.state.events import (
@@ -214,6 +215,7 @@ def _cache_behind(place: Place, entry: ir.Expr) -> ir.Expr | None:
 def check_outline(index: Index) -> Iterator[Verdict]:
     yield from dropped_predictions(index)
     yield from uncleared_outputs(index)
+    yield from gathered_logits(index)
 
 
 def check(run: Run) -> Iterator[Verdict]:

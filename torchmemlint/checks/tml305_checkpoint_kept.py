@@ -60,6 +60,7 @@ from torchmemlint.syntax.outline import last_name
 _LOAD_ON_HOST = 'Load it with `map_location="cpu"`'
 _BRIEF = "one process holds it for a moment, and nothing shows that the model is large"
 _KEYS_OF_WEIGHTS = frozenset({"model", "module", "net", "network", "generator", "ema", "model_state", "model_ema"})
+_KEYS_BESIDE_WEIGHTS = frozenset({"epoch", "global_step", "hyper_parameters", "optimizer"})
 _FILLING = frozenset({"load_state_dict", "state_dict", "named_parameters", "named_modules"})
 
 
@@ -124,7 +125,7 @@ def _holds_weights(run: Run, load: Load) -> bool:
     keys = [key[1] for key in load.checkpoint.fields if isinstance(key, tuple) and isinstance(key[1], str)]
     if _is_gathered_with_others_of_its_keys(run, load):
         return True
-    if any(key in _KEYS_OF_WEIGHTS or "state_dict" in key for key in keys):
+    if any(key in _KEYS_OF_WEIGHTS or key in _KEYS_BESIDE_WEIGHTS or "state_dict" in key for key in keys):
         return True
     asked = (call for call in run.events.outside_calls if call.receiver is load.checkpoint)
     calls = map(last_name, place.module.outline.usage_of(place.function).calls)

@@ -162,7 +162,7 @@ def _level_by_use(run: Run, forward: Forward, nodes: list[Node], loop: Loop | No
         return "it acts on one observation, whose graph is small and goes with the next step"
     if loop is not None and forward.evaluating and not (is_open and _asks_for_grad(forward)):
         return "warning" if is_sure and forward.is_direct and not returned else "note"
-    is_named = _is_under_inference(run, forward, returned)
+    is_named = _is_under_inference(run, forward, returned) or ir.called_name(forward.place.node) == "predict_step"
     if (
         is_named
         and (is_open or loop is None)
@@ -229,6 +229,7 @@ def _is_put_away(run: Run, forward: Forward) -> bool:
 def _is_heavy(run: Run, forward: Forward) -> bool:
     """One pass of it saves enough to be worth a note."""
     is_pretrained = is_from_a_hub(forward.model) or ir.called_name(forward.place.node) in ENCODING_METHODS
+    is_pretrained |= getattr(forward.model, "takes_tokens", False)
     is_whole = not (is_part_of_a_model(forward.model) or is_one_layer(forward.model))
     return is_pretrained or (is_whole and program_looks_large(run))
 

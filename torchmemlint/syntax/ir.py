@@ -169,6 +169,8 @@ class Evaluate(Stmt):
 class Assign(Stmt):
     targets: list[Expr]
     value: Expr
+    annotation: str | None = None
+    """Its dotted name, where that is all it has."""
 
 
 class AugmentedAssign(Stmt):

@@ -86,9 +86,9 @@ class StatementLowerer(PatternLowerer):
 
     def _annotated(self, node: cst.AnnAssign, start: int) -> ir.Stmt | None:
         target = self.expression(node.target)
-        self.expression(node.annotation.annotation)
+        annotation = ir.dotted(self.expression(node.annotation.annotation))
         value = self.optional(node.value)
-        return ir.Assign(start, value.end, [target], value) if value else None
+        return ir.Assign(start, value.end, [target], value, annotation) if value else None
 
     def _augmented(self, node: cst.AugAssign, start: int) -> ir.Stmt:
         target = self.expression(node.target)

@@ -7,7 +7,7 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from torchmemlint.flow.interpreter import attributes, names, operators
-from torchmemlint.flow.semantics import containers, items, keeping, meters, slots, tensors
+from torchmemlint.flow.semantics import containers, evidence, items, keeping, meters, slots, tensors
 from torchmemlint.flow.state.events import Deletion
 from torchmemlint.flow.state.places import Place
 from torchmemlint.flow.state.run import Run
@@ -44,6 +44,8 @@ def execute_assign(run: Run, statement: ir.Assign) -> bool:
     if found is not None and _is_rebuilt_longer(run, statement.targets[0], *found):
         return True
     value = run.evaluate(source)
+    if statement.annotation:
+        evidence.learn_from_annotation(run, value, statement.annotation)
     if type(value) is Const and run.stack.frame.function is None and not run.stack.iterations and not is_none(value):
         value = Const(value.value, is_setting=True)
     for target in statement.targets:

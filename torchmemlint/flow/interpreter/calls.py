@@ -149,7 +149,7 @@ def call(run: Run, following: Following, callee: Value, arguments: Arguments) ->
 
 def _call_object(run: Run, callee: Holder, arguments: Arguments) -> Value:
     if type(callee) is Data:
-        owner, frame = callee.owner, run.stack.frame
+        owner = callee.owner
         if callee.role is Role.METRIC:
             return metrics.call_method(run, callee, "__call__", arguments)
         if callee.origin and pipelines.is_pipeline(callee):
@@ -163,15 +163,8 @@ def _call_object(run: Run, callee: Holder, arguments: Arguments) -> Value:
         if type(owner) is Data and callee.attribute and owner.forward:
             # A tensor's method that was looked up first and is called now.
             return methods.of_data(run, owner, callee.attribute, arguments)
-        # What `torch.load` gave can be called only if a whole model was saved.
-        was_saved = callee.role is Role.CHECKPOINT and callee.attribute is None
         if not callee.is_module and type(arguments.call) is ir.Call:
-            path = ir.path_of(arguments.call.func)
-            scope = evidence.scope_of(run.index, frame.module, frame.function, path)
-            evidence.learn_from_use(callee, path, frame.module, scope, was_saved)
-            is_likely = was_saved or models.is_in_a_group_of_models(callee) or _is_a_part_run_in_a_loop(run, callee)
-            callee.is_guessed = is_likely and not callee.is_module
-            callee.is_module |= is_likely
+            _learn_from_the_call(run, callee, arguments, ir.path_of(arguments.call.func))
     for iteration in run.stack.iterations:
         is_chosen = iteration.loop in callee.varies and callee.is_module and callee.owner is not None
         if (is_chosen and not iteration.loop.is_unwritten) or (
@@ -193,6 +186,19 @@ def _call_object(run: Run, callee: Holder, arguments: Arguments) -> Value:
     if run.stack.iterations and callee in run.events.parameters.values():
         run.events.activity += 1  # A caller may show it to be a model, and a second pass shows what is carried.
     return call_unknown(run, arguments, callee, is_function=True)
+
+
+def _learn_from_the_call(run: Run, callee: Data, arguments: Arguments, path: str) -> None:
+    frame = run.stack.frame
+    # What `torch.load` gave can be called only if a whole model was saved.
+    was_saved = callee.role is Role.CHECKPOINT and callee.attribute is None
+    scope = evidence.scope_of(run.index, frame.module, frame.function, path)
+    evidence.learn_from_use(callee, path, frame.module, scope, was_saved)
+    is_likely = was_saved or models.is_in_a_group_of_models(callee) or _is_a_part_run_in_a_loop(run, callee)
+    callee.is_guessed = is_likely and not callee.is_module
+    callee.is_module |= is_likely
+    if not callee.is_module:
+        guessing.learn_from_tokens(run, callee, arguments)
 
 
 def _is_a_part_run_in_a_loop(run: Run, callee: Data) -> bool:

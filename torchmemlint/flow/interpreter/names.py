@@ -139,8 +139,11 @@ def defined_elsewhere(run: Run, frame: Frame, path: str, owner: Holder) -> Value
     saved = stack.frame, stack.iterations, stack.guards, stack.models, stack.statement, modes["grad"]
     stack.frame, stack.iterations, stack.guards, stack.models, modes["grad"] = frame, owner.born, (), (), GradMode(True)
     values: list[Value] = []
-    for stack.statement, source in frame.module.assigned_to(frame.function, path):
-        values += options_of(run.evaluate(source))
+    for statement, source in frame.module.assigned_to(frame.function, path):
+        stack.statement = statement
+        values += options_of(assigned := run.evaluate(source))
+        if statement.annotation:
+            evidence.learn_from_annotation(run, assigned, statement.annotation)
     stack.frame, stack.iterations, stack.guards, stack.models, stack.statement, modes["grad"] = saved
     stack.definitions.pop()
     for value in values:

@@ -120,6 +120,9 @@ def _run_step(run: Run, function: Func, step: Step, share: float | None) -> None
     loop = Loop(LoopKind.STEP, 0, inside_model=False, moves_batches=step.moves_batch)
     at = functions.body_of(function)
     outputs = run.box("list")
+    for position, (name, given) in enumerate(lasting.items()):
+        if type(given) is Data and step.model_argument in (position, name):
+            given.is_module = True
 
     def one_batch(number: int) -> bool:
         run.heap.set_grad(step.grad and outer_grad)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torchmemlint.flow.semantics import evidence, kinds, operations, sampling
+from torchmemlint.flow.semantics import evidence, kinds, operations
 from torchmemlint.flow.semantics.frameworks import (
     EVERY_BATCH,
     EVERY_REQUEST,
@@ -13,7 +13,7 @@ from torchmemlint.flow.semantics.frameworks import (
     is_handler,
     step_of,
 )
-from torchmemlint.flow.semantics.reach import Reach, packages_of
+from torchmemlint.flow.semantics.reach import Reach, draws_samples, packages_of
 from torchmemlint.flow.state.run import Start, Step
 from torchmemlint.index.classes import ClassInfo, keeps_something
 from torchmemlint.index.project import Index, Site, callers_first
@@ -66,7 +66,7 @@ class Starts:
         if root.name == "forward" and cls is not None and kinds.has_effects(cls):
             return True
         has_model = any(evidence.is_model_parameter(self._index, module, root, name) for name in root.parameters)
-        return (has_model or sampling.draws_samples(root.usage)) and self.loops_over_a_model(start)
+        return (has_model or draws_samples(root.usage)) and self.loops_over_a_model(start)
 
     def loops_over_a_model(self, start: Start) -> bool:
         usage = start.module.outline.usage_of(start.root)

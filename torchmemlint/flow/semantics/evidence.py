@@ -9,7 +9,7 @@ from itertools import islice
 from torchmemlint.flow.semantics import kinds, operations, pipelines
 from torchmemlint.flow.semantics.frameworks import framework_of
 from torchmemlint.flow.state.run import Run
-from torchmemlint.flow.state.values import Data, Holder, Instance, Plain, Role, Value
+from torchmemlint.flow.state.values import Data, Holder, Instance, Plain, Role, Value, is_computed
 from torchmemlint.index.classes import SETUP_METHODS, ClassInfo, own_path
 from torchmemlint.index.project import Index, names_asked_of
 from torchmemlint.index.symbols import Defined, Outside, Symbol
@@ -250,6 +250,14 @@ def is_model_type(index: Index, annotation: Symbol) -> bool:
     if isinstance(annotation, Defined):
         return annotation.definition.is_class and kinds.is_model_class(index.class_info(*annotation))
     return isinstance(annotation, Outside) and kinds.is_model_name(annotation.name) and "Loss" not in annotation.name
+
+
+def learn_from_annotation(run: Run, value: Value, annotation: str) -> None:
+    """`model: nn.Module = build(settings)`."""
+    frame = run.stack.frame
+    if type(value) is Data and not value.is_module and not is_computed(value):
+        declared = run.index.symbols.resolve(frame.module, annotation, frame.function)
+        value.is_module = declared is not None and is_model_type(run.index, declared)
 
 
 def is_model_parameter(index: Index, module: Module, function: Definition, name: str) -> bool:

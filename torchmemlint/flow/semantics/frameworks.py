@@ -8,7 +8,7 @@ they appear only among the calls.
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from torchmemlint.flow.state.run import Step
@@ -25,6 +25,8 @@ class Framework:
     """How the name of each base class ends."""
     steps: Mapping[str, Step]
     is_module: bool = False
+    model_argument: int | str | None = None
+    """Where each of its steps is given the model."""
 
 
 _TRAINS = Step(grad=True, backpropagates_result=True)
@@ -108,6 +110,7 @@ FRAMEWORKS: tuple[Framework, ...] = (
             "write_on_batch_end": _BATCH_WITHOUT_GRAD,
             "write_on_epoch_end": _ONCE_WITHOUT_GRAD,
         },
+        model_argument=1,
     ),
     Framework(
         name="Hugging Face Trainer",
@@ -121,6 +124,7 @@ FRAMEWORKS: tuple[Framework, ...] = (
             # The stock method holds the no_grad, so an override has to bring its own.
             "prediction_step": EVERY_BATCH,
         },
+        model_argument=0,
     ),
     Framework(
         name="Hugging Face callback",
@@ -142,6 +146,7 @@ FRAMEWORKS: tuple[Framework, ...] = (
             "on_log": _ONCE_WITH_GRAD,
             "on_train_end": _ONCE_WITH_GRAD,
         },
+        model_argument="model",
     ),
     Framework(
         name="torchmetrics",
@@ -216,7 +221,7 @@ def is_handler(outline: Outline, function: Definition) -> bool:
 def step_of(cls: ClassInfo, method: Definition) -> Step | None:
     """How a framework calls a method of the class, if one does."""
     if (framework := framework_of(cls)) and method.name in framework.steps:
-        return framework.steps[method.name]
+        return replace(framework.steps[method.name], model_argument=framework.model_argument)
     return _ONCE_WITHOUT_GRAD if _is_entry_of_a_node(cls, method) else None
 
 

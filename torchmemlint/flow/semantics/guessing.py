@@ -32,6 +32,7 @@ from torchmemlint.syntax.outline import Definition, last_name
 
 _SETTING_UP = ("to", "cuda", "half", "load_state_dict", "state_dict")
 _FIELDS_OF_OUTPUTS = ("logits", "last_hidden_state", "pooler_output")
+_INPUTS = frozenset({"input_ids", "inputs_embeds", "pixel_values"})
 _RANKING = ("argmax", "softmax", "log_softmax", "sigmoid")
 
 
@@ -54,6 +55,22 @@ def learn_from_output(run: Run, output: Data, field: str) -> None:
             return  # It is from a library that may mimic those outputs without torch.
         if (call := _as_a_plain_call(run, call)).name == "__call__":
             take_for_a_model(run, call)
+
+
+def learn_from_tokens(run: Run, callee: Data, arguments: Arguments) -> None:
+    """What is called with `input_ids=`, or with all that a tokenizer gave, is a model of transformers'."""
+    if run.stack.models or not (callee.is_foreign or callee.is_from_the_project) or "scores" in arguments.keywords:
+        return
+    if callee.attribute in operations.WITHOUT_GRAD_METHODS:
+        return  # `Thread(target=model.generate, kwargs=inputs)`
+    encoded = (each for value in arguments.spread for each in lineage_of(value) if isinstance(each, Data))
+    if not _INPUTS.isdisjoint(arguments.keywords) or any(map(_asks_for_tensors, encoded)):
+        callee.is_module = callee.is_guessed = callee.takes_tokens = True
+
+
+def _asks_for_tensors(encoded: Data) -> bool:
+    given = getattr(encoded.made.node, "arguments", ())
+    return any(each.keyword == "return_tensors" and getattr(each.value, "value", None) == "pt" for each in given)
 
 
 def _as_a_plain_call(run: Run, call: OutsideCall) -> OutsideCall:

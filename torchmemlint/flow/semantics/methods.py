@@ -96,6 +96,8 @@ def of_data(run: Run, data: Data, name: str, arguments: Arguments) -> Value:
         return run.call_method(data.acts_as, name, arguments)
     if (result := _well_known(run, data, name, arguments)) is not None:
         return result
+    if name == "load_from_checkpoint" and arguments.values:
+        return run.data(run.place(arguments.call), is_module=True)
     if not data.is_module and arguments.values:
         guessing.learn_from_method(run, data, name)
     if not is_computed(data) and (result := _of_project_class(run, data, name, arguments)) is not None:

@@ -65,6 +65,8 @@ def _is_a_pass(run: Run, model: Holder, method: str) -> bool:
         return method.startswith(("encode", "decode"))
     if not model.origin and not run.stack.models and evidence.only_runs_layers(run.index, method):
         return True
+    if method == "predict_step" and not any(run.index.classes_fitting(method, ())):
+        return True  # Lightning's own calls the model, and leaves grad to the Trainer.
     # Code that comes with a model from the hub, as Jina's does, may turn grad off in its `encode_text`.
     is_from_the_hub = model.origin.startswith("transformers.") and method.startswith("encode")
     return method in operations.ENCODING_METHODS and model.acts_as is None and not is_from_the_hub

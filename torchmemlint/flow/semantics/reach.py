@@ -15,7 +15,7 @@ from torchmemlint.index.classes import ADDING, REMOVING, SETUP_METHODS, ClassInf
 from torchmemlint.index.project import Index, Site
 from torchmemlint.index.symbols import Defined, Outside, Symbol, Variable
 from torchmemlint.syntax.module import Module
-from torchmemlint.syntax.outline import Definition, is_under, last_name, steps_of
+from torchmemlint.syntax.outline import Definition, Usage, is_under, last_name, steps_of
 
 _BUILTINS = frozenset(dir(builtins))
 _PYTHON_METHODS = frozenset(name for kind in (str, list, dict, set) for name in dir(kind)) - {"update", "encode"}
@@ -52,6 +52,7 @@ _CALLING = frozenset(
 )
 _FOLDING = ("reduce", "functools.reduce")
 _IMPLICIT = ("__post_init__", "__iter__", "__next__", "__getitem__", "__missing__", "__init__")
+_DRAWING = frozenset({"randn", "randn_like", "multinomial", "Categorical"})
 _MOVES = ("to", "cuda")
 _CALLS_OF_A_GETTER = 1
 """A function with no more costs next to nothing, and mostly hands on an object that does matter."""
@@ -159,12 +160,14 @@ class Reach:
         )
 
     def _feeds_a_parameter(self, site: Site) -> bool:
-        """A loop puts something on the device, and calls a method of what the function was given."""
+        """A loop samples or puts something on the device, and calls a method of what the function was given."""
         module, scope = site
         calls = sorted(module.outline.usage_of(scope).loop_calls)
         given = (path for path in calls if scope is not None and steps_of(path)[0] in scope.parameters)
         if not any("." in path and last_name(path) not in _ORDINARY_METHODS for path in given):
             return False
+        if draws_samples(module.outline.usage_of(scope)):
+            return True
         callees = (self.callee(site, path) for path in calls)
         return any(last_name(path) in _MOVES for path in calls) or any(
             it and only_moves(it.definition) for it in callees
@@ -279,7 +282,8 @@ class Reach:
         changes = any(steps_of(path)[0] not in fresh for path in written) or usage.declared
         keeps = bool(changes) or any(path.endswith("_") or last_name(path) in ADDING for path in commands)
         if scope.name == "forward":
-            return bool(keeps or any(self.callee(site, path) is None for path in commands))
+            has_a_teacher = any(f"{path}.eval" in cls.calls for path in usage.calls if path.startswith("self."))
+            return bool(keeps or has_a_teacher or any(self.callee(site, path) is None for path in commands))
         if usage.has_open_loop and self.calls_model(site, usage.loop_calls):
             return True
         if f"self.{scope.name}" in cls.calls or "forward" in scope.name:
@@ -451,6 +455,11 @@ def only_moves(function: Definition) -> bool:
     names = {last_name(path) for path in function.usage.calls if "." in path}
     computing = (names & operations.KNOWN) - operations.CONVERSIONS - {"from_numpy", "as_tensor", "tensor"}
     return not names.isdisjoint(_MOVES) and "cpu" not in names and not computing
+
+
+def draws_samples(usage: Usage) -> bool:
+    """It has a loop, and draws noise or tokens."""
+    return usage.has_loop and not _DRAWING.isdisjoint(map(last_name, usage.calls))
 
 
 def _takes_in(method: Definition) -> bool:

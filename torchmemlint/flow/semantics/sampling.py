@@ -8,26 +8,24 @@ from torchmemlint.flow.semantics.guessing import calls_since, is_a_models_own, m
 from torchmemlint.flow.state.events import OutsideCall
 from torchmemlint.flow.state.graph import ancestors
 from torchmemlint.flow.state.heap import Changes
-from torchmemlint.flow.state.places import Loop
+from torchmemlint.flow.state.places import Loop, LoopKind
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import Box, Value, nodes_in
 from torchmemlint.syntax import ir
-from torchmemlint.syntax.outline import Usage, last_name
+from torchmemlint.syntax.outline import last_name
 
-_NOISE = ("randn", "randn_like")
 _CHOICES = ("multinomial", "Categorical")
-
-
-def draws_samples(usage: Usage) -> bool:
-    """By the index alone."""
-    return usage.has_loop and any(last_name(path) in (*_NOISE, *_CHOICES) for path in usage.calls)
+_BEST = ("argmax", "topk")
 
 
 def is_over_timesteps(run: Run, loop: Loop) -> bool:
-    """It counts down, or noise is drawn in it or in its function."""
+    """It counts down, makes a batch of timesteps with `torch.full`, or has noise drawn in it or in its function."""
     calls = [node for node in ir.walk([loop.header]) if isinstance(node, ir.Call)]
     steps = (call.arguments[2].value for call in calls if ir.called_name(call) == "range" and call.arguments[2:])
     if "reversed" in map(ir.called_name, calls) or any(map(_is_negative, steps)):
+        return True
+    filled = (call.arguments.get(1, "fill_value") for call in run.events.outside_calls if call.name == "torch.full")
+    if any(value is not None and loop in value.varies for value in filled):
         return True
     home = loop.start and loop.start.function
     draws = (call.place for call in run.events.outside_calls if call.name.startswith("torch.randn"))
@@ -45,10 +43,11 @@ def learn_from_sampling(run: Run, loop: Loop, began: int, mark: int) -> None:
         return
     calls = calls_since(run, began)[::-1]
     possible = [call for call in calls if may_run_a_model(call) and call.arguments.values and _is_a_pass(run, call)]
-    if not possible:
+    if not possible or any(getattr(call.receiver, "is_module", False) for call in possible):
         return
     possible.sort(key=lambda call: call.name != "__call__")  # A method may only add the noise.
-    scores = [call.receiver or call.arguments.get(0) for call in calls if last_name(call.name) in _CHOICES]
+    choices = (*_CHOICES, *_BEST) if loop.kind is LoopKind.COUNT else _CHOICES
+    scores = [call.receiver or call.arguments.get(0) for call in calls if last_name(call.name) in choices]
     model = next(_leading_to(list(filter(None, scores)), possible, began), None)
     if model is None:
         states = _carried(run.heap.earlier_values(mark))

@@ -64,6 +64,8 @@ class Step:
     """The position of the model's outputs for the batch, where they arrive without one."""
     moves_batch: bool = False
     """Its first argument is a batch that the framework has put on the device."""
+    model_argument: int | str | None = None
+    """The position or the keyword under which it is given the model."""
     serves: bool = False
     """The result is sent to a client, so nothing can backpropagate it."""
 

@@ -162,6 +162,8 @@ class Data(Holder, kw_only=True):
     """For an unknown, an object of the one class in the project that fits all that is asked of it."""
     is_guessed: bool = False
     """Nothing shows that it is a model, or a model's output, but the code around the call."""
+    takes_tokens: bool = False
+    """It is called as a model of transformers is, so it is likely pretrained."""
     is_from_the_project: bool = False
     """One of the project's functions gave it, in a call that was not followed."""
     is_flattened: bool = False
