@@ -24,7 +24,7 @@ DROPPED = {
     ),
     "few": ("for x in (1, 2):\n    kept.append(net(x))  # here", "TML101", "a few things"),
     "summed for backward": (
-        "total = 0\nfor x in loader:\n    total = total + net(x).sum()  # here\ntotal.backward()",
+        "total = 0\nfor x in crops:\n    total = total + net(x).sum()  # here\ntotal.backward()",
         "TML102",
         "backpropagated at",
     ),

@@ -19,6 +19,7 @@ def solve(field, x, times):
     [
         (("range(len(times))", "times[i]", "0"), []),
         (("range(len(times))", "torch.full((4,), 0.5)", "0"), []),
+        (("range(len(times))", "times", "torch.randn_like(x)"), []),
         (("reversed(range(len(times)))", "times[i]", "0"), ["note"]),
         (("range(1000, 0, -1)", "times[i]", "0"), ["note"]),
         (("range(len(times))", "times[i]", "torch.randn_like(x)"), ["note"]),

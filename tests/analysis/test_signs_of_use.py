@@ -45,13 +45,14 @@ SIGNS = {
     "an annotated variable": (
         "TML104",
         """
+        from lightning import LightningModule
         def run(registry, data):
             model: {} = registry.build()
             for batch in torch.utils.data.DataLoader(data):
                 print(model(batch).sum().item())  # here
         """,
-        ("object", None),
-        ("nn.Module", "warning"),
+        ("nn.Module", None),
+        ("LightningModule", "warning"),
     ),
     "what a checkpoint of Lightning's gives": (
         "TML104",
@@ -75,6 +76,62 @@ SIGNS = {
         """,
         ("processing_class", None),
         ("model", "note"),
+    ),
+    "a teacher beside an optimizer of any make": (
+        "TML104",
+        """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.body = nn.Linear(2, 2)
+            def forward(self, x):
+                return self.body(x)
+        student, teacher = Net(), Net().eval()
+        solver = make_optimizer([p for name, p in student.named_parameters()] + {})
+        for x in loader:
+            wanted = teacher(x)  # here
+            (student(x) - wanted).sum().backward()
+            solver.step()
+        """,
+        ("list(teacher.parameters())", None),
+        ("list(teacher.body.parameters())", None),
+        ("weights_of(teacher)", None),
+        ("weights_of(teacher.body)", None),
+        ("weights_of(dict(parts=[teacher]))", None),
+        ("[]", "warning"),
+    ),
+    "a library's object that is put on the device": (
+        "TML101",
+        """
+        import lpips
+        metric = lpips.LPIPS(){}
+        kept = []
+        for x, y in loader:
+            kept.append(metric(x.cuda(), y))  # here
+        """,
+        ("", None),
+        (".cuda()", "note"),
+    ),
+    "a loss that is summed before its backward pass": (
+        "TML102",
+        """
+        total = 0
+        for x in {}:
+            total += net(x).sum()  # here
+        total.backward()
+        """,
+        ("crops", None),
+        ("loader", "note"),
+    ),
+    "a plot that opens a figure of its own": (
+        "TML311",
+        """
+        import matplotlib.pyplot as plt
+        for x in loader:
+            plt.matshow(net(x).tolist(){})  # here
+        """,
+        (", fignum=1", None),
+        ("", "warning"),
     ),
     "a teacher inside a forward pass": (
         "TML104",
@@ -134,6 +191,7 @@ SIGNS = {
                 return self.model(text)
         """,
         ("model", None),
+        ("model.eval('a + b')", None),
         ("model.cuda()", "warning"),
     ),
     "a method that only models have": (

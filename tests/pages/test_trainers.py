@@ -59,7 +59,7 @@ class Probe(lightning.LightningModule):
     def configure_optimizers(self):
         return torch.optim.SGD({weights}, lr=0.1)
 probe = Probe()
-before = probe.encoder.wte.weight.clone()
+before = probe.state_dict()["encoder.wte.weight"].clone()
 trainer = lightning.Trainer(max_steps=2, logger=False, enable_checkpointing=False, enable_progress_bar=False)
 trainer.fit(probe, torch.utils.data.DataLoader(torch.randint(16, (4, 8))))
 """
@@ -72,6 +72,13 @@ trainer.fit(probe, torch.utils.data.DataLoader(torch.randint(16, (4, 8))))
         ("", "self.parameters()", False),
         ("", "[*self.head.parameters(), *self.encoder.parameters()]", False),
         ("self.both = torch.nn.ModuleList([self.encoder, self.head])", "self.both.parameters()", False),
+        ("", "self.trainer.model.parameters()", False),
+        ("self.top = self.encoder.wte", "self.top.parameters()", False),
+        (
+            "self.requires_grad_(False).head.requires_grad_()",
+            "self.head.parameters()",
+            False,
+        ),
         ("self.encoder.requires_grad_(False)", "self.head.parameters()", False),
     ],
 )

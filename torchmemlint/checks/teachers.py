@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmemlint.checks.candidates import by_route
+from torchmemlint.checks.candidates import by_route, frames_of
+from torchmemlint.checks.loading import before_housekeeping
 from torchmemlint.checks.scale import is_from_a_hub, is_part_of_a_model
 from torchmemlint.flow.semantics.frameworks import framework_of
 from torchmemlint.flow.semantics.models import EVALUATING
@@ -13,10 +14,23 @@ from torchmemlint.flow.state.events import Forward
 from torchmemlint.flow.state.graph import Certainty, ancestors
 from torchmemlint.flow.state.places import Place
 from torchmemlint.flow.state.run import Run
-from torchmemlint.flow.state.values import Data, Holder, Role, contents, items_of, named_attribute, nodes_in
+from torchmemlint.flow.state.values import (
+    Data,
+    Holder,
+    Instance,
+    Role,
+    Value,
+    contents,
+    items_of,
+    lineage_of,
+    named_attribute,
+    nodes_in,
+    options_of,
+    parts_of,
+)
 from torchmemlint.index.classes import ClassInfo, own_path
 from torchmemlint.syntax import ir
-from torchmemlint.syntax.outline import Definition, is_under, steps_of
+from torchmemlint.syntax.outline import is_under, last_name, steps_of
 
 _HARMLESS_FIELDS = frozenset({EVALUATING, "config"})
 _LISTING = ("parameters", "named_parameters")
@@ -39,58 +53,81 @@ def is_teacher(run: Run, forward: Forward) -> bool:
 
 
 def _is_only_borrowed(run: Run, forward: Forward) -> bool:
-    """A pretrained model that is loaded, moved and run, and nothing else, while the weights of another are listed."""
+    """A pretrained or evaluating model that is only made, moved and run, while the weights of another are listed."""
     model, calls = forward.model, run.events.outside_calls
-    if not is_from_a_hub(model) or any(each.is_foreign or each.escaped for each in model.lineage()):
+    is_own = forward.evaluating and isinstance(model, Instance) and model.initialised and model.owner is None
+    is_a_librarys = is_from_a_hub(model) or (forward.evaluating and bool(getattr(model, "origin", "")))
+    if not (is_own or is_a_librarys) or any(each.is_foreign or each.escaped for each in model.lineage()):
         return False
     # A pipeline's `encode_prompt` runs all of its text encoders.
     others = [name for name in map(str, model.owner.fields if model.owner else ()) if name.startswith("text_encoder_")]
-    if not _HARMLESS_FIELDS.issuperset(model.fields) or (others and model.attribute == "text_encoder"):
+    if not (is_own or _HARMLESS_FIELDS.issuperset(model.fields)) or (others and model.attribute == "text_encoder"):
         return False
-    is_asked = any(call.receiver is model and call.name not in _ONLY_RUNNING for call in calls)
-    is_handed_on = any(model in contents(value) for call in calls for value in call.arguments.values)
+    later = [call for call in calls if not call.place.inside_model and not _is_in_its_constructor(call.place, model)]
+    asked = (call for call in later if call.receiver and model in lineage_of(call.receiver))
+    is_asked = any(
+        call.name not in _ONLY_RUNNING and (call.name != "load_state_dict" or not forward.evaluating) for call in asked
+    )
+    given = (each for call in later for value in call.arguments.values for each in _models_in(value))
+    is_handed_on = any(model in lineage_of(each) for each in given)
     lists_weights = any(call.name in ("parameters", "named_parameters") for call in calls)
     return lists_weights and not (is_asked or is_handed_on or is_part_of_a_model(model))
 
 
+def _is_in_its_constructor(place: Place, model: Holder) -> bool:
+    return isinstance(model, Instance) and any(
+        frame.in_constructor and frame.function and frame.function.parent is model.cls.definition
+        for frame in frames_of(place)
+    )
+
+
+def _models_in(value: Value) -> list[Value]:
+    return [*options_of(value), *contents(value), *parts_of(value)]
+
+
 def is_left_out_under_lightning(run: Run, forward: Forward) -> bool:
-    """`configure_optimizers` lists the weights of other attributes, and nothing else touches this one's."""
+    """`configure_optimizers` lists the weights of other attributes, and no code has a way to reach this one's."""
     owner, name = named_attribute(forward.model) or (None, "")
     listing = owner.cls.method("configure_optimizers") if owner and framework_of(owner.cls) else None
     if owner is None or listing is None or any(node.certainty for node in nodes_in(forward.inputs)):
         return False
-    method = listing.definition
-    if method.receiver in method.usage.reads or any(each.children for each in method.with_inner()):
+    cls, method = owner.cls, listing.definition
+    lists = [steps_of(path) for path in method.usage.calls if last_name(path) in _LISTING]
+    are_of_parts = all(steps[0] == method.receiver and steps[2:] and cls.writers(steps[1]) for steps in lists)
+    if not (lists and are_of_parts and _is_only_run(cls, name)) or any(run.index.subclasses(cls)):
         return False
-    own = [steps_of(path) for path in filter(None, (own_path(method, it) for it in method.usage.paths()))]
-    listed = {steps[0] for steps in own if steps[-1] in _LISTING and len(steps) > 1}
-    calls = (own_path(method, path) for path in method.usage.calls)
-    has_helpers = any(path and "." not in path for path in calls)
-    is_by_the_list = _are_lists_in_sight(method) and not has_helpers and all(steps[0] != name for steps in own)
-    return bool(listed) and is_by_the_list and _is_only_run(owner.cls, name)
-
-
-def _are_lists_in_sight(method: Definition) -> bool:
-    """It hands no attribute on that may be a list of weights from elsewhere, such as `self.groups`."""
-    handed_on = (own_path(method, path) or "" for path in method.usage.reads)
-    return not any("param" in path.rpartition(".")[2] and "hparams" not in path for path in handed_on)
+    return not (any(run.index.attribute_users(name, cls.module)) or _may_walk_all_weights(run, cls))
 
 
 def _is_only_run(cls: ClassInfo, name: str) -> bool:
-    """Its class calls it and sets its mode. It does not list its weights, or make it a part of what is trained."""
-    for _, method in cls.methods():
-        uses = (own_path(method, path) or "" for path in (*method.usage.reads, *method.usage.calls))
-        for steps in (steps_of(path) for path in uses if is_under(path, name)):
-            is_handed_on = steps == (name,) and f"{method.receiver}.{name}" in method.usage.reads
-            if is_handed_on or not set(_LISTING).isdisjoint(steps):
-                return False
-    return len(cls.writers(name)) == 1
+    """Its class makes it in place, and then only runs it, sets its mode and reads its settings."""
+    made = [value for module, method in cls.writers(name) for _, value in module.assigned_to(method, f"self.{name}")]
+    paths = (own_path(method, it) for _, method in cls.methods() for it in (*method.usage.reads, *method.usage.calls))
+    uses = [steps_of(path) for path in paths if path and is_under(path, name)]
+    is_handed_on = any(f"self.{name}" in method.usage.reads for _, method in cls.methods())
+    is_plain = all(_ONLY_RUNNING.union(_HARMLESS_FIELDS).issuperset(steps[1:2]) for steps in uses)
+    return len(made) == 1 and isinstance(before_housekeeping(made[0]), ir.Call) and is_plain and not is_handed_on
+
+
+def _may_walk_all_weights(run: Run, cls: ClassInfo) -> bool:
+    """To freeze or to train some of them, without naming the attribute."""
+    walks = any(
+        f"self.{name}" in cls.calls
+        for name in (*_LISTING, "apply", "requires_grad_", "freeze", "modules", "children", "named_children")
+    )
+    is_handed_on = any(
+        method.receiver in method.usage.reads for _, method in cls.methods() if method.name != "__init__"
+    )
+    return walks or is_handed_on or "getattr" in cls.calls or run.index.is_named_elsewhere("BaseFinetuning")
 
 
 def teachers_in_forward(run: Run) -> Iterator[Place]:
     """A model runs a part that it keeps in evaluation mode, and then uses only the result's values."""
     root, cls = run.start.root, run.index.class_of(run.start.module, run.start.root)
     if root is None or cls is None or root.name != "forward":
+        return
+    names = (last_name(path) for _, method in cls.methods() for path in method.usage.paths())
+    if any("requires_grad" in name or "freeze" in name or name == "detach_" for name in names):
         return
     calls = (call for call in run.events.outside_calls if call.name == "__call__" and not call.place.calls)
     for first, *_ in by_route(run, calls, lambda call: call.place):
@@ -112,4 +149,5 @@ def is_a_trainers_teacher(run: Run, forward: Forward) -> bool:
     if trainer is None or name == "model" or trainer.is_module or not framework_of(trainer.cls):
         return False
     is_plain_data = not any(node.certainty for node in nodes_in(forward.inputs))
-    return is_plain_data and f"self.{name}.eval" in trainer.cls.calls and f"self.{name}.train" not in trainer.cls.calls
+    is_evaluated = forward.evaluating or f"self.{name}.eval" in trainer.cls.calls
+    return is_plain_data and is_evaluated and f"self.{name}.train" not in trainer.cls.calls

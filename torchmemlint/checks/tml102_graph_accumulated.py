@@ -28,13 +28,13 @@ from torchmemlint.checks.retention import (
     flow_of,
     judge,
 )
-from torchmemlint.checks.scale import is_an_application
+from torchmemlint.checks.scale import is_an_application, looks_small
 from torchmemlint.flow.semantics.operations import GRAD_OFF
 from torchmemlint.flow.semantics.slots import STORAGE
 from torchmemlint.flow.state.events import (
     Carry,
 )
-from torchmemlint.flow.state.graph import Cost, Link, Node, ancestors
+from torchmemlint.flow.state.graph import Certainty, Cost, Link, Node, ancestors
 from torchmemlint.flow.state.places import LoopKind, Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
@@ -67,6 +67,7 @@ def check(run: Run) -> Iterator[Verdict]:
         backward = next((backward for carry in group for backward in carry.node.backwards), None)
         if backward is not None:
             yield Dismissed("TML102", first, f"it is backpropagated at {where(backward.place)}", graph_is_needed=True)
+            yield from _summed_over_batches(run, group[-1], noted)
             if any(_is_used_by_backward(carry) or is_reset(run, carry) for carry in group):
                 continue
         judged = [(carry, _judge(run, carry)) for carry in group]
@@ -89,6 +90,38 @@ def check(run: Run) -> Iterator[Verdict]:
     yield from _averages_of_weights(run)
 
 
+def _summed_over_batches(run: Run, carry: Carry, noted: set[object]) -> Iterator[Verdict]:
+    """A backward pass for each batch would give the same gradients, with one graph at a time."""
+    loop, place = carry.loop, carry.place
+    is_added = getattr(place.statement, "operator", getattr(carry.source, "operator", "")) == "Add"
+    is_a_sum = (
+        is_added
+        and carry.node.certainty >= Certainty.LIKELY
+        and place.loops[-1:] == [loop]
+        and not carry.through_unknown
+    )
+    if not (is_a_sum and loop.kind is LoopKind.LOADER and is_here(run, place)) or loop in noted:
+        return
+    passes = [node for each in run.events.forwards if each.place.within(loop) for node in each.nodes]
+    backwards = [each for node in passes for each in node.backwards]
+    is_each_time = any(each.place.within(loop) and not each.place.guards_within(loop) for each in backwards)
+    is_the_loss = any(each.accumulates for each in carry.node.backwards) and any(
+        node.certainty >= Certainty.LIKELY for node in passes
+    )
+    if is_the_loss and not is_each_time and not looks_small(run):
+        noted.add(loop)
+        found = finding(
+            "TML102",
+            "note",
+            place.module,
+            span_of(place),
+            f"{quoted(place, carry.target)} adds up several batches before one backward pass.",
+            "The activations of all those batches are there at once.",
+            "If the loss is a plain sum of them, call `backward()` on each batch's part. The gradients add up.",
+        )
+        yield Candidate(place.node, found)
+
+
 def _averages_of_weights(run: Run) -> Iterator[Verdict]:
     """A method blends a model's weights into the entries of its object's dict, for callers that are out of sight."""
     root = run.start.root
@@ -99,7 +132,8 @@ def _averages_of_weights(run: Run) -> Iterator[Verdict]:
     for statement in ir.statements_in(dict.fromkeys(start.statement for start in own)):
         if not (isinstance(statement, ir.Assign) and isinstance(entry := statement.targets[0], ir.Subscript)):
             continue
-        graphs = [node for node in nodes_in([run.events.last_value(statement.value) or FALSE]) if node.certainty]
+        blends = (it for it in contents(run.events.last_value(statement.value) or FALSE) if it.is_parameter_sized)
+        graphs = [node for node in nodes_in(blends) if node.certainty]
         has_weights = any(node.link is Link.SOURCE and node.own for node in ancestors(graphs))
         if has_weights and own_path(root, ir.path_of(entry)) and ir.contains(statement.value, entry):
             found = finding(

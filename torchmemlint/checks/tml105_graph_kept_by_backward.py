@@ -60,6 +60,9 @@ def _needless_second_order(run: Run, group: list[Backward]) -> Iterator[Verdict]
         return
     gradients = {node for node in run.heap.nodes if node.place.node is place.node}
     written = [write.value for write in run.events.attribute_writes] + [run.events.result]
+    statements = ir.statements_in(place.module.body(place.function))
+    entries = (each for each in statements if isinstance(each, ir.Assign) and isinstance(each.targets[0], ir.Subscript))
+    written += [value for each in entries for value in run.events.seen.get(each.value, ())]
     kept = ancestors([*nodes_in(written), *(it.tap for store in run.events.stores for it in store.kept if it.tap)])
     if not gradients or any(node.backwards or node.returned or node.escapes for node in gradients):
         return

@@ -118,7 +118,7 @@ def holds_tensors(index: Index, cls: ClassInfo) -> bool:
     if constructor is None:
         return False
     module, method = constructor
-    if any(last_name(path) in ("cuda", "eval") and "." in path for path in method.usage.calls):
+    if any(last_name(path) in ("cuda", "eval") and "." in path for path in method.usage.bare_calls):
         return True  # `self.net = net.cuda()`
     made = (index.symbols.outside_name(module, path, method) for path in method.usage.calls)
     annotated = (

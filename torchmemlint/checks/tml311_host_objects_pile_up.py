@@ -39,9 +39,7 @@ from torchmemlint.model.findings import Finding, Level
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import last_name, steps_of
 
-_OPEN_FIGURES = frozenset(
-    {"matplotlib.pyplot.figure", "matplotlib.pyplot.subplots", "matplotlib.pyplot.subplot_mosaic"}
-)
+_OPEN_FIGURES = frozenset(f"matplotlib.pyplot.{name}" for name in ("figure", "subplots", "subplot_mosaic", "matshow"))
 _CLOSE_FIGURES = frozenset({"close", "show", "pyplot"})
 """`show` closes them in a notebook, and so does Streamlit's `pyplot`."""
 _CLOSE_FOR_TENSORBOARD = ("add_figure", "figure_to_image")
@@ -99,7 +97,7 @@ def _is_seldom(run: Run, place: Place, loops: list[Loop]) -> bool:
 
 def _figure(run: Run, call: OutsideCall) -> Verdict:
     place, arguments = call.place, call.arguments
-    if "num" in arguments.keywords or (
+    if not arguments.keywords.keys().isdisjoint(("num", "fignum")) or (
         call.name.endswith(".figure") and arguments.positional and not arguments.positional[0].varies
     ):
         return Dismissed("TML311", place, "it names a figure, which is used again")

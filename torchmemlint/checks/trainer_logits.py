@@ -13,7 +13,13 @@ from torchmemlint.syntax.outline import Definition, last_name
 _TRAINERS = ("transformers.Trainer", "transformers.trainer.Trainer", "trl.SFTTrainer")
 _WITH_A_VOCABULARY = ("ForCausalLM", "ForMaskedLM", "ForSeq2SeqLM", "LMHeadModel", "ForConditionalGeneration")
 _WRAPPERS = ("get_peft_model", "prepare_model_for_kbit_training", "compile")
-_WAYS_OUT = ("batch_eval_metrics", "prediction_loss_only", ".preprocess_logits_for_metrics")
+_WAYS_OUT = (
+    "batch_eval_metrics",
+    "prediction_loss_only",
+    ".preprocess_logits_for_metrics",
+    "ignore_keys",
+    ".lm_head =",
+)
 
 
 def gathered_logits(index: Index) -> Iterator[Candidate]:
@@ -32,6 +38,10 @@ def _gathers_logits(index: Index, scope: Definition | None, call: ir.Call) -> bo
     given = {each.keyword: each.value for each in reversed(call.arguments)}
     metrics, model = given.get("compute_metrics"), given.get("model") or given.get(None)
     if model is None or metrics is None or isinstance(metrics, ir.Literal) or any(it.star for it in call.arguments):
+        return False
+    if any(isinstance(each, ir.Literal) for _, each in index.checked.assigned_to(scope, ir.path_of(metrics))):
+        return False
+    if "eval_dataset" not in given and not any(word in index.checked.text for word in (".evaluate(", ".predict(")):
         return False
     is_reduced = not isinstance(given.get("preprocess_logits_for_metrics"), ir.Literal | None)
     makers = list(_makers_of(index, scope, model, set()))

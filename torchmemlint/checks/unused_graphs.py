@@ -179,7 +179,7 @@ def _level_by_use(run: Run, forward: Forward, nodes: list[Node], loop: Loop | No
     if loop is None:
         level = _level_of_one_pass(run, forward, is_named)
         return "note" if level == "warning" and (is_open or not is_sure) else level
-    if is_open or loop.may_lack_a_model:
+    if is_open or loop.may_lack_a_model or (loop.kind is LoopKind.STEP and not forward.is_direct):
         return "note"
     if run.events.backwards and not (loop.over_data or denoises(run, loop)):
         return "the loop is not over data, and the function also trains"

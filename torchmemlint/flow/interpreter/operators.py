@@ -32,7 +32,7 @@ def combine(run: Run, operator: str, left: Value, right: Value, at: ir.Node) -> 
     # In `loss * settings.get("weight")` the setting is a number, though other settings are lists.
     is_scaling = operator == "Multiply" and (is_computed(left) or is_computed(right))
     if boxes and operator in ("Add", "BitOr", "Multiply") and not is_scaling:
-        joined = run.box(boxes[0].kind, is_open=True)
+        joined = run.box(boxes[0].kind, is_open=True, varies=varying(boxes if operator == "Multiply" else ()))
         for position, side in enumerate((left, right) if operator != "Multiply" else boxes):
             items.copy_items(run, joined, side, (at, position))
         return joined

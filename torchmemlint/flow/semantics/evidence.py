@@ -22,7 +22,7 @@ _OF_TENSORS = operations.KNOWN | {"type"}
 _MOST_CLASSES = 8
 _LEAVING_GRAPHS = frozenset(
     {*operations.GRAD_OFF, "set_grad_enabled", "backward", "grad", "detach", "data", "item", "tolist", "numpy"}
-    | {"argmax", "argmin", "argsort", "topk", "max", "long", "multinomial", "sample", "generate"}
+    | {"argmax", "argmin", "argsort", "topk", "max", "long", "float", "int", "multinomial", "sample", "generate"}
 )
 _FREEZES = tuple(
     f"{part}.{flag}"
@@ -253,9 +253,9 @@ def is_model_type(index: Index, annotation: Symbol) -> bool:
 
 
 def learn_from_annotation(run: Run, value: Value, annotation: str) -> None:
-    """`model: nn.Module = build(settings)`."""
+    """`model: LightningModule = build(settings)`. A plain `nn.Module` is as often a criterion or a transform."""
     frame = run.stack.frame
-    if type(value) is Data and not value.is_module and not is_computed(value):
+    if type(value) is Data and not (value.is_module or is_computed(value)) and last_name(annotation) != "Module":
         declared = run.index.symbols.resolve(frame.module, annotation, frame.function)
         value.is_module = declared is not None and is_model_type(run.index, declared)
 

@@ -10,7 +10,8 @@ from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import LOOSE, Data, Holder, Role
 from torchmemlint.syntax import ir
 
-_TRUE_OF_ALL = ("requires_grad", "hasattr", "is_floating_point")
+_TRUE_OF_ALL = ("requires_grad", "hasattr", "is_floating_point", "Parameter", "Conv2d")
+"""A test with one of these words lets all of the weights through, or nearly all."""
 
 
 def ensemble_of(run: Run, model: Holder) -> Data | None:

@@ -61,6 +61,8 @@ def learn_from_tokens(run: Run, callee: Data, arguments: Arguments) -> None:
     """What is called with `input_ids=`, or with all that a tokenizer gave, is a model of transformers'."""
     if run.stack.models or not (callee.is_foreign or callee.is_from_the_project) or "scores" in arguments.keywords:
         return
+    if any(loop.is_long for loop in run.stack.loops):
+        return  # There it may be a collator, and what becomes of its results tells more.
     if callee.attribute in operations.WITHOUT_GRAD_METHODS:
         return  # `Thread(target=model.generate, kwargs=inputs)`
     encoded = (each for value in arguments.spread for each in lineage_of(value) if isinstance(each, Data))
@@ -211,12 +213,13 @@ def _is_given_a_batch(call: OutsideCall, loop: Loop) -> bool:
 
 
 def may_run_a_model(call: OutsideCall) -> bool:
-    """It was handed in or the project made it. It is not frozen, and is given nothing that a model has computed."""
+    """It was handed in, put on the device or made by the project, is not frozen, and is given no model's results."""
     at = call.place
     if not (isinstance(call.receiver, Data) and isinstance(at.node, ir.Call)):
         return False
     is_ours = any(isinstance(each, Data) and each.is_from_the_project for each in call.receiver.lineage())
-    if not (call.receiver.is_foreign or (is_ours and call.name == "__call__")):
+    is_placed = call.receiver.device is Device.ACCELERATOR and not call.receiver.origin
+    if not (call.receiver.is_foreign or ((is_ours or is_placed) and call.name == "__call__")):
         return False
     is_frozen = ir.path_of(at.node.func) in evidence.frozen_in(at.module, at.function)
     is_discarded = ir.is_discarded(at.node, at.statement)
@@ -240,7 +243,7 @@ def _is_handled_like_a_model(run: Run, call: OutsideCall, others: list[OutsideCa
     given = sum(isinstance(each, Data) for each in call.arguments.positional)
     if given == 2:
         return False  # A metric or a distance is moved and ranked too.
-    if _is_set_up(run, call):
+    if _is_set_up(run, call) and getattr(call.receiver, "is_foreign", False):
         return True
     # A training step is given the whole batch too, and its loss is detached.
     signs = _RANKING if given > 2 else (*_RANKING, "detach")

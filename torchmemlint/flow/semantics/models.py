@@ -63,7 +63,8 @@ def _is_a_pass(run: Run, model: Holder, method: str) -> bool:
         return method == "forward"
     if _is_a_plain_encoder(model.origin):
         return method.startswith(("encode", "decode"))
-    if not model.origin and not run.stack.models and evidence.only_runs_layers(run.index, method):
+    is_in_doubt = model.is_guessed and any(loop.may_lack_a_model for loop in run.stack.loops)
+    if is_in_doubt and not run.stack.models and evidence.only_runs_layers(run.index, method):
         return True
     if method == "predict_step" and not any(run.index.classes_fitting(method, ())):
         return True  # Lightning's own calls the model, and leaves grad to the Trainer.

@@ -10,7 +10,7 @@ from torchmemlint.flow.state.graph import ancestors
 from torchmemlint.flow.state.heap import Changes
 from torchmemlint.flow.state.places import Loop, LoopKind
 from torchmemlint.flow.state.run import Run
-from torchmemlint.flow.state.values import Box, Value, nodes_in
+from torchmemlint.flow.state.values import Box, Value, contents, nodes_in, parts_of
 from torchmemlint.syntax import ir
 from torchmemlint.syntax.outline import last_name
 
@@ -19,11 +19,14 @@ _BEST = ("argmax", "topk")
 
 
 def is_over_timesteps(run: Run, loop: Loop) -> bool:
-    """It counts down, makes a batch of timesteps with `torch.full`, or has noise drawn in it or in its function."""
+    """It counts down; or its model is given a time, which `torch.full` makes or which comes with noise."""
     calls = [node for node in ir.walk([loop.header]) if isinstance(node, ir.Call)]
     steps = (call.arguments[2].value for call in calls if ir.called_name(call) == "range" and call.arguments[2:])
     if "reversed" in map(ir.called_name, calls) or any(map(_is_negative, steps)):
         return True
+    passes = [each for each in run.events.forwards if each.place.within(loop)]
+    if passes and not any(is_given_a_time(each.inputs, around) for each in passes for around in each.place.loops):
+        return False
     filled = (call.arguments.get(1, "fill_value") for call in run.events.outside_calls if call.name == "torch.full")
     if any(value is not None and loop in value.varies for value in filled):
         return True
@@ -51,7 +54,7 @@ def learn_from_sampling(run: Run, loop: Loop, began: int, mark: int) -> None:
     model = next(_leading_to(list(filter(None, scores)), possible, began), None)
     if model is None:
         states = _carried(run.heap.earlier_values(mark))
-        denoisers = [call for call in possible if _takes_a_state_and_a_time(call)]
+        denoisers = [call for call in possible if is_given_a_time(call.arguments.values, loop)]
         model = next(_leading_to(states, denoisers, began), None)
         model = model if model and is_over_timesteps(run, loop) else None
     if model is not None:
@@ -68,9 +71,10 @@ def _carried(earlier: Changes) -> list[Value]:
     return [new for (holder, key), old in earlier.items() if old is not None and (new := holder.fields.get(key))]
 
 
-def _takes_a_state_and_a_time(call: OutsideCall) -> bool:
-    given = call.arguments.values
-    return len(given) > 1 or type(given[0]) is Box
+def is_given_a_time(given: list[Value], loop: Loop) -> bool:
+    """Beside the state, a value that follows the loop's variable, and that no model has computed."""
+    others = [*given[1:], *(part for first in given[:1] if type(first) is Box for part in parts_of(first))]
+    return any(loop in each.varies and not any(data.forward for data in contents(each)) for each in others)
 
 
 def _leading_to(values: list[Value], calls: list[OutsideCall], began: int) -> Iterator[OutsideCall]:
