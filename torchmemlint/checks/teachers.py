@@ -15,11 +15,11 @@ from torchmemlint.flow.state.graph import Certainty, ancestors
 from torchmemlint.flow.state.places import Place
 from torchmemlint.flow.state.run import Run
 from torchmemlint.flow.state.values import (
+    NONE,
     Data,
     Holder,
     Instance,
     Role,
-    Value,
     contents,
     items_of,
     lineage_of,
@@ -55,34 +55,40 @@ def is_teacher(run: Run, forward: Forward) -> bool:
 def _is_only_borrowed(run: Run, forward: Forward) -> bool:
     """A pretrained or evaluating model that is only made, moved and run, while the weights of another are listed."""
     model, calls = forward.model, run.events.outside_calls
-    is_own = forward.evaluating and isinstance(model, Instance) and model.initialised and model.owner is None
-    is_a_librarys = is_from_a_hub(model) or (forward.evaluating and bool(getattr(model, "origin", "")))
-    if not (is_own or is_a_librarys) or any(each.is_foreign or each.escaped for each in model.lineage()):
+    if any(each.is_foreign or each.escaped for each in model.lineage()) or is_part_of_a_model(model):
         return False
+    if not (_is_a_plain_own_model(forward) or _is_an_untouched_librarys_model(forward)):
+        return False
+    allowed = _ONLY_RUNNING | {"load_state_dict"} if forward.evaluating else _ONLY_RUNNING
+    outside = [call for call in calls if not call.place.inside_model and not _is_in_its_constructor(call.place, model)]
+    is_asked = any(model in lineage_of(call.receiver or NONE) and call.name not in allowed for call in outside)
+    values = [value for call in outside for value in call.arguments.values]
+    given = (each for value in values for each in (*options_of(value), *contents(value), *parts_of(value)))
+    is_handed_on = any(model in lineage_of(each) for each in given)
+    return any(call.name in _LISTING for call in calls) and not (is_asked or is_handed_on)
+
+
+def _is_a_plain_own_model(forward: Forward) -> bool:
+    """It is in evaluation mode, and has no method that could list its weights in a call that was not followed."""
+    model = forward.model
+    if not (forward.evaluating and isinstance(model, Instance) and model.initialised and model.owner is None):
+        return False
+    methods = (method for _, method in model.cls.methods() if method.name != "__init__")
+    return not any(last_name(path) in _LISTING for method in methods for path in method.usage.calls)
+
+
+def _is_an_untouched_librarys_model(forward: Forward) -> bool:
+    model = forward.model
     # A pipeline's `encode_prompt` runs all of its text encoders.
     others = [name for name in map(str, model.owner.fields if model.owner else ()) if name.startswith("text_encoder_")]
-    if not (is_own or _HARMLESS_FIELDS.issuperset(model.fields)) or (others and model.attribute == "text_encoder"):
-        return False
-    later = [call for call in calls if not call.place.inside_model and not _is_in_its_constructor(call.place, model)]
-    asked = (call for call in later if call.receiver and model in lineage_of(call.receiver))
-    is_asked = any(
-        call.name not in _ONLY_RUNNING and (call.name != "load_state_dict" or not forward.evaluating) for call in asked
-    )
-    given = (each for call in later for value in call.arguments.values for each in _models_in(value))
-    is_handed_on = any(model in lineage_of(each) for each in given)
-    lists_weights = any(call.name in ("parameters", "named_parameters") for call in calls)
-    return lists_weights and not (is_asked or is_handed_on or is_part_of_a_model(model))
+    is_a_librarys = is_from_a_hub(model) or (forward.evaluating and bool(getattr(model, "origin", "")))
+    is_one_of_several = bool(others) and model.attribute == "text_encoder"
+    return is_a_librarys and _HARMLESS_FIELDS.issuperset(model.fields) and not is_one_of_several
 
 
 def _is_in_its_constructor(place: Place, model: Holder) -> bool:
-    return isinstance(model, Instance) and any(
-        frame.in_constructor and frame.function and frame.function.parent is model.cls.definition
-        for frame in frames_of(place)
-    )
-
-
-def _models_in(value: Value) -> list[Value]:
-    return [*options_of(value), *contents(value), *parts_of(value)]
+    classes = (frame.function.parent for frame in frames_of(place) if frame.function and frame.in_constructor)
+    return isinstance(model, Instance) and model.cls.definition in classes
 
 
 def is_left_out_under_lightning(run: Run, forward: Forward) -> bool:
