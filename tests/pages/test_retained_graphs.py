@@ -72,3 +72,22 @@ def test_a_graph_for_gradients_that_are_only_read_raises_the_peak():
     assert measure.cpu_peak(read) > 2 * measure.cpu_peak(cured)
     found = [[each["level"] for each in check(it) if each["code"] == "TML105"] for it in (read, cured, trained)]
     assert found == [["note"], [], []]
+
+
+ACCUMULATING = """\
+import torch
+torch.manual_seed(0)
+net = torch.nn.Sequential(*[torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Tanh()) for _ in range(8)])
+total = 0
+for x in torch.utils.data.DataLoader(torch.rand(8, 512, 64)):
+    {}
+"""
+
+
+def test_a_backward_pass_for_each_batch_gives_the_sums_gradients_with_a_lower_peak():
+    summed = ACCUMULATING.format("total += net(x).mean()\ntotal.backward()")
+    at_once = ACCUMULATING.format("net(x).mean().backward()")
+    torch.testing.assert_close(*(measure.run(each)[0]["net"][0][0].weight.grad for each in (summed, at_once)))
+    assert measure.cpu_peak(summed) > 2 * measure.cpu_peak(at_once)
+    found = [[(each["code"], each["level"]) for each in check(source)] for source in (summed, at_once)]
+    assert found == [[("TML102", "note")], []]
