@@ -1,6 +1,7 @@
 """TML105 against real backward passes: it speaks where the program runs without `retain_graph=True`, and only there."""
 
 import pytest
+import torch
 
 from tests.pages import measure
 from tests.pages.checking import check
