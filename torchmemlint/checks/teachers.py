@@ -140,12 +140,13 @@ def teachers_in_forward(run: Run) -> Iterator[Place]:
         part = first.receiver
         if not isinstance(part, Holder) or any(each.frozen for each in part.lineage()):
             continue
+        if f"self.{part.attribute}.eval" not in cls.calls or f"self.{part.attribute}.train" in cls.calls:
+            continue
         nodes = [node for node in nodes_in([first.result]) if node.certainty >= Certainty.LIKELY]
-        is_evaluated = f"self.{part.attribute}.eval" in cls.calls and f"self.{part.attribute}.train" not in cls.calls
         is_cut = not set(nodes).isdisjoint(ancestors(run.events.detached))
         kept = ancestors(nodes_in(write.value for write in run.events.attribute_writes))
         is_wanted = any(node.returned or node.escapes or node.backwards for node in nodes)
-        if is_evaluated and is_cut and not is_wanted and set(nodes).isdisjoint(kept):
+        if is_cut and not is_wanted and set(nodes).isdisjoint(kept):
             yield first.place
 
 

@@ -227,13 +227,8 @@ def _has_a_layer_of(cls: ClassInfo, names: Collection[str]) -> bool:
 
 def is_called_by_forward(cls: ClassInfo, attribute: str) -> bool:
     """Itself, or through the class's other methods."""
-    reached = [found.definition for found in [cls.method("forward")] if found]
-    for method in reached:
-        called = [own_path(method, path) or "" for path in sorted(method.usage.calls)]
-        if attribute in called:
-            return True
-        reached += [found.definition for found in map(cls.method, called) if found and found.definition not in reached]
-    return False
+    methods = kinds.methods_of_a_pass(cls)
+    return any((own_path(method, path) or "") == attribute for method in methods for path in method.usage.calls)
 
 
 def is_no_grad_block(statement: ir.Node) -> bool:

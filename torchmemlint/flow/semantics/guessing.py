@@ -102,7 +102,7 @@ def learn_from_method(run: Run, data: Data, name: str) -> None:
     """
     if name == "encode_text" and "encode_image" not in run.stack.frame.module.text:
         return
-    if name in operations.ENCODING_METHODS and data.is_foreign and not data.origin and is_a_models_own(run, name):
+    if name in operations.ENCODING_METHODS and data.is_foreign and not data.origin and _is_a_models_own(run, name):
         data.is_module = data.is_guessed = True
 
 
@@ -112,7 +112,7 @@ def learn_from_batches(run: Run, loop: Loop, began: int) -> None:
         return
     calls = calls_since(run, began)[::-1]
     given = (call for call in calls if _is_given_a_batch(call, loop) and may_run_a_model(call))
-    first = next((call for call in given if call.name == "__call__" or is_a_models_own(run, call.name)), None)
+    first = next((call for call in given if is_named_like_a_pass(run, call)), None)
     if first is None:
         return
     # In `net(augment(x))` the first is no model.
@@ -227,7 +227,11 @@ def may_run_a_model(call: OutsideCall) -> bool:
     return not (is_frozen or is_discarded or takes_results or call.receiver.is_tensor)
 
 
-def is_a_models_own(run: Run, name: str) -> bool:
+def is_named_like_a_pass(run: Run, call: OutsideCall) -> bool:
+    return call.name == "__call__" or _is_a_models_own(run, call.name)
+
+
+def _is_a_models_own(run: Run, name: str) -> bool:
     """In the project, or else in the libraries, only models have a method or a layer of this name."""
     if name in operations.KNOWN or name in containers.METHODS:
         return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import cache
 
 from torchmemlint.flow.semantics.frameworks import framework_of
@@ -69,10 +70,18 @@ def is_dataset_class(cls: ClassInfo) -> bool:
     return any(base.startswith("torch") and base.endswith("Dataset") for base in cls.outside_bases)
 
 
-def has_effects(cls: ClassInfo) -> bool:
-    """Whether a model's forward pass changes the model or an argument, or registers a hook."""
+def methods_of_a_pass(cls: ClassInfo) -> Iterator[Definition]:
+    """A model's `forward`, and the methods of its own that this calls at any depth."""
     reached = [found.definition for found in [cls.method("forward")] if found]
     for method in reached:
+        yield method
+        called = (cls.method(own_path(method, path) or "") for path in sorted(method.usage.calls))
+        reached += [found.definition for found in called if found and found.definition not in reached]
+
+
+def has_effects(cls: ClassInfo) -> bool:
+    """Whether a model's forward pass changes the model or an argument, or registers a hook."""
+    for method in methods_of_a_pass(cls):
         usage = method.usage
         in_place = (path for path in usage.commands if path.endswith("_") or last_name(path) in ADDING)
         changed = (path for path in (*usage.writes, *usage.updates, *in_place) if not path.isidentifier())
@@ -80,8 +89,6 @@ def has_effects(cls: ClassInfo) -> bool:
             map(last_name, usage.calls)
         ):
             return True
-        called = (cls.method(own_path(method, path) or "") for path in sorted(usage.calls))
-        reached += [found.definition for found in called if found and found.definition not in reached]
     return False
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torchmemlint.flow.semantics.guessing import calls_since, is_a_models_own, may_run_a_model, take_for_a_model
+from torchmemlint.flow.semantics.guessing import calls_since, is_named_like_a_pass, may_run_a_model, take_for_a_model
 from torchmemlint.flow.state.events import OutsideCall
 from torchmemlint.flow.state.graph import ancestors
 from torchmemlint.flow.state.heap import Changes
@@ -45,7 +45,9 @@ def learn_from_sampling(run: Run, loop: Loop, began: int, mark: int) -> None:
     if not loop.is_long or loop.runs_model or loop.is_unwritten:
         return
     calls = calls_since(run, began)[::-1]
-    possible = [call for call in calls if may_run_a_model(call) and call.arguments.values and _is_a_pass(run, call)]
+    possible = [
+        call for call in calls if may_run_a_model(call) and call.arguments.values and is_named_like_a_pass(run, call)
+    ]
     if not possible or any(getattr(call.receiver, "is_module", False) for call in possible):
         return
     possible.sort(key=lambda call: call.name != "__call__")  # A method may only add the noise.
@@ -60,10 +62,6 @@ def learn_from_sampling(run: Run, loop: Loop, began: int, mark: int) -> None:
     if model is not None:
         loop.may_lack_a_model = True
         take_for_a_model(run, model)
-
-
-def _is_a_pass(run: Run, call: OutsideCall) -> bool:
-    return call.name == "__call__" or is_a_models_own(run, call.name)
 
 
 def _carried(earlier: Changes) -> list[Value]:
